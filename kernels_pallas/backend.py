@@ -1,0 +1,52 @@
+"""What every op's selector shares: the names of the back ends, and the rule that picks one."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+
+Backend = Literal["plain", "mosaic_gpu", "interpret"]
+
+REQUESTS = ("auto", "plain", "pallas", "interpret")
+MOSAIC_GPU_MIN_JAX = (0, 11, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The back end that runs an op, and why."""
+
+    op: str
+    backend: Backend
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.op}: {self.backend} ({self.reason})"
+
+
+def choose(op: str, request: str, device: Any, shape_obstacle: str | None) -> Choice:
+    """Resolves `request` for one op. `shape_obstacle` says why its kernel cannot take the shapes, if so."""
+    if request not in REQUESTS:
+        raise ValueError(f"kernels={request!r} is not one of {', '.join(REQUESTS)}.")
+    if request == "plain":
+        return Choice(op, "plain", "asked for")
+    device_obstacle = None if request == "interpret" else _device_obstacle(device)
+    obstacle = device_obstacle or _version_obstacle() or shape_obstacle
+    if obstacle and request == "auto":
+        return Choice(op, "plain", obstacle)
+    if obstacle:
+        raise ValueError(f"kernels={request!r} cannot run {op}: {obstacle}. Use kernels='auto' or 'plain'.")
+    if request == "interpret":
+        return Choice(op, "interpret", "asked for")
+    return Choice(op, "mosaic_gpu", f"{device.device_kind} and the shapes allow it")
+
+
+def _device_obstacle(device: Any) -> str | None:
+    if device.platform == "gpu" and getattr(device, "compute_capability", None) == "9.0":
+        return None
+    return f"the kernel needs a Hopper GPU, and the device is {device.device_kind}"
+
+
+def _version_obstacle() -> str | None:
+    if jax.__version_info__ >= MOSAIC_GPU_MIN_JAX:
+        return None
+    return f"the kernel needs JAX {'.'.join(map(str, MOSAIC_GPU_MIN_JAX))} or later, and this is {jax.__version__}"

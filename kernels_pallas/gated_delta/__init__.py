@@ -1,0 +1,16 @@
+"""The gated delta rule of Gated DeltaNet.
+
+Each value head keeps an f32 state S of `[value_dim, key_dim]`. For every token:
+
+    S = exp(log_decay) * S
+    S = S + outer(beta * (v - S @ k), k)
+    output = S @ q
+
+A token with `log_decay = 0` and `beta = 0` leaves the state as it was, which is how padding is expressed.
+"""
+
+from kernels_pallas.gated_delta.api import delta_rule_step, select
+from kernels_pallas.gated_delta.inputs import DeltaInputs
+from kernels_pallas.gated_delta.plain import delta_rule_chunks, delta_rule_sequences
+
+__all__ = ["DeltaInputs", "delta_rule_chunks", "delta_rule_sequences", "delta_rule_step", "select"]

@@ -1,0 +1,96 @@
+"""The delta rule's decoding step for Hopper GPUs, in Mosaic GPU: each state is read once and written once, in place.
+
+The rows of a state (its value dimension) do not interact, so a thread block takes 64 of them, and both sums over the
+key dimension stay inside a warp.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernels_pallas.gated_delta.inputs import DeltaInputs
+
+ROWS = 64
+
+
+def step(
+    inputs: DeltaInputs, states: jax.Array, slots: jax.Array, fresh: jax.Array, *, interpret: bool = False
+) -> tuple[jax.Array, jax.Array]:
+    """See `api.delta_rule_step`."""
+    batch, heads, value_dim = inputs.values.shape
+    key_heads, key_dim = inputs.keys.shape[1:]
+    pool = jax.new_ref(states)
+
+    def kernel(
+        queries: Any,
+        keys: Any,
+        values: Any,
+        decay: Any,
+        beta: Any,
+        slots: Any,
+        resumes: Any,
+        outputs: Any,
+        state_smem: Any,
+        output_smem: Any,
+        state_ready: Any,
+    ) -> None:
+        row, head, part = map(lax.axis_index, ("row", "head", "part"))
+        key_head = lax.div(head, heads // key_heads)
+        rows = pl.ds(part * ROWS, ROWS)
+        slot, resume = slots[row], resumes[row] != 0
+        stored = pool.at[jnp.maximum(slot, 0), head, rows]
+        pl.when(resume)(lambda: plgpu.copy_gmem_to_smem(stored, state_smem, state_ready))
+
+        @pl.when(resumes[row] == 0)
+        def _() -> None:
+            state_smem[...] = plgpu.layout_cast(jnp.zeros((ROWS, key_dim), jnp.float32), plgpu.Layout.WGMMA)
+
+        def spread(vector: jax.Array, axis: int) -> jax.Array:
+            return lax.broadcast_in_dim(vector, (ROWS, key_dim), [axis])
+
+        def load(ref: Any, axis: int) -> jax.Array:
+            return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+
+        key = spread(load(keys.at[row, key_head], 1), 1)
+        query = spread(load(queries.at[row, key_head], 1), 1)
+        value = load(values.at[row, head, rows], 0)
+        head_decay, head_beta = decay[row, head], beta[row, head]
+        pl.when(resume)(lambda: plgpu.barrier_wait(state_ready))
+
+        state = plgpu.load(state_smem, layout=plgpu.Layout.WGMMA) * head_decay
+        state = state + spread(head_beta * (value - (state * key).sum(axis=1)), 0) * key
+        state_smem[...] = state
+        output_smem[...] = (state * query).sum(axis=1)
+        plgpu.commit_smem()
+        pl.when(slot >= 0)(lambda: plgpu.copy_smem_to_gmem(state_smem, stored))
+        plgpu.copy_smem_to_gmem(output_smem, outputs.at[row, head, rows])
+        plgpu.wait_smem_to_gmem(0)
+
+    swizzled = (plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128))
+    outputs = plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct(inputs.values.shape, jnp.float32),
+        scratch_types=[
+            plgpu.SMEM((ROWS, key_dim), jnp.float32, transforms=swizzled),
+            plgpu.SMEM((ROWS,), jnp.float32),
+            plgpu.Barrier(),
+        ],
+        grid=(batch, heads, value_dim // ROWS),
+        grid_names=("row", "head", "part"),
+        kernel_name="gated_delta_step",
+        compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    )(
+        inputs.queries,
+        inputs.keys,
+        inputs.values,
+        jnp.exp(inputs.log_decay),
+        inputs.beta,
+        slots,
+        (~fresh & (slots >= 0)).astype(jnp.int32),
+    )
+    return outputs, jax.freeze(pool)

@@ -1,0 +1,117 @@
+"""The gated delta rule in plain JAX: token by token for decoding, and in chunks for everything longer."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float, Int
+
+from kernels_pallas.gated_delta.inputs import DeltaInputs
+
+CHUNK = 64
+
+
+def step(
+    inputs: DeltaInputs, states: jax.Array, slots: jax.Array, fresh: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """See `api.delta_rule_step`."""
+    queries, keys, values, log_decay, beta = _per_value_head(inputs)
+    state = jnp.where((fresh | (slots < 0))[:, None, None, None], 0, states[jnp.maximum(slots, 0)])
+    state = state * jnp.exp(log_decay)[..., None, None]
+    update = beta[..., None] * (values - (state * keys[..., None, :]).sum(axis=-1))
+    state = state + update[..., None] * keys[..., None, :]
+    output = (state * queries[..., None, :]).sum(axis=-1)
+    return output, states.at[jnp.where(slots < 0, len(states), slots)].set(state, mode="drop")
+
+
+def delta_rule_chunks(
+    inputs: DeltaInputs,
+    states: Float[Array, "slots heads value_dim key_dim"],
+    slots: Int[Array, " tiles"],
+    fresh: Bool[Array, " tiles"],
+    *,
+    precision: lax.Precision = lax.Precision.HIGHEST,
+) -> tuple[Float[Array, "tiles width heads value_dim"], Float[Array, "slots heads value_dim key_dim"]]:
+    """Folds `[tiles, width]` tokens into a pool of states, tile after tile, so tiles may share a slot.
+
+    A `fresh` tile starts from zero whatever its slot holds. A tile in slot -1 starts from zero and stores nothing.
+    """
+
+    def fold_tile(states: jax.Array, tile: tuple[_Chunk, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        chunk, slot, is_fresh = tile
+        stored = lax.dynamic_index_in_dim(states, jnp.maximum(slot, 0), keepdims=False)
+        state, output = _fold_chunk(jnp.where(is_fresh | (slot < 0), 0, stored), chunk, precision)
+        return states.at[jnp.where(slot < 0, len(states), slot)].set(state, mode="drop"), output
+
+    states, outputs = lax.scan(fold_tile, states, (_solve_chunks(inputs, precision), slots, fresh))
+    return outputs.swapaxes(1, 2), states
+
+
+def delta_rule_sequences(
+    inputs: DeltaInputs, *, precision: lax.Precision = lax.Precision.HIGHEST
+) -> Float[Array, "batch length heads value_dim"]:
+    """The outputs for whole `[batch, length]` sequences, from a zero state. Differentiable."""
+    batch, length, heads, value_dim = inputs.values.shape
+    width = min(CHUNK, length)
+
+    def into_chunks(x: jax.Array) -> jax.Array:  # [chunks, batch, width, ...]
+        x = jnp.pad(x, [(0, 0), (0, -length % width)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(batch, -1, width, *x.shape[2:]).swapaxes(0, 1)
+
+    chunks = _solve_chunks(jax.tree.map(into_chunks, inputs), precision)
+    zero = jnp.zeros((batch, heads, value_dim, inputs.keys.shape[-1]), jnp.float32)
+    _, outputs = lax.scan(functools.partial(_fold_chunk, precision=precision), zero, chunks)
+    return outputs.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, value_dim)[:, :length]
+
+
+class _Chunk(NamedTuple):
+    """All that can be known of a chunk before its starting state S: its updates are `base - probe @ S.T`."""
+
+    base: Float[Array, "... heads width value_dim"]
+    probe: Float[Array, "... heads width key_dim"]
+    queries: Float[Array, "... heads width key_dim"]  # decayed from the chunk's start
+    keys: Float[Array, "... heads width key_dim"]  # decayed to the chunk's end
+    attention: Float[Array, "... heads width width"]  # from each query to the updates up to its own
+    decay: Float[Array, "... heads"]  # over the whole chunk
+
+
+def _solve_chunks(inputs: DeltaInputs, precision: lax.Precision) -> _Chunk:
+    """Each update depends linearly on those before it, so a chunk's updates solve one triangular system."""
+    einsum = functools.partial(jnp.einsum, precision=precision)
+    inputs = _per_value_head(inputs)
+    queries, keys, values = (x.swapaxes(-2, -3) for x in inputs[:3])  # [..., heads, width, dim]
+    log_decay, beta = (x.swapaxes(-1, -2) for x in inputs[3:])  # [..., heads, width]
+    width = beta.shape[-1]
+
+    elapsed = jnp.cumsum(log_decay, axis=-1)
+    # Masking before the exponential keeps the upper triangle, and so the gradient, finite.
+    between = jnp.exp(jnp.where(jnp.tri(width, dtype=bool), elapsed[..., :, None] - elapsed[..., None, :], -jnp.inf))
+    from_start = jnp.exp(elapsed)[..., None]
+    coupling = jnp.tril(beta[..., None] * einsum("...ik,...jk->...ij", keys, keys) * between, -1)
+    identity = jnp.broadcast_to(jnp.eye(width, dtype=jnp.float32), coupling.shape)
+    solved = solve_triangular(coupling, identity, lower=True, unit_diagonal=True) * beta[..., None, :]
+    return _Chunk(
+        base=einsum("...ij,...jv->...iv", solved, values),
+        probe=einsum("...ij,...jk->...ik", solved, keys * from_start),
+        queries=queries * from_start,
+        keys=keys * between[..., -1, :, None],
+        attention=einsum("...ik,...jk->...ij", queries, keys) * between,
+        decay=from_start[..., -1, 0],
+    )
+
+
+def _fold_chunk(state: jax.Array, chunk: _Chunk, precision: lax.Precision) -> tuple[jax.Array, jax.Array]:
+    einsum = functools.partial(jnp.einsum, precision=precision)
+    updates = chunk.base - einsum("...ik,...vk->...iv", chunk.probe, state)
+    output = einsum("...ik,...vk->...iv", chunk.queries, state) + einsum("...ij,...jv->...iv", chunk.attention, updates)
+    return state * chunk.decay[..., None, None] + einsum("...iv,...ik->...vk", updates, chunk.keys), output
+
+
+def _per_value_head(inputs: DeltaInputs) -> DeltaInputs:
+    repeats = inputs.values.shape[-2] // inputs.keys.shape[-2]
+    return inputs._replace(
+        queries=jnp.repeat(inputs.queries, repeats, axis=-2), keys=jnp.repeat(inputs.keys, repeats, axis=-2)
+    )

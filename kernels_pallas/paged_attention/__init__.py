@@ -1,0 +1,7 @@
+"""Causal grouped-query attention over a pool of pages."""
+
+from kernels_pallas.paged_attention.api import paged_attention, select
+from kernels_pallas.paged_attention.layout import TokenSplit, storage_dtype, write_pages
+from kernels_pallas.paged_attention.merge import merge_parts
+
+__all__ = ["TokenSplit", "merge_parts", "paged_attention", "select", "storage_dtype", "write_pages"]

@@ -1,0 +1,62 @@
+"""The entry point of paged attention, and the choice of its back end."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int, Shaped
+
+from kernels_pallas.backend import Backend, Choice, choose
+from kernels_pallas.paged_attention import plain
+from kernels_pallas.paged_attention.layout import UNSPLIT, TokenSplit
+
+
+def select(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
+    """The back end for these shapes on `device`. Raises if `request` names one that cannot run."""
+    obstacle = None
+    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
+        obstacle = f"the kernel takes bfloat16 or float16, not {jnp.dtype(dtype).name}"
+    elif head_dim not in (64, 128, 256):
+        obstacle = f"the kernel takes head sizes 64, 128 and 256, not {head_dim}"
+    elif page_size % 64:
+        obstacle = f"the kernel takes a page_size that is a multiple of 64, not {page_size}"
+    return choose("paged_attention", request, device, obstacle)
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "split", "backend"))
+def paged_attention(
+    queries: Float[Array, "tiles width heads dim"],
+    pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
+    table: Int[Array, "tiles columns"],
+    positions: Int[Array, "tiles width"],
+    *,
+    scale: float | None = None,
+    split: TokenSplit = UNSPLIT,
+    rank: ArrayLike = 0,
+    backend: Backend = "plain",
+) -> tuple[Float[Array, "tiles width heads dim"], Float[Array, "tiles width heads"]]:
+    """Attends from each query to the tokens that `rank` holds at global positions up to the query's own.
+
+    A tile is a run of queries from one sequence, whose keys and values are already in `pages`. Returns the output
+    and the f32 log-sum-exp of the scores. A query that sees nothing, such as padding at position -1, gives (0, -inf).
+    """
+    tiles, width, heads, dim = queries.shape
+    kv_heads = pages.shape[2]
+    group = heads // kv_heads
+    scale = dim**-0.5 if scale is None else scale
+
+    # A rank's tokens are stored in order, so the causal mask is a count per query and no back end knows of DCP.
+    visible = jnp.repeat(split.count_on_rank(positions + 1, rank), group, axis=1)
+    rows = queries.reshape(tiles, width, kv_heads, group, dim).swapaxes(1, 2).reshape(tiles, kv_heads, -1, dim)
+    if backend == "plain":
+        output, lse = plain.attend(rows, pages, table, visible, scale)
+    else:
+        from kernels_pallas.paged_attention import mosaic_gpu  # slow to import, and needs a recent JAX
+
+        output, lse = mosaic_gpu.attend(rows, pages, table, visible, scale, interpret=backend == "interpret")
+    return (
+        output.reshape(tiles, kv_heads, width, group, dim).swapaxes(1, 2).reshape(queries.shape),
+        lse.reshape(tiles, kv_heads, width, group).swapaxes(1, 2).reshape(tiles, width, heads),
+    )

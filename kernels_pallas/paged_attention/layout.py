@@ -1,0 +1,62 @@
+"""Where a token lives: which DCP rank holds it, and in which slot of which page.
+
+A pool is `[pages, 2, kv_heads, page_size, head_dim]`, keys before values. Each rank packs its own tokens in order,
+so its j-th token is at offset `j % page_size` of the page in table column `j // page_size`.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int, Shaped
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenSplit:
+    """Tokens are dealt to `size` DCP ranks in runs of `interleave`."""
+
+    size: int = 1
+    interleave: int = 1
+
+    def owner(self, position: jax.Array) -> jax.Array:
+        return position // self.interleave % self.size
+
+    def count_on_rank(self, length: jax.Array, rank: ArrayLike) -> jax.Array:
+        """How many of the first `length` tokens `rank` holds."""
+        if self.size == 1:
+            return length
+        rounds, rest = jnp.divmod(length, self.size * self.interleave)
+        return rounds * self.interleave + jnp.clip(rest - rank * self.interleave, 0, self.interleave)
+
+
+UNSPLIT = TokenSplit()
+
+
+def storage_dtype(dtype: DTypeLike, platform: str) -> jnp.dtype:
+    """XLA's CPU back end widens a whole 16-bit float pool to update one row of it, so there it holds raw bits."""
+    dtype = jnp.dtype(dtype)
+    return jnp.dtype(jnp.uint16) if platform == "cpu" and dtype.itemsize == 2 else dtype
+
+
+def write_pages(
+    pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
+    keys: Float[Array, "tiles width kv_heads dim"],
+    values: Float[Array, "tiles width kv_heads dim"],
+    table: Int[Array, "tiles columns"],
+    positions: Int[Array, "tiles width"],
+    *,
+    split: TokenSplit = UNSPLIT,
+    rank: ArrayLike = 0,
+) -> Shaped[Array, "pages 2 kv_heads page_size dim"]:
+    """Stores the tokens that `rank` owns. Position -1 is padding, and is not stored."""
+    num_pages, _, kv_heads, page_size, dim = pages.shape
+    column, offset = jnp.divmod(split.count_on_rank(jnp.maximum(positions, 0), rank), page_size)
+    page = jnp.take_along_axis(table, column, axis=1, mode="fill", fill_value=-1)
+    stored = (positions >= 0) & (split.owner(positions) == rank) & (page >= 0)
+    page = jnp.where(stored, page, num_pages)  # past the end is dropped; -1 would wrap round
+    # Scattering rows of a flat view leaves XLA no reason to transpose the pool.
+    rows = (page[..., None] * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offset[..., None]
+    entries = lax.bitcast_convert_type(jnp.concatenate([keys, values], axis=2), pages.dtype)
+    return pages.reshape(-1, dim).at[rows].set(entries, mode="drop").reshape(pages.shape)

@@ -1,0 +1,17 @@
+"""Joins attention results over disjoint sets of keys: a kernel's splits, or DCP ranks."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+
+def merge_parts(
+    outputs: Float[Array, "parts *rows dim"], lses: Float[Array, "parts *rows"]
+) -> tuple[Float[Array, "*rows dim"], Float[Array, "*rows"]]:
+    """Weights each part by its log-sum-exp. An empty part is (0, -inf), and so is a merge of empty parts."""
+    if len(outputs) == 1:
+        return outputs[0], lses[0]
+    top = jnp.maximum(lses.max(axis=0), jnp.finfo(lses.dtype).min)
+    weights = jnp.exp(lses - top)
+    total = weights.sum(axis=0)  # 0 if every part is empty, else at least 1
+    merged = (outputs * weights[..., None]).sum(axis=0) / jnp.maximum(total, 1)[..., None]
+    return merged.astype(outputs.dtype), top + jnp.log(total)

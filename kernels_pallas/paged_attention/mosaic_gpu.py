@@ -1,0 +1,215 @@
+"""Paged attention for Hopper GPUs, in Mosaic GPU.
+
+A thread block takes up to 64 query rows of one KV head (tokens x the head's query group) and streams its share of
+the keys and values through shared memory. One body is launched in two ways:
+
+- decoding has few rows, which include a verification's several queries, and splits the keys to fill the card;
+- prefill has many blocks of rows, each of which stops at its own causal limit.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int, Shaped
+
+from kernels_pallas.paged_attention.merge import merge_parts
+
+ROWS = 64  # wgmma's fixed height
+KEYS = 64  # keys per step of the loop
+MULTIPROCESSORS = 132
+LOWEST_SCORE = -1e30  # finite, so that a row with no visible key never computes inf - inf
+
+_Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest score, sum of weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    splits: int  # thread blocks that share one sequence's keys
+    stages: int  # steps of keys and values in flight
+
+
+def _decode_launch(blocks: int, dim: int, max_steps: int) -> Launch:
+    resident = MULTIPROCESSORS * (1 if dim == 256 else 2)
+    return Launch(splits=max(1, min(resident // blocks, max_steps)), stages=3 if dim == 256 else 2)
+
+
+def _prefill_launch(blocks: int, dim: int, max_steps: int) -> Launch:
+    # Two blocks on a multiprocessor overlap one's softmax with the other's products; at 256 that leaves one stage.
+    return Launch(splits=max(1, min(MULTIPROCESSORS // blocks, max_steps)), stages=1 if dim == 256 else 2)
+
+
+def attend(
+    queries: Float[Array, "tiles kv_heads rows dim"],
+    pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
+    table: Int[Array, "tiles columns"],
+    visible: Int[Array, "tiles rows"],
+    scale: float,
+    *,
+    interpret: bool = False,
+    launch: Launch | None = None,
+) -> tuple[Float[Array, "tiles kv_heads rows dim"], Float[Array, "tiles kv_heads rows"]]:
+    """Each row attends to the first `visible` tokens in its tile's pages."""
+    tiles, kv_heads, rows, dim = queries.shape
+    dtype = queries.dtype
+    row_blocks = pl.cdiv(rows, ROWS)
+    if launch is None:
+        plan = _decode_launch if row_blocks == 1 else _prefill_launch
+        launch = plan(tiles * kv_heads * row_blocks, dim, table.shape[1] * pages.shape[3] // KEYS)
+
+    moved_rows = min(ROWS, pl.cdiv(rows, 8) * 8)  # rows of a block that travel to and from global memory
+    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, row_blocks * moved_rows - rows), (0, 0)))
+    visible = jnp.pad(visible, ((0, 0), (0, row_blocks * ROWS - rows))).reshape(tiles, row_blocks, ROWS)
+
+    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+    grid = (launch.splits, tiles, kv_heads, row_blocks)
+    outputs, lses = plgpu.kernel(
+        functools.partial(_kernel, scale=scale, launch=launch, interpret=interpret),
+        out_type=(
+            jax.ShapeDtypeStruct((*grid, moved_rows, dim), dtype),
+            jax.ShapeDtypeStruct((*grid, ROWS), jnp.float32),
+        ),
+        scratch_types={
+            "row_smem": plgpu.SMEM((ROWS, dim), dtype, transforms=swizzled),
+            "key_smem": plgpu.SMEM((launch.stages, KEYS, dim), dtype, transforms=swizzled),
+            "value_smem": plgpu.SMEM((launch.stages, KEYS, dim), dtype, transforms=swizzled),
+            "lse_smem": plgpu.SMEM((ROWS,), jnp.float32),
+            "rows_ready": plgpu.Barrier(),
+            "keys_ready": plgpu.Barrier(num_barriers=launch.stages),
+            "values_ready": plgpu.Barrier(num_barriers=launch.stages),
+        },
+        grid=grid,
+        grid_names=("split", "tile", "head", "row_block"),
+        kernel_name="paged_attention",
+        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+    )(
+        queries.reshape(tiles, kv_heads, row_blocks, moved_rows, dim),
+        lax.bitcast_convert_type(pages, dtype),
+        table,
+        visible,
+        visible.max(axis=-1),
+    )
+    return merge_parts(
+        outputs.reshape(*grid[:3], -1, dim)[:, :, :, :rows], lses.reshape(*grid[:3], -1)[:, :, :, :rows]
+    )
+
+
+def _kernel(
+    queries: Any,
+    pages: Any,
+    table: Any,
+    visible: Any,
+    most_visible: Any,
+    outputs: Any,
+    lses: Any,
+    *,
+    row_smem: Any,
+    key_smem: Any,
+    value_smem: Any,
+    lse_smem: Any,
+    rows_ready: Any,
+    keys_ready: Any,
+    values_ready: Any,
+    scale: float,
+    launch: Launch,
+    interpret: bool,
+) -> None:
+    split, tile, head, row_block = map(lax.axis_index, ("split", "tile", "head", "row_block"))
+    moved_rows, dim = queries.shape[-2:]
+    steps_per_page = pages.shape[3] // KEYS
+    per_row = plgpu.Layout.WGMMA.reduce(1)
+    moved = row_smem.at[pl.ds(0, moved_rows)]  # the other rows hold junk, see no key and are never stored
+    plgpu.copy_gmem_to_smem(queries.at[tile, head, row_block], moved, rows_ready)
+
+    num_keys = most_visible[tile, row_block]
+    all_steps = lax.div(num_keys + (KEYS - 1), KEYS)
+    share = lax.div(all_steps + (launch.splits - 1), launch.splits)
+    first_step = split * share
+    steps = jnp.maximum(jnp.minimum(share, all_steps - first_step), 0)
+
+    def fetch(step: Any, stage: Any, half: int) -> None:
+        smem, ready = ((key_smem, keys_ready), (value_smem, values_ready))[half]
+
+        @pl.when(step < steps)
+        def _() -> None:
+            page = table[tile, lax.div(first_step + step, steps_per_page)]
+            in_page = pl.ds(lax.rem(first_step + step, steps_per_page) * KEYS, KEYS)
+            plgpu.copy_gmem_to_smem(pages.at[page, half, head, in_page], smem.at[stage], ready.at[stage])
+
+    for stage in range(launch.stages):
+        fetch(stage, stage, 0)
+        fetch(stage, stage, 1)
+    row_limit = plgpu.load(visible.at[tile, row_block], layout=per_row, optimized=False)
+    plgpu.barrier_wait(rows_ready)
+
+    def fold_keys(step: jax.Array, softmax: _Softmax) -> _Softmax:
+        weighted, top, total = softmax
+        stage = lax.rem(step, launch.stages)
+        first_key = (first_step + step) * KEYS
+
+        plgpu.barrier_wait(keys_ready.at[stage])
+        scores = _matmul(row_smem, key_smem.at[stage].transpose((1, 0))) * (scale * math.log2(math.e))
+        fetch(step + launch.stages, stage, 0)
+        key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=plgpu.Layout.WGMMA)
+        scores = jnp.where(key < _across(row_limit - first_key, KEYS), scores, -jnp.inf)
+
+        new_top = jnp.maximum(top, scores.max(axis=1))
+        decay = jnp.exp2(top - new_top)
+        weights = jnp.exp2(scores - _across(new_top, KEYS))
+        total = total * decay + weights.sum(axis=1)
+
+        values = value_smem.at[stage]
+        plgpu.barrier_wait(values_ready.at[stage])
+        pl.when(num_keys - first_key < KEYS)(lambda: _zero_rows_from(values, num_keys - first_key))
+        weighted = _accumulate(weighted * _across(decay, dim), weights.astype(values.dtype), values, interpret)
+        fetch(step + launch.stages, stage, 1)
+        return weighted, new_top, total
+
+    empty = (
+        plgpu.layout_cast(jnp.zeros((ROWS, dim), jnp.float32), plgpu.Layout.WGMMA),
+        plgpu.layout_cast(jnp.full((ROWS,), LOWEST_SCORE, jnp.float32), per_row),
+        plgpu.layout_cast(jnp.zeros((ROWS,), jnp.float32), per_row),
+    )
+    weighted, top, total = lax.fori_loop(0, steps, fold_keys, empty)
+
+    row_smem[...] = (weighted * _across(1 / jnp.maximum(total, 1e-30), dim)).astype(row_smem.dtype)
+    lse_smem[...] = top * math.log(2) + jnp.log(total)
+    plgpu.commit_smem()
+    plgpu.copy_smem_to_gmem(moved, outputs.at[split, tile, head, row_block])
+    plgpu.copy_smem_to_gmem(lse_smem, lses.at[split, tile, head, row_block])
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _across(per_row: jax.Array, columns: int) -> jax.Array:
+    return lax.broadcast_in_dim(per_row, (ROWS, columns), [0])
+
+
+def _zero_rows_from(values: Any, first_unused: jax.Array) -> None:
+    """Unused slots may hold NaN, which a weight of 0 would not hide. Narrow strips spare the registers."""
+    for column in range(0, values.shape[1], 64):
+        strip = values.at[:, pl.ds(column, 64)]
+        row = plgpu.broadcasted_iota(jnp.int32, strip.shape, 0, layout=plgpu.Layout.WGMMA)
+        strip[...] = jnp.where(row < first_unused, strip[...], 0)
+    plgpu.commit_smem()
+
+
+def _matmul(left: Any, right: Any) -> jax.Array:
+    def run(accumulator: Any) -> jax.Array:
+        plgpu.wgmma(accumulator, left, right)
+        return accumulator[...]
+
+    return pl.run_scoped(run, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
+
+
+def _accumulate(start: jax.Array, left: jax.Array, right: Any, interpret: bool) -> jax.Array:
+    """start + left @ right, with `left` in registers and `right` in shared memory."""
+    if interpret:  # JAX 0.11's interpreter has neither run_state nor a left operand in registers
+        return start + jnp.dot(left.astype(jnp.float32), right[...].astype(jnp.float32))
+    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, left, right))(plgpu.ACC.init(start))

@@ -1,0 +1,73 @@
+"""Paged attention in plain JAX, for any device.
+
+The cached tokens of all tiles are cut into spans, and a loop takes a fixed number of spans at a time into an online
+softmax. Its trip count follows the tokens really cached, however ragged the batch and however wide the table.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+from kernels_pallas.numerics import product
+
+SPAN_TOKENS = 128
+MIN_SPANS_ON_ACCELERATOR = 32  # per iteration, so that one long sequence still fills the device
+
+_Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest score, sum of weights
+
+
+def attend(
+    queries: Float[Array, "tiles kv_heads rows dim"],
+    pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
+    table: Int[Array, "tiles columns"],
+    visible: Int[Array, "tiles rows"],
+    scale: float,
+) -> tuple[Float[Array, "tiles kv_heads rows dim"], Float[Array, "tiles kv_heads rows"]]:
+    """Each row attends to the first `visible` tokens in its tile's pages."""
+    tiles, kv_heads, rows, dim = queries.shape
+    page_size = pages.shape[3]
+    span_pages = max(1, SPAN_TOKENS // page_size)
+    span_tokens = span_pages * page_size
+    batch = tiles if jax.default_backend() == "cpu" else max(tiles, MIN_SPANS_ON_ACCELERATOR)
+
+    tile_tokens = visible.max(axis=1)
+    tile_spans = -(-tile_tokens // span_tokens)
+    span_ends = jnp.cumsum(tile_spans)
+
+    def fold_spans(iteration: jax.Array, softmax: _Softmax) -> _Softmax:
+        weighted, top, total = softmax
+        span = iteration * batch + jnp.arange(batch)
+        # Spans past the last one fall to the last tile, where they lie beyond its tokens and are masked.
+        tile = (span[:, None] >= span_ends[:-1]).sum(axis=1)
+        span_in_tile = span - (span_ends - tile_spans)[tile]
+        columns = jnp.minimum(span_in_tile[:, None] * span_pages + jnp.arange(span_pages), table.shape[1] - 1)
+        page = jnp.maximum(table[tile[:, None], columns], 0)
+        token = span_in_tile[:, None] * span_tokens + jnp.arange(span_tokens)  # [batch, span_tokens]
+
+        def gather(half: int) -> jax.Array:  # [batch, kv_heads, span_tokens, dim]
+            entries = pages[page[:, None, :], half, jnp.arange(kv_heads)[:, None]]
+            return lax.bitcast_convert_type(entries, queries.dtype).reshape(batch, kv_heads, span_tokens, dim)
+
+        scores = product("bhrd,bhtd->bhrt", queries[tile], gather(0)) * scale
+        scores = jnp.where(token[:, None, None, :] < visible[tile][:, None, :, None], scores, -jnp.inf)
+        # Unused slots may hold NaN, which a weight of 0 would not hide.
+        values = jnp.where((token < tile_tokens[tile, None])[:, None, :, None], gather(1), 0)
+
+        new_top = top.at[tile].max(scores.max(axis=-1))
+        weights = jnp.exp(scores - new_top[tile][..., None])
+        decay = jnp.exp(top - new_top)
+        span_weighted = product("bhrt,bhtd->bhrd", weights.astype(values.dtype), values)
+        return (
+            (weighted * decay[..., None]).at[tile].add(span_weighted),
+            new_top,
+            (total * decay).at[tile].add(weights.sum(axis=-1)),
+        )
+
+    empty = (
+        jnp.zeros((tiles, kv_heads, rows, dim), jnp.float32),
+        jnp.full((tiles, kv_heads, rows), jnp.finfo(jnp.float32).min, jnp.float32),
+        jnp.zeros((tiles, kv_heads, rows), jnp.float32),
+    )
+    weighted, top, total = lax.fori_loop(0, -(-span_ends[-1] // batch), fold_spans, empty)
+    return (weighted / jnp.maximum(total, 1)[..., None]).astype(queries.dtype), top + jnp.log(total)

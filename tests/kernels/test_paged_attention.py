@@ -1,0 +1,182 @@
+import dataclasses
+import functools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from kernels_pallas.paged_attention import TokenSplit, merge_parts, paged_attention, select, write_pages
+from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
+
+TOLERANCE = {jnp.float32: 1e-5, jnp.bfloat16: 6e-3, jnp.float16: 1e-3}
+
+
+@dataclasses.dataclass
+class Problem:
+    """Each tile's queries are the last `count` tokens of a sequence of `length`."""
+
+    lengths: tuple
+    counts: tuple
+    heads: int
+    kv_heads: int
+    dim: int
+    page_size: int = 64
+    dtype: type = jnp.bfloat16
+
+    def __post_init__(self):
+        self.rng = np.random.default_rng(0)
+        tiles, width = len(self.lengths), max(self.counts)
+        self.queries = self._normal(tiles, width, self.heads, self.dim) * 2
+        self.keys, self.values = self._normal(2, tiles, max(self.lengths), self.kv_heads, self.dim)
+        self.positions = np.full((tiles, width), -1, np.int32)
+        for tile, (length, count) in enumerate(zip(self.lengths, self.counts, strict=True)):
+            self.positions[tile, :count] = np.arange(length - count, length)
+
+    def _normal(self, *shape):
+        return self.rng.standard_normal(shape).astype(self.dtype)
+
+    def pool(self, split, rank):
+        """One rank's shuffled pages, with NaN in every slot that holds no token."""
+        columns = max(self.lengths) // self.page_size + 1
+        table = np.full((len(self.lengths), columns), -1, np.int32)
+        pages = np.full((table.size + 1, 2, self.kv_heads, self.page_size, self.dim), np.nan, self.dtype)
+        free = list(self.rng.permutation(table.size) + 1)
+        for tile, length in enumerate(self.lengths):
+            mine = [p for p in range(length) if p // split.interleave % split.size == rank]
+            for index, position in enumerate(mine):
+                column, offset = divmod(index, self.page_size)
+                if offset == 0:
+                    table[tile, column] = free.pop()
+                pages[table[tile, column], :, :, offset] = self.keys[tile, position], self.values[tile, position]
+        return pages, table
+
+    def run(self, backend, split=None, rank=0):
+        split = split or TokenSplit()
+        queries = self.queries.astype(self.dtype)
+        return paged_attention(queries, *self.pool(split, rank), self.positions, split=split, rank=rank, backend=backend)
+
+    def check(self, output, lse):
+        """Compares with a softmax in float64 over the unpaged keys."""
+        expected, expected_lse = np.zeros(self.queries.shape), np.full(self.queries.shape[:-1], -np.inf)
+        for tile, query in np.argwhere(self.positions >= 0):
+            seen = self.positions[tile, query] + 1
+            keys, values = (
+                np.repeat(x[tile, :seen].astype(np.float64), self.heads // self.kv_heads, axis=1)
+                for x in (self.keys, self.values)
+            )
+            weights = np.exp(np.einsum("hd,thd->ht", self.queries[tile, query].astype(float), keys) / self.dim**0.5)
+            expected[tile, query] = np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), values)
+            expected_lse[tile, query] = np.log(weights.sum(1))
+        for tile, count in enumerate(self.counts):
+            assert not np.asarray(output[tile, count:], np.float32).any()
+            assert count == 0 or relative_error(output[tile], expected[tile]) < TOLERANCE[self.dtype]
+        np.testing.assert_allclose(lse, expected_lse, atol=1e-4)
+
+
+PROBLEMS = {
+    "decode-64": ((1, 64, 0, 130), (1, 1, 0, 1), 9, 3, 64),
+    "decode-128": ((65, 200), (1, 1), 8, 2, 128),
+    "decode-256": ((63, 129), (1, 1), 4, 1, 256),
+    "verify": ((4, 66, 131), (4, 4, 2), 6, 1, 128),
+    "prefill-64": ((64, 101, 0), (64, 37, 0), 3, 1, 64),
+    "prefill-128": ((150, 7), (40, 7), 4, 2, 128),
+    "prefill-256": ((128, 70), (64, 64), 2, 1, 256),
+    "large-pages": ((300, 129), (2, 1), 2, 1, 64, 128),
+    "float16": ((70, 3), (3, 3), 2, 2, 64, 64, jnp.float16),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_matches_dense_attention(name, backend):
+    problem = Problem(*PROBLEMS[name])
+    problem.check(*problem.run(backend))
+
+
+@pytest.mark.parametrize("page_size", [1, 3, 16, 256])
+def test_plain_version_takes_any_page_size_in_float32(page_size):
+    problem = Problem((1, 300, 0, 129, 5), (1, 3, 0, 2, 3), 6, 2, 24, page_size, jnp.float32)
+    problem.check(*problem.run("plain"))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_long_ragged_batch(backend):
+    """More steps per thread block than it has stages, so that buffers are reused."""
+    tiles = 3 if backend == "interpret" else 140
+    lengths = (650, *np.random.default_rng(1).integers(1, 650, tiles - 1))
+    problem = Problem(lengths, (1,) * tiles, 4, 1, 256)
+    with pytest.MonkeyPatch.context() as patch:
+        if backend == "interpret":
+            patch.setattr("kernels_pallas.paged_attention.mosaic_gpu.MULTIPROCESSORS", 6)
+        problem.check(*problem.run(backend))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("split", [TokenSplit(2, 1), TokenSplit(4, 8)], ids=str)
+def test_dcp_ranks_merge_to_the_unsplit_result(split, backend):
+    problem = Problem((1, 9, 150), (1, 3, 4), 2, 1, 64)  # the short ones leave some ranks empty
+    outputs, lses = zip(*(problem.run(backend, split, rank) for rank in range(split.size)), strict=True)
+    problem.check(*merge_parts(jnp.stack(outputs), jnp.stack(lses)))
+
+
+def test_merging_empty_parts_and_then_a_real_one():
+    output, lse = merge_parts(jnp.zeros((2, 1, 3)), jnp.full((2, 1), -jnp.inf))
+    assert output.tolist() == [[0, 0, 0]] and lse.tolist() == [-np.inf]
+    output, lse = merge_parts(jnp.stack([output, jnp.array([[1.0, 2, 3]])]), jnp.stack([lse, jnp.array([-7.0])]))
+    assert output.tolist() == [[1, 2, 3]] and lse.tolist() == [-7]
+
+
+@pytest.mark.parametrize("split", [TokenSplit(), TokenSplit(2, 1), TokenSplit(2, 2), TokenSplit(3, 4)], ids=str)
+def test_writes_fill_the_owners_slots_and_no_others(split):
+    problem = Problem((11, 30, 0), (11, 30, 0), 2, 2, 8, page_size=4, dtype=jnp.float32)
+    for rank in range(split.size):
+        expected, table = problem.pool(split, rank)
+        blank = jnp.full_like(expected, jnp.nan)
+        written = write_pages(blank, problem.keys, problem.values, table, problem.positions, split=split, rank=rank)
+        np.testing.assert_array_equal(written, expected)
+
+
+@needs_mosaic
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("width", [1, 4, 64])
+def test_lowers_for_cuda(width, dim):
+    shape = jax.ShapeDtypeStruct
+    traced = jax.jit(functools.partial(paged_attention, backend="mosaic_gpu")).trace(
+        shape((8, width, 12, dim), jnp.bfloat16),
+        shape((100, 2, 2, 64, dim), jnp.bfloat16),
+        shape((8, 32), jnp.int32),
+        shape((8, width), jnp.int32),
+    )
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def gpu(capability):
+    return types.SimpleNamespace(platform="gpu", compute_capability=capability, device_kind=f"GPU {capability}")
+
+
+SUPPORTED = {"dtype": jnp.bfloat16, "head_dim": 128, "page_size": 64}
+
+
+@needs_mosaic
+def test_auto_takes_the_kernel_on_hopper():
+    assert select("auto", gpu("9.0"), **SUPPORTED).backend == "mosaic_gpu"
+    assert select("plain", gpu("9.0"), **SUPPORTED).backend == "plain"
+
+
+@pytest.mark.parametrize(
+    ("capability", "change", "reason"),
+    [
+        ("8.0", {}, "Hopper"),
+        ("10.0", {}, "Hopper"),
+        pytest.param("9.0", {"dtype": jnp.float32}, "float32", marks=needs_mosaic),
+        pytest.param("9.0", {"head_dim": 80}, "not 80", marks=needs_mosaic),
+        pytest.param("9.0", {"page_size": 16}, "not 16", marks=needs_mosaic),
+    ],
+)
+def test_an_obstacle_is_autos_reason_and_an_explicit_requests_error(capability, change, reason):
+    choice = select("auto", gpu(capability), **SUPPORTED | change)
+    assert choice.backend == "plain" and reason in choice.reason
+    with pytest.raises(ValueError, match=reason):
+        select("pallas", gpu(capability), **SUPPORTED | change)
