@@ -14,9 +14,7 @@ from kernels_pallas.gated_delta.inputs import DeltaInputs
 CHUNK = 64
 
 
-def step(
-    inputs: DeltaInputs, states: jax.Array, slots: jax.Array, fresh: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def step(inputs: DeltaInputs, states: jax.Array, slots: jax.Array, fresh: jax.Array) -> tuple[jax.Array, jax.Array]:
     """See `api.delta_rule_step`."""
     queries, keys, values, log_decay, beta = _per_value_head(inputs)
     state = jnp.where((fresh | (slots < 0))[:, None, None, None], 0, states[jnp.maximum(slots, 0)])

@@ -5,8 +5,8 @@ from jaxtyping import Array, Float
 
 
 def merge_parts(
-    outputs: Float[Array, "parts *rows dim"], lses: Float[Array, "parts *rows"]
-) -> tuple[Float[Array, "*rows dim"], Float[Array, "*rows"]]:
+    outputs: Float[Array, "parts ... dim"], lses: Float[Array, "parts ..."]
+) -> tuple[Float[Array, "... dim"], Float[Array, "..."]]:
     """Weights each part by its log-sum-exp. An empty part is (0, -inf), and so is a merge of empty parts."""
     if len(outputs) == 1:
         return outputs[0], lses[0]

@@ -96,9 +96,7 @@ def attend(
         visible,
         visible.max(axis=-1),
     )
-    return merge_parts(
-        outputs.reshape(*grid[:3], -1, dim)[:, :, :, :rows], lses.reshape(*grid[:3], -1)[:, :, :, :rows]
-    )
+    return merge_parts(outputs.reshape(*grid[:3], -1, dim)[:, :, :, :rows], lses.reshape(*grid[:3], -1)[:, :, :, :rows])
 
 
 def _kernel(

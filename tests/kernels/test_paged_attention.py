@@ -55,7 +55,9 @@ class Problem:
     def run(self, backend, split=None, rank=0):
         split = split or TokenSplit()
         queries = self.queries.astype(self.dtype)
-        return paged_attention(queries, *self.pool(split, rank), self.positions, split=split, rank=rank, backend=backend)
+        return paged_attention(
+            queries, *self.pool(split, rank), self.positions, split=split, rank=rank, backend=backend
+        )
 
     def check(self, output, lse):
         """Compares with a softmax in float64 over the unpaged keys."""

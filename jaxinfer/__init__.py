@@ -1,0 +1,48 @@
+"""LLM inference as a pure JAX function. The names below are the public API; the submodules are private."""
+
+from jaxinfer.cache.groups import Cache, release_sequences
+from jaxinfer.cache.invariants import check_cache
+from jaxinfer.cache.planner import BlockPlan, plan_blocks
+from jaxinfer.checkpoint.loader import load
+from jaxinfer.checkpoint.random_weights import random_model
+from jaxinfer.checkpoint.tokenizer import Tokenizer, load_tokenizer
+from jaxinfer.decoding.generate import GenerateOutput, generate
+from jaxinfer.decoding.packing import PackedSampling, pack_sampling
+from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.decoding.setup import init_cache, select_kernels
+from jaxinfer.decoding.steps import StepOutput, decode_step, prefill
+from jaxinfer.engine.llm import LLM
+from jaxinfer.engine.request import Completion
+from jaxinfer.models.decoder import Model
+from jaxinfer.models.scoring import forward, token_logprobs
+from jaxinfer.status import Status
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "BlockPlan",
+    "Cache",
+    "Completion",
+    "GenerateOutput",
+    "Model",
+    "PackedSampling",
+    "SamplingParams",
+    "Status",
+    "StepOutput",
+    "Tokenizer",
+    "check_cache",
+    "decode_step",
+    "forward",
+    "generate",
+    "init_cache",
+    "load",
+    "load_tokenizer",
+    "pack_sampling",
+    "plan_blocks",
+    "prefill",
+    "random_model",
+    "release_sequences",
+    "select_kernels",
+    "token_logprobs",
+]

@@ -1,0 +1,67 @@
+"""Times prefill and the decode step of a model, through `generate`."""
+
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.bench.timing import read_bandwidth, short_and_extra
+from jaxinfer.decoding.generate import GenerateOutput, generate
+from jaxinfer.decoding.packing import pack_sampling
+from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.decoding.setup import PAGE_SIZE, cache_layout, check_cache_fits
+from jaxinfer.models.decoder import Model
+
+
+def random_prompts(vocab_size: int, batch: int, context: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(vocab_size, size=(batch, context), dtype=np.int32)
+
+
+def measure(model: Model, *, batch: int, context: int, steps: int, repeats: int, kernels: str) -> dict[str, Any]:
+    """One compiled program makes 1 token and then 1 + `steps`. The difference is the decode steps alone."""
+    if context + steps + 1 > model.config.max_model_len:
+        raise ValueError(f"--context plus --steps must be below the model's {model.config.max_model_len} tokens.")
+    layout = cache_layout(model, batch, context + steps + 1, PAGE_SIZE, None)
+    check_cache_fits(model, layout, "Lower --batch or --context.")
+    prompts = jax.device_put(
+        (random_prompts(model.config.vocab_size, batch, context), np.full(batch, context, np.int32))
+    )
+    short, long = (
+        jax.device_put(pack_sampling(SamplingParams(temperature=0, ignore_eos=True, max_tokens=count), batch=batch))
+        for count in (1, steps + 1)
+    )
+
+    def run(model: Model, prompts: Any, sampling: Any) -> GenerateOutput:
+        tokens, lengths = prompts
+        key = jax.random.key(0)
+        return generate(model, tokens, lengths, key, max_new_tokens=steps + 1, sampling=sampling, kernels=kernels)
+
+    start = time.perf_counter()
+    program = jax.jit(run).lower(model, prompts, long).compile()
+    compile_seconds = time.perf_counter() - start
+    output = program(model, prompts, long)
+    if (np.asarray(output.lengths) != steps + 1).any():
+        raise ValueError(f"The model's logits are not finite in {model.dtype.name}, so there is nothing to time.")
+    first_token, extra = short_and_extra(
+        lambda: program(model, prompts, short), lambda: program(model, prompts, long), repeats
+    )
+
+    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(model)) - (
+        0 if model.head is None else model.embedding.nbytes
+    )
+    cached = batch * sum(spec.bytes_per_step(context + steps // 2) for spec in layout.layer_specs)
+    step, floor = extra / steps, (weights + cached) / read_bandwidth()
+    memory: Any = program.memory_analysis()
+    return {
+        "batch": batch,
+        "context": context,
+        "step_ms": step * 1e3,
+        "tokens_per_s": batch / step,
+        "floor_ms": floor * 1e3,
+        "floor_share": floor / step,
+        "prefill_tokens_per_s": batch * context / first_token,
+        "compile_s": compile_seconds,
+        "peak_memory_gb": (memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes)
+        / 1e9,
+    }

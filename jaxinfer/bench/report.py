@@ -1,0 +1,82 @@
+"""Gathers a benchmark's results with the facts of the run, and shows them."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from rich.console import Console
+from rich.table import Table
+
+from jaxinfer.bench import attention, decoding, peer
+from jaxinfer.bench.timing import read_bandwidth
+from jaxinfer.checkpoint.loader import load
+from jaxinfer.checkpoint.random_weights import random_model
+from jaxinfer.decoding.setup import select_kernels
+from jaxinfer.devices import default_device
+from jaxinfer.models.presets import PRESETS
+
+Report = dict[str, Any]
+
+
+def model_report(
+    name: str, batches: Sequence[int], *, dtype: str, kernels: str, with_transformers: bool, **settings: int
+) -> Report:
+    """`name` is a preset or a config file, for random weights, or else a checkpoint."""
+    random_weights = name in PRESETS or name.endswith(".json")
+    if with_transformers and random_weights:
+        raise ValueError("--transformers needs a checkpoint, not a preset or a config.")
+    if with_transformers:
+        peer.check_installed()
+    try:
+        model = random_model(name, dtype=dtype) if random_weights else load(name, dtype=dtype)
+    except ValueError as error:
+        hint = (
+            "" if random_weights or "/" in name or os.path.isdir(name) else f" The presets are: {', '.join(PRESETS)}."
+        )
+        raise ValueError(f"{error}{hint}") from error
+
+    results = [decoding.measure(model, batch=batch, kernels=kernels, **settings) for batch in batches]
+    for result in results if with_transformers else ():
+        device = "cuda" if default_device().platform == "gpu" else "cpu"
+        result |= peer.measure(os.path.expanduser(name), device=device, batch=result["batch"], **settings)
+        result["speedup"] = result["tokens_per_s"] / result["transformers_tokens_per_s"]
+    return {
+        "model": name,
+        "weights": "random" if random_weights else "real",
+        "dtype": model.dtype.name,
+        "kernels": [str(choice) for choice in select_kernels(model, kernels=kernels)],
+        **_machine(),
+        "results": results,
+    }
+
+
+def attention_report(kernels: str) -> Report:
+    results = [attention.measure(shape, kernels) for shape in attention.SHAPES]
+    return {"op": "paged decode attention", "dtype": "bfloat16", **_machine(), "results": results}
+
+
+def show(report: Report) -> None:
+    """One row per measure and one column per result, so that it fits a terminal."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    for name, value in report.items():
+        for item in [] if name == "results" else value if isinstance(value, list) else [value]:
+            console.print(f"{name}: {_format(name, item)}", soft_wrap=True)
+    table = Table(show_header=False)
+    for name in report["results"][0]:
+        table.add_row(name, *(_format(name, result[name]) for result in report["results"]))
+    for column in table.columns[1:]:
+        column.justify = "right"
+    console.print(table)
+
+
+def _machine() -> Report:
+    return {"device": default_device().device_kind, "jax": jax.__version__, "read_gb_per_s": read_bandwidth() / 1e9}
+
+
+def _format(name: str, value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    if name.endswith("_share"):
+        return f"{value:.0%}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,98 @@
+"""The cache pytree: for each group of layers, its pools and who holds their blocks."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Int
+
+from jaxinfer.cache import allocator
+from jaxinfer.cache.specs import GroupSpec
+from jaxinfer.validation import is_traced
+
+Pool = dict[str, jax.Array]  # one layer's arrays, each [blocks, ...]
+
+
+@struct.dataclass
+class Group:
+    spec: GroupSpec = struct.field(pytree_node=False)
+    blocks: allocator.Blocks
+    pools: dict[int, Pool]  # by layer
+
+
+@struct.dataclass
+class Cache:
+    """All that a model remembers of its sequences. It is a value: to fork it, keep the old one."""
+
+    groups: dict[str, Group]
+    lengths: Int[Array, " seqs"]  # tokens cached
+    max_model_len: int = struct.field(pytree_node=False)
+    page_size: int = struct.field(pytree_node=False)
+
+    def __repr__(self) -> str:
+        return f"Cache(groups={list(self.groups)}, max_model_len={self.max_model_len}, page_size={self.page_size})"
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheLayout:
+    """A cache's shape, before any memory is taken."""
+
+    layer_specs: Sequence[GroupSpec]
+    num_seqs: int
+    max_model_len: int
+    page_size: int
+    num_pages: int | None = None  # None: enough for every sequence at the maximum length
+
+    def pool_size(self, spec: GroupSpec) -> int:
+        return spec.pool_size(self.num_seqs, self.max_model_len, self.num_pages)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.pool_size(spec) * spec.block_bytes for spec in self.layer_specs)
+
+    def empty_cache(self) -> Cache:
+        groups: dict[str, Group] = {}
+        for layer, spec in enumerate(self.layer_specs):
+            size = self.pool_size(spec)
+            if spec.name not in groups:
+                blocks = allocator.all_free(self.num_seqs, spec.blocks_for(self.max_model_len), size)
+                groups[spec.name] = Group(spec, blocks, {})
+            groups[spec.name].pools[layer] = {
+                name: jnp.zeros((size, *block.shape), block.dtype) for name, block in spec.block_shapes().items()
+            }
+        return Cache(groups, jnp.zeros(self.num_seqs, jnp.int32), self.max_model_len, self.page_size)
+
+
+def emptied(cache: Cache, num_seqs: int) -> Cache:
+    """An empty cache for `num_seqs` sequences on the same pools. What the pools hold is never read again."""
+    groups = {
+        name: dataclasses.replace(
+            group, blocks=allocator.all_free(num_seqs, group.blocks.table.shape[1], len(group.blocks.ref_counts))
+        )
+        for name, group in cache.groups.items()
+    }
+    return dataclasses.replace(cache, groups=groups, lengths=jnp.zeros(num_seqs, jnp.int32))
+
+
+def sequence_mask(name: str, mask: Any, cache: Cache) -> Any:
+    mask = jnp.asarray(mask) if is_traced(mask) else np.asarray(mask)
+    if mask.dtype != bool or mask.shape != cache.lengths.shape:
+        raise ValueError(
+            f"{name} must be {len(cache.lengths)} booleans, one for each sequence of the cache, "
+            f"not {mask.dtype} of shape {list(mask.shape)}."
+        )
+    return mask
+
+
+def release_sequences(cache: Cache, mask: Any) -> Cache:
+    """Empties the sequences where `mask` is true, and returns their blocks to the pools."""
+    mask = sequence_mask("mask", mask, cache)
+    groups = {
+        name: dataclasses.replace(group, blocks=allocator.release(group.blocks, mask))
+        for name, group in cache.groups.items()
+    }
+    return dataclasses.replace(cache, groups=groups, lengths=jnp.where(mask, 0, cache.lengths))

@@ -1,0 +1,52 @@
+"""The rules that every cache keeps, checked on the host."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxinfer.cache.allocator import NO_BLOCK
+from jaxinfer.cache.groups import Cache, Group
+from jaxinfer.validation import is_traced
+
+
+def check_cache(cache: Cache) -> None:
+    """Raises a ValueError that names every broken invariant."""
+    if is_traced(cache.lengths):
+        raise ValueError("check_cache reads the cache's values, so call it outside jit.")
+    lengths = np.asarray(cache.lengths)
+    problems = [
+        f"sequence {seq} has length {lengths[seq]}, outside 0 to {cache.max_model_len}"
+        for seq in np.flatnonzero((lengths < 0) | (lengths > cache.max_model_len))
+    ]
+    for name, group in cache.groups.items():
+        problems += [f"{name}: {problem}" for problem in _group_problems(group, lengths)]
+    if problems:
+        raise ValueError("The cache is inconsistent:\n- " + "\n- ".join(problems))
+
+
+def _group_problems(group: Group, lengths: np.ndarray) -> Iterator[str]:
+    blocks = jax.device_get(group.blocks)
+    num_blocks = len(blocks.ref_counts)
+    listed = blocks.table != NO_BLOCK
+    for seq, (length, held) in enumerate(zip(lengths.tolist(), blocks.num_held.tolist(), strict=True)):
+        if not np.array_equal(np.flatnonzero(listed[seq]), np.arange(held)):
+            yield f"sequence {seq} holds {held} blocks, but its table row does not list just that many from its start"
+        if held < group.spec.blocks_for(length):
+            yield f"sequence {seq} holds {held} blocks, and its {length} tokens need {group.spec.blocks_for(length)}"
+        if len(np.unique(blocks.table[seq][listed[seq]])) < listed[seq].sum():
+            yield f"sequence {seq} lists a block twice"
+
+    used = blocks.table[listed]
+    outside = (used < 0) | (used >= num_blocks)
+    if outside.any():
+        yield f"the table lists block {used[outside][0]}, outside the pool of {num_blocks}"
+    references = np.bincount(used[~outside], minlength=num_blocks)
+    for block in np.flatnonzero(references != blocks.ref_counts)[:3]:
+        yield f"block {block} has a reference count of {blocks.ref_counts[block]} and {references[block]} holders"
+
+    unreferenced = np.flatnonzero(blocks.ref_counts == 0)
+    if blocks.num_free != len(unreferenced):
+        yield f"{blocks.num_free} blocks are counted free, and {len(unreferenced)} have no reference"
+    elif not np.array_equal(np.sort(blocks.free_stack[: blocks.num_free]), unreferenced):
+        yield "the free stack does not list exactly the blocks with no reference"

@@ -1,0 +1,72 @@
+"""Works out every block that a step will write, before it writes any."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Int
+
+from jaxinfer.cache import allocator
+from jaxinfer.cache.groups import Cache
+from jaxinfer.status import Status, first_failure
+from jaxinfer.validation import integer_array, is_traced
+
+
+@struct.dataclass
+class BlockPlan:
+    """Counts of blocks by group name, and whether each sequence can have them."""
+
+    needed: dict[str, Int[Array, " seqs"]]  # in all, for what is cached, what is new and the lookahead
+    missing: dict[str, Int[Array, " seqs"]]  # of those, the ones not held yet
+    status: Int[Array, " seqs"]  # OK, INVALID_LENGTH, TOO_LONG or OUT_OF_BLOCKS
+
+
+def plan_blocks(cache: Cache, num_new_tokens: Any, *, lookahead: Any = 0) -> BlockPlan:
+    """Plans for `num_new_tokens` more tokens, and for `lookahead` positions after them that may be written.
+
+    Both are one number or one per sequence. The lookahead always counts, even with no new token, and is capped at
+    the maximum length. Free blocks go to the sequences in order, and a sequence gets all it lacks or nothing.
+    """
+    new = _per_sequence("num_new_tokens", num_new_tokens, cache)
+    ahead = _per_sequence("lookahead", lookahead, cache)
+    room = cache.max_model_len - cache.lengths
+    invalid, too_long = (new < 0) | (ahead < 0), new > room
+    reach = cache.lengths + jnp.minimum(jnp.clip(new, 0, room) + jnp.clip(ahead, 0, room), room)
+
+    needed = {name: group.spec.blocks_for(reach).astype(jnp.int32) for name, group in cache.groups.items()}
+    missing = {name: jnp.maximum(needed[name] - group.blocks.num_held, 0) for name, group in cache.groups.items()}
+    # A sequence that could not be served even alone must not hold up those behind it.
+    hopeless = invalid | too_long
+    for name, group in cache.groups.items():
+        hopeless |= missing[name] > group.blocks.num_free
+    refused = hopeless
+    for name, group in cache.groups.items():
+        asked = jnp.where(hopeless, 0, missing[name])
+        refused |= (asked > 0) & (jnp.cumsum(asked) > group.blocks.num_free)
+
+    status = first_failure(
+        (invalid, Status.INVALID_LENGTH), (too_long, Status.TOO_LONG), (refused, Status.OUT_OF_BLOCKS)
+    )
+    return BlockPlan(needed, missing, status)
+
+
+def grant(cache: Cache, plan: BlockPlan, max_growth: int) -> Cache:
+    """Allocates the plan's blocks for its OK sequences. `max_growth` bounds their new tokens plus lookahead."""
+    groups = {}
+    for name, group in cache.groups.items():
+        counts = jnp.where(plan.status == Status.OK, plan.missing[name], 0)
+        max_count = group.spec.blocks_for(min(max_growth, cache.max_model_len))
+        groups[name] = dataclasses.replace(group, blocks=allocator.allocate(group.blocks, counts, max_count))
+    return dataclasses.replace(cache, groups=groups)
+
+
+def _per_sequence(name: str, value: Any, cache: Cache) -> jax.Array:
+    counts = integer_array(name, value, ("seqs",) if isinstance(value, list | tuple) or np.ndim(value) else ())
+    if counts.shape not in ((), cache.lengths.shape):
+        raise ValueError(f"{name} has {len(counts)} entries for a cache of {len(cache.lengths)} sequences.")
+    if not is_traced(counts) and ((counts < 0) | (counts >= 2**31)).any():
+        raise ValueError(f"{name}={counts.tolist()} must be from 0 to 2**31 - 1.")
+    return jnp.broadcast_to(jnp.asarray(counts, jnp.int32), cache.lengths.shape)

@@ -1,0 +1,51 @@
+"""The shape of a step: `[tiles, width]` tokens, each tile a run from one sequence."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+TILE_WIDTH = 64  # suits the chunked delta rule and the attention kernel
+
+
+@struct.dataclass
+class Tiles:
+    seq: Int[Array, " tiles"]
+    start: Int[Array, " tiles"]  # position of the first token
+    count: Int[Array, " tiles"]  # real tokens; the rest is padding
+    width: int = struct.field(pytree_node=False)
+    # Whether a sequence may have several tiles. They are then adjacent and in order, and all but the last are full.
+    chained: bool = struct.field(pytree_node=False)
+
+    @property
+    def real(self) -> Bool[Array, "tiles width"]:
+        return jnp.arange(self.width) < self.count[:, None]
+
+    @property
+    def positions(self) -> Int[Array, "tiles width"]:
+        """-1 marks padding."""
+        return jnp.where(self.real, self.start[:, None] + jnp.arange(self.width, dtype=jnp.int32), -1)
+
+    @property
+    def follows_previous(self) -> Bool[Array, " tiles"]:
+        """Whether a tile carries on from the one before it in this step."""
+        if not self.chained:
+            return jnp.zeros(self.seq.shape, bool)
+        return (self.seq == jnp.roll(self.seq, 1)).at[0].set(False) & (self.count > 0)
+
+
+def one_tile_each(cached: Int[Array, " seqs"], counts: Int[Array, " seqs"], width: int) -> Tiles:
+    return Tiles(jnp.arange(len(cached), dtype=jnp.int32), cached, counts, width, chained=False)
+
+
+def tiles_needed(counts: Int[Array, " seqs"], width: int) -> Int[Array, " seqs"]:
+    return (counts + width - 1) // width
+
+
+def cut_tiles(cached: Int[Array, " seqs"], counts: Int[Array, " seqs"], width: int, indices: jax.Array) -> Tiles:
+    """Cuts each sequence's `counts` new tokens into tiles, and takes those at `indices`, empty past the end."""
+    per_seq = tiles_needed(counts, width)
+    ends = jnp.cumsum(per_seq)
+    seq = (indices[:, None] >= ends[:-1]).sum(axis=1, dtype=jnp.int32)
+    offset = (indices - (ends - per_seq)[seq]) * width
+    return Tiles(seq, cached[seq] + offset, jnp.clip(counts[seq] - offset, 0, width), width, chained=True)

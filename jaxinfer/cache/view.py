@@ -1,0 +1,60 @@
+"""What one layer sees of the cache during a step."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.cache.allocator import NO_BLOCK
+from jaxinfer.cache.groups import Cache, Pool
+from jaxinfer.cache.specs import GroupSpec
+from jaxinfer.cache.tiles import Tiles
+from jaxinfer.kernels import KernelReport
+
+
+@struct.dataclass
+class LayerCache:
+    pool: Pool
+    table: Int[Array, "tiles columns"]  # the blocks of each tile's sequence; none for an empty tile
+    tiles: Tiles
+    spec: GroupSpec = struct.field(pytree_node=False)
+    kernels: KernelReport = struct.field(pytree_node=False)
+
+    def updated(self, **arrays: jax.Array) -> "LayerCache":
+        return dataclasses.replace(self, pool=self.pool | arrays)
+
+
+def layer_caches(cache: Cache, tiles: Tiles, kernels: KernelReport) -> list[LayerCache]:
+    views: dict[int, LayerCache] = {}
+    for group in cache.groups.values():
+        table = jnp.where(tiles.count[:, None] > 0, group.blocks.table[tiles.seq], NO_BLOCK)
+        views |= {layer: LayerCache(pool, table, tiles, group.spec, kernels) for layer, pool in group.pools.items()}
+    return [views[layer] for layer in range(len(views))]
+
+
+def with_pools_of(cache: Cache, views: list[LayerCache]) -> Cache:
+    groups = {
+        name: dataclasses.replace(group, pools={layer: views[layer].pool for layer in group.pools})
+        for name, group in cache.groups.items()
+    }
+    return dataclasses.replace(cache, groups=groups)
+
+
+def slide_window(
+    inputs: Float[Array, "tiles width channels"], view: LayerCache
+) -> tuple[Float[Array, "tiles extended channels"], LayerCache]:
+    """Puts before each tile the inputs that precede it, and stores each sequence's last real ones."""
+    windows, slots, tiles = view.pool["windows"], view.table[:, 0], view.tiles
+    num_slots, size, _ = windows.shape
+    before = jnp.where((tiles.start == 0)[:, None, None], 0, windows[jnp.maximum(slots, 0)])
+    if tiles.chained:
+        tails = jnp.concatenate([before, inputs], axis=1)[:, -size:]
+        before = jnp.where(tiles.follows_previous[:, None, None], jnp.roll(tails, 1, axis=0), before)
+    # Without the barrier XLA reads the pool again for each user of `before`, and copies it to allow that.
+    extended = lax.optimization_barrier(jnp.concatenate([before, inputs], axis=1))
+    last = jnp.take_along_axis(extended, (tiles.count[:, None] + jnp.arange(size))[..., None], axis=1, mode="clip")
+    stores = (slots != NO_BLOCK) & ~jnp.roll(tiles.follows_previous, -1)
+    return extended, view.updated(windows=windows.at[jnp.where(stores, slots, num_slots)].set(last, mode="drop"))

@@ -1,0 +1,1 @@
+"""From a Hub id or a folder to a config, weights and a tokenizer."""

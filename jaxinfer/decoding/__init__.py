@@ -1,0 +1,1 @@
+"""The pure steps, sampling, and the loop that joins them."""

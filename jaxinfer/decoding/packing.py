@@ -1,0 +1,106 @@
+"""Sampling settings as arrays with one entry per row, so that other values never recompile."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxinfer.decoding.params import RANGES, SamplingParams, one_per_prompt
+from jaxinfer.validation import check_count, is_traced
+
+NO_LIMIT = 2**30
+NO_TOKEN = -1
+_STOP_BUCKET = 16  # stop lists are padded to a multiple of this
+_DTYPES = {
+    **dict.fromkeys(RANGES, np.float32),
+    **dict.fromkeys(["top_k", "max_tokens", "stop_token_ids"], np.int32),
+    **dict.fromkeys(["ignore_eos", "seeded"], np.bool_),
+    "seed": np.uint32,
+}
+
+
+@struct.dataclass
+class PackedSampling:
+    """A pytree of the fields of SamplingParams. `.replace(temperature=x)` takes a traced scalar or one per prompt."""
+
+    temperature: Float[Array, " rows"]
+    top_k: Int[Array, " rows"]
+    top_p: Float[Array, " rows"]
+    min_p: Float[Array, " rows"]
+    repetition_penalty: Float[Array, " rows"]
+    presence_penalty: Float[Array, " rows"]
+    frequency_penalty: Float[Array, " rows"]
+    max_tokens: Int[Array, " rows"]
+    stop_token_ids: Int[Array, "rows stops"]  # padded with -1
+    ignore_eos: Bool[Array, " rows"]
+    seed: UInt32[Array, "rows 2"]  # high and low word; used where `seeded`
+    seeded: Bool[Array, " rows"]
+    n: int = struct.field(pytree_node=False)
+    logprobs: int = struct.field(pytree_node=False)
+
+
+def pack_sampling(params: SamplingParams | Sequence[SamplingParams], *, batch: int | None = None) -> PackedSampling:
+    """Packs one SamplingParams for each prompt, or repeats one for `batch` prompts."""
+    if batch is None:
+        batch = len(params) if isinstance(params, Sequence) else 1
+    each = one_per_prompt(params, check_count("batch", batch))
+    if any(one.stop for one in each):
+        raise ValueError("stop strings need a tokenizer: use ji.LLM, or give stop_token_ids.")
+    if len({one.n for one in each}) > 1:
+        raise ValueError(f"n must be the same for every prompt, not {[one.n for one in each]}. ji.LLM can mix them.")
+
+    stops = [list(one.stop_token_ids or ()) for one in each]
+    columns = stop_columns(each)
+    values: dict[str, Any] = {name: [getattr(one, name) for one in each] for name in (*RANGES, "ignore_eos")} | {
+        "top_k": [min(one.top_k, NO_LIMIT) for one in each],
+        "top_p": [max(one.top_p, 1e-30) for one in each],  # not to round to 0
+        "max_tokens": [min(one.max_tokens or NO_LIMIT, NO_LIMIT) for one in each],
+        "stop_token_ids": [ids + [NO_TOKEN] * (columns - len(ids)) for ids in stops],
+        "seed": [divmod(one.seed or 0, 2**32) for one in each],
+        "seeded": [one.seed is not None for one in each],
+    }
+    arrays: dict[str, Any] = {name: np.array(values[name], dtype) for name, dtype in _DTYPES.items()}
+    return PackedSampling(**arrays, n=each[0].n, logprobs=max(one.logprobs or 0 for one in each))
+
+
+def stop_columns(params: Sequence[SamplingParams]) -> int:
+    longest = max(1, *(len(one.stop_token_ids or ()) for one in params))
+    return -(-longest // _STOP_BUCKET) * _STOP_BUCKET
+
+
+def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:
+    """Gives every field its dtype and a row per prompt, and checks the concrete ones."""
+    arrays: dict[str, Any] = {}
+    for name, dtype in _DTYPES.items():
+        value = getattr(sampling, name)
+        xp: Any = jnp if is_traced(value) else np
+        array = xp.asarray(value, dtype)
+        shape = (batch, *{"stop_token_ids": array.shape[-1:] or (1,), "seed": (2,)}.get(name, ()))
+        if array.shape not in (shape, (1, *shape[1:]), shape[1:]):
+            raise ValueError(f"sampling.{name} has shape {list(array.shape)}; these prompts need {list(shape)}.")
+        if xp is np and name in RANGES and not RANGES[name][0](array).all():
+            raise ValueError(f"{name}={array.tolist()} must be {RANGES[name][1]}.")
+        if xp is np and name == "max_tokens" and (array < 1).any():
+            raise ValueError(f"max_tokens={array.tolist()} must be at least 1.")
+        arrays[name] = xp.broadcast_to(array, shape)
+    return dataclasses.replace(sampling, **arrays)
+
+
+def check_against_vocabulary(stop_token_ids: Any, logprobs: int, vocab_size: int) -> None:
+    if not is_traced(stop_token_ids) and np.max(stop_token_ids, initial=0) >= vocab_size:
+        raise ValueError(f"stop_token_ids has {np.max(stop_token_ids)}, outside the vocabulary, 0 to {vocab_size - 1}.")
+    if logprobs > vocab_size:
+        raise ValueError(f"logprobs={logprobs} is more than the vocabulary's {vocab_size} tokens.")
+
+
+def out_of_range(sampling: PackedSampling, vocab_size: int) -> jax.Array:
+    """The same checks on the device, per row."""
+    bad = (sampling.max_tokens < 1) | (sampling.stop_token_ids >= vocab_size).any(axis=1)
+    for name, (holds, _) in RANGES.items():
+        bad |= ~holds(getattr(sampling, name))
+    return bad

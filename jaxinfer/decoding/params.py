@@ -1,0 +1,98 @@
+"""Sampling settings as the user writes them."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.validation import check_count, is_integer, is_traced
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+# Each test works on a Python number and on a traced array alike, and fails NaN.
+RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
+    "temperature": (lambda x: (x >= 0) & (x <= _LARGEST), "0 (greedy) or more"),
+    "top_k": (lambda x: x >= -1, "a positive integer, or 0 for no limit"),
+    "top_p": (lambda x: (x > 0) & (x <= 1), "above 0 and at most 1"),
+    "min_p": (lambda x: (x >= 0) & (x <= 1), "from 0 to 1"),
+    "repetition_penalty": (lambda x: (x >= 1e-6) & (x <= 1e6), "from 1e-6 to 1e6, with 1 for no penalty"),
+    "presence_penalty": (lambda x: (x >= -2) & (x <= 2), "from -2 to 2"),
+    "frequency_penalty": (lambda x: (x >= -2) & (x <= 2), "from -2 to 2"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. Penalties apply first, then temperature, top-k, top-p and min-p."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    max_tokens: int | None = None  # None: to a stop or the maximum length
+    stop: str | Sequence[str] | None = ()
+    stop_token_ids: Sequence[int] | None = ()  # in addition to the model's own
+    ignore_eos: bool = False  # sets aside the model's own stop tokens, but not those above
+    seed: int | None = None
+    n: int = 1  # samples per prompt
+    logprobs: int | None = None  # how many of the likeliest tokens to report at each position
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if is_traced(value):
+                raise ValueError(
+                    f"{field.name} is traced, and SamplingParams holds plain numbers. "
+                    f"Pass ji.pack_sampling(params, batch=...).replace({field.name}=...) instead."
+                )
+            if isinstance(value, np.ndarray | np.generic | jax.Array):
+                object.__setattr__(self, field.name, value.tolist())
+        self._check_numbers()
+        object.__setattr__(self, "stop", _as_tuple(self.stop))
+        object.__setattr__(self, "stop_token_ids", _as_tuple(self.stop_token_ids))
+        if not all(isinstance(text, str) and text for text in self.stop or ()):
+            raise ValueError(f"stop={self.stop!r} must be a string or a list of strings, none of them empty.")
+        if not all(is_integer(token) and 0 <= token < 2**31 for token in self.stop_token_ids or ()):
+            raise ValueError(f"stop_token_ids={self.stop_token_ids!r} must be a list of token ids.")
+
+    def _check_numbers(self) -> None:
+        for name, (holds, allowed) in RANGES.items():
+            value = getattr(self, name)
+            kind = numbers.Integral if name == "top_k" else numbers.Real
+            if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
+                raise ValueError(f"{name}={value!r} must be {allowed}.")
+        check_count("n", self.n)
+        if self.max_tokens is not None:
+            check_count("max_tokens", self.max_tokens)
+        if self.logprobs is not None:
+            check_count("logprobs", self.logprobs, minimum=0)
+        check_seed(self.seed)
+        if not isinstance(self.ignore_eos, bool):
+            raise ValueError(f"ignore_eos={self.ignore_eos!r} must be True or False.")
+
+
+def check_seed(seed: Any) -> None:
+    if seed is not None and not (is_integer(seed) and 0 <= seed < 2**64):
+        raise ValueError(f"seed={seed!r} must be None or an integer from 0 to 2**64 - 1.")
+
+
+def one_per_prompt(params: SamplingParams | Sequence[SamplingParams], num_prompts: int) -> list[SamplingParams]:
+    if isinstance(params, SamplingParams):
+        return [params] * num_prompts
+    if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
+        raise ValueError(f"Expected a SamplingParams or a list of them, not {params!r}.")
+    if len(params) != num_prompts:
+        raise ValueError(f"There are {len(params)} SamplingParams for {num_prompts} prompts. Give one, or one each.")
+    return list(params)
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)

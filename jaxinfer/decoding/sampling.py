@@ -1,0 +1,113 @@
+"""Chooses each row's next token. A stage that no running row uses is skipped for the whole batch."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxinfer.decoding.packing import PackedSampling
+
+Logits = Float[Array, "rows vocab"]
+_INFINITY_BITS = 0x7F800000
+
+
+@struct.dataclass
+class History:
+    """Each row's tokens so far: its prompt, then what it has generated."""
+
+    tokens: Int[Array, "rows max_length"]
+    lengths: Int[Array, " rows"]
+    prompt_lengths: Int[Array, " rows"]
+
+
+def sample(
+    logits: Logits, sampling: PackedSampling, history: History, keys: UInt32[Array, "rows 2"], running: jax.Array
+) -> Int[Array, " rows"]:
+    """A row's draw depends on its own key and on its length alone."""
+    penalised = (sampling.repetition_penalty != 1) | (sampling.presence_penalty != 0)
+    penalised = running & (penalised | (sampling.frequency_penalty != 0))
+    random = running & (sampling.temperature > 0)
+
+    def draw(logits: Logits) -> jax.Array:
+        position_keys = jax.vmap(jax.random.fold_in)(_as_keys(keys), history.lengths)
+        noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))(position_keys)
+        return _argmax(jnp.where(random[:, None], shape_logits(logits, sampling, random) + noise, logits))
+
+    def adjust_and_choose(logits: Logits) -> jax.Array:
+        logits = _if_any(penalised, lambda x: penalise(x, sampling, history), logits)
+        return lax.cond(random.any(), draw, _argmax, logits)
+
+    # On a GPU each condition is a round trip to the host, so plain greedy decoding passes only one.
+    return lax.cond((penalised | random).any(), adjust_and_choose, _argmax, logits)
+
+
+def sample_keys(seeds: UInt32[Array, "rows 2"], sample_indices: Int[Array, " rows"]) -> UInt32[Array, "rows 2"]:
+    return jax.random.key_data(jax.vmap(jax.random.fold_in)(_as_keys(seeds), sample_indices))
+
+
+def penalise(logits: Logits, sampling: PackedSampling, history: History) -> Logits:
+    rows, vocab = logits.shape
+    position = jnp.arange(history.tokens.shape[1])
+    written = position < history.lengths[:, None]
+
+    def occurrences(counted: jax.Array) -> jax.Array:
+        index = jnp.arange(rows)[:, None], jnp.where(counted, history.tokens, vocab)
+        return jnp.zeros_like(logits).at[index].add(1, mode="drop")
+
+    factor = jnp.where(occurrences(written) > 0, sampling.repetition_penalty[:, None], 1)
+    logits = jnp.where(logits > 0, logits / factor, logits * factor)
+    generated = occurrences(written & (position >= history.prompt_lengths[:, None]))
+    return (
+        logits - sampling.frequency_penalty[:, None] * generated - sampling.presence_penalty[:, None] * (generated > 0)
+    )
+
+
+def shape_logits(logits: Logits, sampling: PackedSampling, rows: Bool[Array, " rows"]) -> Logits:
+    """Applies temperature, top-k, top-p and min-p to the marked rows. Tokens that tie with the last one kept stay."""
+    temperature = jnp.where(rows, sampling.temperature, 1)[:, None]
+    # How far each token lies below the best, in nats. A token that is filtered out lies infinitely deep.
+    depth = jnp.abs(logits.max(axis=1, keepdims=True) - logits) / temperature
+    has_top_k, has_top_p = rows & (sampling.top_k > 0), rows & (sampling.top_p < 1)
+
+    def top_k(depth: jax.Array) -> jax.Array:
+        return _keep_shallowest(depth, jnp.ones((), jnp.int32), sampling.top_k, has_top_k)
+
+    def top_p(depth: jax.Array) -> jax.Array:
+        weights = jnp.exp(-depth)
+        return _keep_shallowest(depth, weights, sampling.top_p * weights.sum(axis=1), has_top_p)
+
+    depth = _if_any(has_top_p, top_p, _if_any(has_top_k, top_k, depth))
+    return jnp.where(depth <= -jnp.log(sampling.min_p)[:, None], -depth, -jnp.inf)
+
+
+def _keep_shallowest(depth: Logits, weights: jax.Array, target: jax.Array, rows: jax.Array) -> Logits:
+    """Keeps the fewest tokens whose weights reach `target`.
+
+    Non-negative floats order as their bits do, so 31 bisections find the exact cut with no sort.
+    """
+    bits = lax.bitcast_convert_type(depth, jnp.int32)
+
+    def bisect(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        low, high = bounds
+        middle = low + (high - low) // 2
+        reached = jnp.where(bits <= middle[:, None], weights, 0).sum(axis=1) >= target
+        return jnp.where(reached, low, jnp.minimum(middle + 1, high)), jnp.where(reached, middle, high)
+
+    start = jnp.zeros(len(depth), jnp.int32)
+    _, cut = lax.fori_loop(0, 31, bisect, (start, start + _INFINITY_BITS))
+    return jnp.where(rows[:, None] & (bits > cut[:, None]), jnp.inf, depth)
+
+
+def _if_any(rows: jax.Array, stage: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return lax.cond(rows.any(), stage, lambda x: x, x)
+
+
+def _argmax(logits: Logits) -> jax.Array:
+    return lax.argmax(logits, 1, jnp.int32)
+
+
+def _as_keys(data: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(data, impl="threefry2x32")  # the one whose draws do not change under vmap

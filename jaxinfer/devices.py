@@ -1,0 +1,90 @@
+"""What the machine offers: its device, the memory left on it, and the dtype that suits it."""
+
+import operator
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from jaxinfer.validation import is_traced
+
+_DTYPES = ("float32", "bfloat16", "float16")
+_AUTO_FLOAT32_SHARE = 0.75  # of free memory; larger weights would leave no room for a cache
+
+
+def default_device() -> Any:
+    chosen = getattr(jax.config, "jax_default_device")  # noqa: B009 (made at run time)
+    return jax.local_devices(backend=chosen)[0] if chosen is None or isinstance(chosen, str) else chosen
+
+
+def device_of(array: Any) -> Any:
+    """Where `array` lives or, for a tracer or a bare shape, where it is expected to."""
+    if isinstance(array, jax.Array) and not is_traced(array):
+        return min(array.sharding.addressable_devices, key=operator.attrgetter("id"))
+    return default_device()
+
+
+def free_memory(device: Any) -> int | None:
+    """Bytes that can still be allocated, or None where the device does not say."""
+    if device.platform == "cpu":
+        return min([psutil.virtual_memory().available, *_container_headroom()])
+    stats = device.memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
+
+
+def _container_headroom() -> list[int]:
+    cgroup = Path("/sys/fs/cgroup")
+    try:
+        usage = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+        return [int((cgroup / "memory.max").read_text()) - int(usage["anon"])]
+    except (OSError, ValueError, KeyError):  # no cgroup, or its limit reads "max"
+        return []
+
+
+def format_bytes(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def check_fits(what: str, size: int, device: Any, advice: str) -> None:
+    free = free_memory(device)
+    if free is not None and size > free:
+        if device.platform == "gpu":
+            advice += " JAX takes 75% of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION is raised."
+        raise ValueError(
+            f"{what} needs {format_bytes(size)}, and {device.device_kind} has {format_bytes(free)} free. {advice}"
+        )
+
+
+def resolve_dtype(dtype: Any, device: Any, num_parameters: int) -> jnp.dtype:
+    """For "auto", float32 where bfloat16 is slow, memory permitting, and bfloat16 elsewhere."""
+    if isinstance(dtype, str) and dtype == "auto":
+        major, _, _ = str(getattr(device, "compute_capability", "")).partition(".")
+        slow_bfloat16 = device.platform == "cpu" or (major.isdigit() and int(major) < 8)
+        free = free_memory(device)
+        fits = free is None or 4 * num_parameters <= _AUTO_FLOAT32_SHARE * free
+        return jnp.dtype(jnp.float32 if slow_bfloat16 and fits else jnp.bfloat16)
+    try:
+        if dtype is not None and jnp.dtype(dtype).name in _DTYPES:
+            return jnp.dtype(dtype)
+    except TypeError:
+        pass
+    raise ValueError(f"dtype={dtype!r} is not one of auto, {', '.join(_DTYPES)}.")
+
+
+def warn_if_gpu_is_unused() -> None:
+    """Stays quiet when the user has asked for the CPU."""
+    cpu_on_purpose = jax.config.values["jax_platforms"] == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if jax.default_backend() == "cpu" and not cpu_on_purpose and _has_nvidia_gpu():
+        warnings.warn(
+            "This machine has an NVIDIA GPU, but JAX runs on the CPU. Install the CUDA build with "
+            "`pip install 'jax[cuda13]'` ('jax[cuda12]' for older drivers), or set JAX_PLATFORMS=cpu to stay there.",
+            stacklevel=3,
+        )
+
+
+def _has_nvidia_gpu() -> bool:
+    return any(Path("/dev").glob("nvidia[0-9]*")) or Path("/usr/lib/wsl/lib/libcuda.so").exists()

@@ -1,0 +1,1 @@
+"""The host side: text in, text out, over the same pure steps."""

@@ -1,0 +1,54 @@
+"""Turns what users pass as prompts into checked lists of token ids."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxinfer.checkpoint.tokenizer import Tokenizer
+from jaxinfer.validation import is_integer
+
+
+def encode_prompts(prompts: Any, tokenizer: Tokenizer | None) -> list[list[int]]:
+    """`prompts` is a string or a list of token ids, or a list of those."""
+    prompts = _as_list(prompts)
+    if not isinstance(prompts, list) or (prompts and is_integer(prompts[0])):
+        prompts = [prompts]
+    return [_encode(_as_list(prompt), index, tokenizer) for index, prompt in enumerate(prompts)]
+
+
+def check_prompt(prompt: list[int], index: int, vocab_size: int, max_model_len: int, model_limit: int) -> None:
+    if not prompt:
+        raise ValueError(f"Prompt {index} is empty. A model needs at least one token to continue from.")
+    if len(prompt) >= max_model_len:
+        way_out = f", or raise max_model_len (up to {model_limit})" if len(prompt) < model_limit else ""
+        raise ValueError(
+            f"Prompt {index} has {len(prompt)} tokens, which leaves no room to generate within "
+            f"max_model_len={max_model_len}. Shorten it{way_out}."
+        )
+    for token in (min(prompt), max(prompt)):
+        if not 0 <= token < vocab_size:
+            raise ValueError(f"Prompt {index} has the token id {token}, outside the vocabulary, 0 to {vocab_size - 1}.")
+
+
+def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
+    if tokenizer is None:
+        raise ValueError(f"{purpose} needs a tokenizer. Pass LLM(model, tokenizer=...), or work with token ids.")
+    return tokenizer
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, np.ndarray | jax.Array):
+        return value.tolist()
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else value
+
+
+def _encode(prompt: Any, index: int, tokenizer: Tokenizer | None) -> list[int]:
+    if isinstance(prompt, str):
+        return require_tokenizer(tokenizer, "A text prompt").encode(prompt) if prompt else []
+    if isinstance(prompt, list) and all(map(is_integer, prompt)):
+        return [int(token) for token in prompt]
+    raise ValueError(
+        f"Prompt {index} must be a string or a list of token ids, not {prompt!r:.80}. For messages, use `chat`."
+    )

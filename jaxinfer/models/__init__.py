@@ -1,0 +1,1 @@
+"""Configs, weights and layers, and the one decoder that runs every family."""

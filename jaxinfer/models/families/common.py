@@ -1,0 +1,64 @@
+"""The entries of config.json that every family spells alike."""
+
+from collections.abc import Sequence
+
+from jaxinfer.models.attention import AttentionConfig
+from jaxinfer.models.config import MixerConfig, ModelConfig
+from jaxinfer.models.families.options import Options, not_implemented
+from jaxinfer.models.families.rope import read_rope
+from jaxinfer.models.layers import MLPConfig, NormConfig
+
+
+def read_attention(
+    options: Options, *, head_dim: int | None = None, partial_rotary: float | None = None, **features: bool
+) -> tuple[AttentionConfig, int]:
+    """Returns the attention and the longest sequence. `head_dim` is the family's default, if it has one."""
+    heads = options.count("num_attention_heads")
+    kv_heads = options.count("num_key_value_heads", heads)
+    check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)
+    head_dim = options.count("head_dim", head_dim or options.count("hidden_size") // heads)
+    rotary, max_length = read_rope(options, head_dim, partial=partial_rotary)
+    return AttentionConfig(heads, kv_heads, head_dim, rotary, **features), max_length
+
+
+def check_divides(part_name: str, part: int, whole_name: str, whole: int) -> None:
+    if whole % part:
+        raise ValueError(f"The config's {part_name}, {part}, must divide its {whole_name}, {whole}.")
+
+
+def read_mixers(options: Options, mixers: dict[str, MixerConfig], pattern: Sequence[str]) -> tuple[MixerConfig, ...]:
+    """Each layer's mixer, from `layer_types` or else by repeating `pattern`."""
+    count = options.count("num_hidden_layers")
+    kinds = options.items("layer_types", str) or [pattern[layer % len(pattern)] for layer in range(count)]
+    if len(kinds) != count:
+        raise ValueError(f"The config's layer_types has {len(kinds)} entries, and its num_hidden_layers is {count}.")
+    for kind in kinds:
+        if kind not in mixers:
+            raise not_implemented("layer_types", kind, " and ".join(mixers))
+    return tuple(mixers[kind] for kind in kinds)
+
+
+def read_decoder(
+    options: Options,
+    family: str,
+    mixers: tuple[MixerConfig, ...],
+    max_length: int,
+    *,
+    mlp_bias: bool = False,
+    norm_offset: float = 0.0,
+) -> ModelConfig:
+    return ModelConfig(
+        family=family,
+        vocab_size=options.count("vocab_size"),
+        hidden_size=options.count("hidden_size"),
+        max_model_len=max_length,
+        mixers=mixers,
+        feed_forward=MLPConfig(options.count("intermediate_size"), mlp_bias),
+        norm=NormConfig(options.number("rms_norm_eps", 1e-6), norm_offset),
+        tied_head=options.flag("tie_word_embeddings"),
+        stop_token_ids=tuple(sorted(set(options.items("eos_token_id", int)))),
+    )
+
+
+def attention_everywhere(options: Options, attention: AttentionConfig) -> tuple[MixerConfig, ...]:
+    return read_mixers(options, {"full_attention": attention}, ["full_attention"])

@@ -1,0 +1,33 @@
+"""Dense Qwen3.5 and 3.6: Gated DeltaNet layers, with gated attention in every fourth."""
+
+from jaxinfer.cache.tiles import TILE_WIDTH
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.families.common import check_divides, read_attention, read_decoder, read_mixers
+from jaxinfer.models.families.options import Options
+from jaxinfer.models.gated_delta_net import GatedDeltaConfig
+
+
+def read(options: Options) -> ModelConfig:
+    options.lift("text_config")
+    options.require("attn_output_gate", True)
+    options.require("output_gate_type", "swish", "silu")  # DeltaNet's gate; attention's is always a sigmoid
+    options.require("mamba_ssm_dtype", "float32")
+
+    bias = options.flag("attention_bias")
+    attention, max_length = read_attention(
+        options, head_dim=256, partial_rotary=0.25, qkv_bias=bias, output_bias=bias, qk_norm=True, gated=True
+    )
+    delta = GatedDeltaConfig(
+        heads=options.count("linear_num_value_heads", 32),
+        key_heads=options.count("linear_num_key_heads", 16),
+        key_dim=options.count("linear_key_head_dim", 128),
+        value_dim=options.count("linear_value_head_dim", 128),
+        conv_taps=options.count("linear_conv_kernel_dim", 4),
+    )
+    check_divides("linear_num_key_heads", delta.key_heads, "linear_num_value_heads", delta.heads)
+    if not 2 <= delta.conv_taps <= TILE_WIDTH:
+        raise ValueError(f"The config's linear_conv_kernel_dim is {delta.conv_taps}; it must be 2 to {TILE_WIDTH}.")
+
+    pattern = ["linear_attention"] * (options.count("full_attention_interval", 4) - 1) + ["full_attention"]
+    mixers = read_mixers(options, {"linear_attention": delta, "full_attention": attention}, pattern)
+    return read_decoder(options, "qwen3_5", mixers, max_length, norm_offset=1.0)

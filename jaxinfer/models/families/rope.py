@@ -1,0 +1,61 @@
+"""Reads the rotary settings, in the layouts of transformers 4 and 5."""
+
+import math
+
+from jaxinfer.models import rotary
+from jaxinfer.models.families.options import Options, not_implemented
+from jaxinfer.models.rotary import Rotary
+
+
+def read_rope(options: Options, head_dim: int, *, partial: float | None = None) -> tuple[Rotary, int]:
+    """Returns the rotation and the longest sequence. `partial` is the default share of a head that turns, in a family
+    that allows one."""
+    outer = {key: options.take(key) for key in ("rope_theta", "partial_rotary_factor")}
+    current, legacy = options.section("rope_parameters"), options.section("rope_scaling")
+    if legacy:  # often added by hand, to extend the context
+        current = {key: value for key, value in current.items() if key in outer}
+    rope = Options(outer | current | legacy)
+    max_length = options.count("max_position_embeddings")
+
+    theta = rope.number("rope_theta", 10000.0)
+    if partial is None:
+        rope.require("partial_rotary_factor", 1)
+    dim = int(head_dim * rope.number("partial_rotary_factor", partial or 1))
+    if dim % 2 or not 0 < dim <= head_dim:
+        raise ValueError(f"The config's partial_rotary_factor turns {dim} of {head_dim} dimensions; it must be even.")
+    frequencies, gain = rotary.base_frequencies(theta, dim), 1.0
+    trained_length = options.count(
+        "original_max_position_embeddings", rope.count("original_max_position_embeddings", max_length)
+    )
+
+    kind = rope.take("rope_type", rope.take("type", "default"))
+    if kind == "linear":
+        frequencies = rotary.stretch(frequencies, rope.number("factor"), 1.0)
+    elif kind == "llama3":
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if high <= low:
+            raise ValueError(f"The config's high_freq_factor, {high}, must exceed its low_freq_factor, {low}.")
+        share = rotary.llama3_share(frequencies, trained_length, low, high)
+        frequencies = rotary.stretch(frequencies, rope.number("factor"), share)
+    elif kind == "yarn":
+        factor = rope.number("factor", max_length / trained_length)
+        slow, fast = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
+        share = rotary.yarn_share(theta, dim, trained_length, slow, fast, rope.flag("truncate", True))
+        frequencies, gain = rotary.stretch(frequencies, factor, share), _yarn_gain(rope, factor)
+        max_length = max(max_length, int(trained_length * factor))
+    elif kind != "default":
+        raise not_implemented("rope_type", kind, "default, linear, llama3 and yarn")
+
+    for key in ("mrope_section", "mrope_interleaved", "finetuned"):
+        rope.take(key)  # for text, the three multimodal axes are equal
+    for key, value in rope.unread().items():
+        raise not_implemented(f"rope_parameters.{key}", value)
+    return Rotary(tuple(frequencies.tolist()), gain), max_length
+
+
+def _yarn_gain(rope: Options, factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    over, under = rope.take("mscale"), rope.take("mscale_all_dim")
+    return rope.number("attention_factor", gain(over) / gain(under) if over and under else gain(1))

@@ -1,0 +1,31 @@
+"""The published shapes of the dense Qwen3.5 models, as config.json would give them."""
+
+from typing import Any
+
+
+def _qwen3_5(hidden: int, layers: int, heads: int, kv_heads: int, delta_heads: int, mlp: int, tied: bool) -> dict:
+    return {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 256,
+        "linear_num_value_heads": delta_heads,
+        "linear_num_key_heads": 16,
+        "intermediate_size": mlp,
+        "tie_word_embeddings": tied,
+        "max_position_embeddings": 262144,
+        "rope_theta": 1e7,
+        "eos_token_id": [248044, 248046],
+    }
+
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "Qwen3.5-0.8B": _qwen3_5(1024, 24, 8, 2, 16, 3584, tied=True),
+    "Qwen3.5-2B": _qwen3_5(2048, 24, 8, 2, 16, 6144, tied=True),
+    "Qwen3.5-4B": _qwen3_5(2560, 32, 16, 4, 32, 9216, tied=True),
+    "Qwen3.5-9B": _qwen3_5(4096, 32, 16, 4, 32, 12288, tied=False),
+    "Qwen3.5-27B": _qwen3_5(5120, 64, 24, 4, 48, 17408, tied=False),
+}

@@ -1,0 +1,66 @@
+"""Scores whole sequences with no cache. Plain JAX with static trip counts, so gradients work."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxinfer.models.decoder import Model, check_model, compute_logits, run_decoder
+from jaxinfer.validation import padded_tokens
+
+LOGIT_ROWS = 256  # positions whose logits exist at once in `token_logprobs`
+
+
+def forward(model: Model, tokens: Any) -> Float[Array, "batch length vocab"]:
+    """The f32 logits after each of `[batch, length]` tokens.
+
+    Attention is causal, so padding on the right changes nothing before it. A traced id outside the vocabulary makes
+    its row NaN from there on.
+    """
+    return _forward(model, _checked(model, tokens))
+
+
+def token_logprobs(model: Model, tokens: Any) -> Float[Array, "batch length"]:
+    """The f32 log-probability of each token given those before it, and 0 for the first.
+
+    Neither it nor its gradient holds all the logits at once.
+    """
+    return _token_logprobs(model, _checked(model, tokens))
+
+
+def _checked(model: Model, tokens: Any) -> Any:
+    check_model(model)
+    config = model.config
+    tokens, _ = padded_tokens(tokens, None, vocab_size=config.vocab_size, max_length=config.max_model_len)
+    if not len(tokens):
+        raise ValueError("tokens has no rows.")
+    return tokens
+
+
+def _hidden_states(model: Model, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length hidden"]:
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    return run_decoder(model, tokens, positions, [None] * len(model.layers))[0]
+
+
+def _spoiled(model: Model, tokens: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
+    return jnp.cumsum((tokens < 0) | (tokens >= model.config.vocab_size), axis=1) > 0
+
+
+@jax.jit
+def _forward(model: Model, tokens: jax.Array) -> jax.Array:
+    return jnp.where(_spoiled(model, tokens)[..., None], jnp.nan, compute_logits(model, _hidden_states(model, tokens)))
+
+
+@jax.jit
+def _token_logprobs(model: Model, tokens: jax.Array) -> jax.Array:
+    @jax.checkpoint  # or the gradient would keep every block's logits
+    def score(hidden_and_next: tuple[jax.Array, jax.Array]) -> jax.Array:
+        hidden, next_token = hidden_and_next
+        logits = compute_logits(model, hidden)
+        return logits.at[next_token].get(mode="clip") - jax.nn.logsumexp(logits)
+
+    pairs = _hidden_states(model, tokens).reshape(tokens.size, -1), jnp.roll(tokens, -1, axis=1).reshape(-1)
+    of_next = lax.map(score, pairs, batch_size=min(LOGIT_ROWS, tokens.size)).reshape(tokens.shape)
+    return jnp.where(_spoiled(model, tokens), jnp.nan, jnp.pad(of_next[:, :-1], ((0, 0), (1, 0))))

@@ -1,0 +1,66 @@
+"""Checks of arguments, made on the host before anything compiles. Traced values are left to `Status`."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_count(name: str, value: Any, *, minimum: int = 1) -> int:
+    if not is_integer(value) or value < minimum:
+        raise ValueError(f"{name}={value!r} must be an integer of at least {minimum}.")
+    return int(value)
+
+
+def integer_array(name: str, value: Any, axes: tuple[str, ...]) -> Any:
+    """`value` as a tracer or, if it is concrete, as a NumPy array."""
+    expected = f"{name} must be integers of shape [{', '.join(axes)}]"
+    try:
+        array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{expected}: pad its rows on the right to one length.") from error
+    if array.ndim != len(axes) or (array.size and not jnp.issubdtype(array.dtype, jnp.integer)):
+        raise ValueError(f"{expected}, not {array.dtype} of shape {list(array.shape)}.")
+    return array
+
+
+def check_token_ids(tokens: Any, vocab_size: int, *, name: str = "tokens", used: Any = True) -> None:
+    """Checks the ids where `used` is set."""
+    if is_traced((tokens, used)):
+        return
+    tokens = np.asarray(tokens)
+    bad = np.argwhere(((tokens < 0) | (tokens >= vocab_size)) & used)
+    if len(bad):
+        raise ValueError(
+            f"Token id {tokens[tuple(bad[0])]} at {name}{bad[0].tolist()} is outside the vocabulary, "
+            f"0 to {vocab_size - 1}. Use the tokenizer that belongs to this model."
+        )
+
+
+def padded_tokens(tokens: Any, lengths: Any, *, vocab_size: int, max_length: int) -> tuple[Any, Any]:
+    """Checks right-padded `[batch, length]` tokens with their lengths, and returns both as int32."""
+    tokens = integer_array("tokens", tokens, ("batch", "length"))
+    batch, width = tokens.shape
+    if width == 0:
+        raise ValueError("The prompts are empty: tokens needs at least one column.")
+    lengths = np.full(batch, width) if lengths is None else integer_array("lengths", lengths, ("batch",))
+    if len(lengths) != batch:
+        raise ValueError(f"lengths has {len(lengths)} entries for {batch} rows of tokens.")
+    if not is_traced(lengths):
+        for row, length in enumerate(lengths.tolist()):
+            if not 0 <= length <= width:
+                raise ValueError(f"lengths[{row}]={length} must be from 0 to {width}, the width of tokens.")
+            if length > max_length:
+                raise ValueError(f"Row {row} has {length} tokens, and at most {max_length} fit. Shorten it.")
+        check_token_ids(tokens, vocab_size, used=np.arange(width) < lengths[:, None])
+    return tokens.astype(np.int32), lengths.astype(np.int32)

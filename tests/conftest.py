@@ -1,0 +1,67 @@
+import contextlib
+import functools
+
+import jax
+import pytest
+
+import jaxinfer as ji
+from tests import tiny
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a tiny checkpoint, by name. Copy it before changing it."""
+
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp(name)
+        tiny.save_checkpoint(name, folder)
+        return folder
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def hybrid(checkpoint):
+    return ji.load(checkpoint("qwen3_5"), dtype="float32")
+
+
+@pytest.fixture(scope="session")
+def hybrid_reference(checkpoint):
+    return tiny.Reference(checkpoint("qwen3_5"))
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The Hub id of the real checkpoint, once it is downloaded."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"])
+    except Exception as error:
+        pytest.skip(f"{SMOLLM} cannot be downloaded ({type(error).__name__})")
+    return SMOLLM
+
+
+@pytest.fixture
+def no_compilation():
+    """A context in which any XLA compilation fails the test."""
+
+    @contextlib.contextmanager
+    def watch():
+        compiled = []
+
+        def listen(event, duration, **details):
+            if event.endswith("backend_compile_duration"):
+                compiled.append(details)
+
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            yield
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+        assert not compiled
+
+    return watch

@@ -1,0 +1,45 @@
+"""A whole model gives the same logits through the kernels as through plain JAX. Needs no transformers."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxinfer as ji
+from tests.kernels.backends import BACKENDS, relative_error
+from tests.tiny import CONFIGS, random_tokens
+
+CONFIG = CONFIGS["qwen3_5"] | {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+
+
+def run(model, tokens, lengths, kernels):
+    cache = ji.init_cache(model, num_seqs=len(tokens), max_model_len=tokens.shape[1] + 2)
+    cache, output = ji.prefill(model, cache, tokens, lengths, kernels=kernels)
+    logits = [output.logits]
+    for column in range(2):
+        cache, output = ji.decode_step(model, cache, tokens[:, column], kernels=kernels)
+        logits.append(output.logits)
+    return np.stack(logits, axis=1), {choice.backend for choice in output.kernels}
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_tiny_hybrid(backend):
+    model = ji.random_model(CONFIG, dtype="bfloat16")
+    model = jax.tree.map(lambda x: x * 6 if x.ndim == 2 else x, model)  # so that the mixers outweigh the embedding
+    tokens, lengths = random_tokens(2, 70), [70, 63]
+    logits, used = run(model, tokens, lengths, "interpret" if backend == "interpret" else "auto")
+    assert used == {backend}
+    assert relative_error(logits, run(model, tokens, lengths, "plain")[0]) < 2e-2
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+def test_published_shape_is_as_near_float32_as_the_plain_path(backend):
+    """Twenty-four layers amplify any rounding, so both paths are measured against the same weights in float32."""
+    model = ji.random_model("Qwen3.5-0.8B", dtype="bfloat16")
+    tokens, lengths = random_tokens(4, 1500), [1500, 1, 64, 777]
+    exact, _ = run(jax.tree.map(lambda x: x.astype("float32"), model), tokens, lengths, "plain")
+    plain, _ = run(model, tokens, lengths, "plain")
+    logits, used = run(model, tokens, lengths, "auto")
+    errors = [relative_error(*pair) for pair in ((logits, exact), (plain, exact), (logits, plain))]
+    print("kernels to float32 {:.1e}, plain to float32 {:.1e}, kernels to plain {:.1e}".format(*errors))
+    assert used == {backend} and errors[0] < 1.2 * errors[1] < 0.1

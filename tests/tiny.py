@@ -1,0 +1,106 @@
+"""Tiny checkpoints that transformers builds, saves and runs.
+
+Every dimension differs from the others and every weight is random, norms and biases included, so that a swapped
+axis or a missed `1 + weight` changes the logits.
+"""
+
+import numpy as np
+
+VOCAB = 211
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_HYBRID = _COMMON | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e3,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+    },
+}
+_STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+CONFIGS = {
+    "llama": _COMMON | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
+    "llama3-rope": _COMMON
+    | {
+        "model_type": "llama",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "rope_parameters": _STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    },
+    "llama-yarn": _COMMON | {"model_type": "llama", "rope_parameters": _STRETCHED | {"rope_type": "yarn"}},
+    "qwen2": _COMMON | {"model_type": "qwen2"},
+    "qwen3": _COMMON | {"model_type": "qwen3"},
+    "qwen3_5": _HYBRID | {"model_type": "qwen3_5_text"},
+}
+_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+
+
+def save_checkpoint(name, folder):
+    """Qwen3.5 is saved as published: nested under an image model, and in shards."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    if name == "qwen3_5":
+        config = transformers.Qwen3_5Config(text_config=dict(_HYBRID), vision_config=dict(_VISION))
+        model = transformers.Qwen3_5ForConditionalGeneration(config)
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**CONFIGS[name]))
+    with torch.no_grad():
+        for tensor_name, weight in model.named_parameters():
+            weight.normal_(std=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3)
+            if "norm" in tensor_name and (name != "qwen3_5" or "linear_attn" in tensor_name):
+                weight += 1
+            if "A_log" in tensor_name:
+                weight -= 2.5  # a long memory, or a lost state would soon stop mattering
+    model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3_5" else "1GB")
+
+
+class Reference:
+    """transformers in float32."""
+
+    def __init__(self, path):
+        import torch
+        import transformers
+
+        self.torch = torch
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+
+    def logits(self, tokens):
+        with self.torch.no_grad():
+            return self.model(self.torch.tensor(np.asarray(tokens)).long()).logits.numpy()
+
+    def greedy(self, prompt, count, **options):
+        ids = self.torch.tensor(np.asarray([prompt])).long()
+        mask = self.torch.ones_like(ids)
+        output = self.model.generate(ids, attention_mask=mask, max_new_tokens=count, do_sample=False, **options)
+        return output[0, len(prompt) :].tolist()
+
+
+def random_tokens(*shape, seed=0):
+    return np.random.default_rng(seed).integers(1, VOCAB, shape, dtype=np.int32)
+
+
+def assert_close(got, expected, tolerance=1e-4):
+    """The largest error in each vector of logits, relative to its largest value."""
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    assert got.shape == expected.shape
+    error = np.abs(got - expected).max(axis=-1) / np.abs(expected).max(axis=-1)
+    assert error.max() < tolerance, f"relative error {error.max():.1e}"
