@@ -9,6 +9,9 @@ from tests import tiny
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+if jax.default_backend() == "cpu":  # compiling is most of the suite's time; the command's tests keep the defaults
+    jax.config.update("jax_disable_most_optimizations", True)
+
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):

@@ -60,9 +60,9 @@ def test_half_precision_stays_near_float32(checkpoint, name, dtype, tolerance):
 
 def test_token_logprobs_never_holds_all_logits():
     model = ji.random_model(CONFIGS["llama"] | {"vocab_size": 20000}, dtype="float32")
-    tokens = random_tokens(16, 256)
+    tokens = random_tokens(512, 32)
     program = jax.jit(jax.grad(lambda model, tokens: ji.token_logprobs(model, tokens).sum())).lower(model, tokens)
-    assert program.compile().memory_analysis().temp_size_in_bytes < tokens.size * 20000 * 4 / 2
+    assert program.compile().memory_analysis().temp_size_in_bytes < tokens.size * 20000 * 4 / 4
 
 
 def test_a_bad_id_is_an_error_or_when_traced_spoils_its_row_from_there(hybrid):

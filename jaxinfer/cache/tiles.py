@@ -18,13 +18,10 @@ class Tiles:
     chained: bool = struct.field(pytree_node=False)
 
     @property
-    def real(self) -> Bool[Array, "tiles width"]:
-        return jnp.arange(self.width) < self.count[:, None]
-
-    @property
     def positions(self) -> Int[Array, "tiles width"]:
         """-1 marks padding."""
-        return jnp.where(self.real, self.start[:, None] + jnp.arange(self.width, dtype=jnp.int32), -1)
+        offsets = jnp.arange(self.width, dtype=jnp.int32)
+        return jnp.where(offsets < self.count[:, None], self.start[:, None] + offsets, -1)
 
     @property
     def follows_previous(self) -> Bool[Array, " tiles"]:

@@ -144,7 +144,6 @@ def _reserve(model: Model, cache: Cache, tokens: jax.Array, lengths: jax.Array) 
 def _run_tiles(
     model: Model, cache: Cache, tokens: Int[Array, "tiles width"], tiles: Tiles, kernels: KernelReport
 ) -> tuple[Float[Array, "tiles width hidden"], Cache]:
-    tokens = jnp.where(tiles.real, tokens, 0)
     hidden, views = run_decoder(model, tokens, tiles.positions, layer_caches(cache, tiles, kernels))
     return hidden, with_pools_of(cache, views)
 

@@ -7,6 +7,7 @@ from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.decoding.setup import cache_layout, check_cache_fits
 from jaxinfer.devices import device_of, free_memory
 from jaxinfer.models.decoder import Model
+from jaxinfer.validation import check_count
 
 MEMORY_SHARE = 0.35  # of what is free once the weights are loaded
 CPU_BUDGET = 2**30  # a larger pool takes seconds to clear, and a CPU is slow to fill it
@@ -19,7 +20,7 @@ def engine_layout(
     """Chooses whatever the user left as None. The result holds at least one sequence of the maximum length."""
     device = device_of(model.embedding)
     on_cpu = device.platform == "cpu"
-    num_seqs = (16 if on_cpu else 64) if max_num_seqs is None else max_num_seqs
+    num_seqs = (16 if on_cpu else 64) if max_num_seqs is None else check_count("max_num_seqs", max_num_seqs)
     length = model.config.max_model_len if max_model_len is None else max_model_len
     layout = cache_layout(model, num_seqs, length, page_size, num_pages)
     pages_each = -(-length // page_size)

@@ -77,16 +77,12 @@ def run_decoder(
     model: Model, tokens: Int[Array, "tiles width"], positions: Int[Array, "tiles width"], caches: Sequence[MaybeCache]
 ) -> tuple[Float[Array, "tiles width hidden"], list[MaybeCache]]:
     """Returns the hidden states after the final norm, and each layer's updated cache."""
-    x = _embed(model.embedding, tokens)
+    x = jnp.where(positions[..., None] >= 0, model.embedding.at[tokens].get(mode="clip"), 0)  # padding stays finite
     updated = []
     for layer, cache in zip(model.layers, caches, strict=True):
         x, cache = _run_layer(layer, x, positions, cache)
         updated.append(cache)
     return model.final_norm(x), updated
-
-
-def _embed(embedding: jax.Array, tokens: jax.Array) -> jax.Array:
-    return embedding.at[tokens].get(mode="clip")
 
 
 @jax.jit  # so that layers of one kind are traced and lowered once

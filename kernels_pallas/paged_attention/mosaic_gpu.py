@@ -36,8 +36,10 @@ class Launch:
 
 
 def _decode_launch(blocks: int, dim: int, max_steps: int) -> Launch:
-    resident = MULTIPROCESSORS * (1 if dim == 256 else 2)
-    return Launch(splits=max(1, min(resident // blocks, max_steps)), stages=3 if dim == 256 else 2)
+    # At 256 a multiprocessor holds two blocks of one stage, or one of two, which leaves fewer splits to merge.
+    per_multiprocessor = 1 if dim == 256 and blocks <= 8 else 2
+    splits = max(1, min(MULTIPROCESSORS * per_multiprocessor // blocks, max_steps))
+    return Launch(splits, stages=1 if dim == 256 and per_multiprocessor == 2 else 2)
 
 
 def _prefill_launch(blocks: int, dim: int, max_steps: int) -> Launch:

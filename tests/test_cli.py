@@ -1,0 +1,79 @@
+"""The command, run as a user runs it."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.tiny import Reference
+from tests.tiny_tokenizer import save_tokenizer
+
+
+def jaxinfer(*arguments, **environment):
+    command = [sys.executable, "-m", "jaxinfer", *map(str, arguments)]
+    inherited = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    return subprocess.run(command, capture_output=True, encoding="utf-8", env=inherited | environment)
+
+
+@pytest.fixture
+def folder(checkpoint, tmp_path):
+    return save_tokenizer(shutil.copytree(checkpoint("qwen2"), tmp_path / "model"))
+
+
+def test_the_default_model_answers_and_its_programs_are_cached(smollm, tmp_path):
+    run = jaxinfer("generate", "What is the capital of France?", XDG_CACHE_HOME=str(tmp_path), **_hub_cache())
+    assert (run.returncode, run.stdout) == (0, "The capital of France is Paris.\n")
+    assert "Compiling" in run.stderr and "Warning" not in run.stderr
+    assert any("decode" in path.name for path in (tmp_path / "jaxinfer").iterdir())
+
+
+def _hub_cache():
+    import huggingface_hub
+
+    return {"HF_HUB_CACHE": huggingface_hub.constants.HF_HUB_CACHE}
+
+
+def test_a_cache_that_cannot_be_written_only_warns(folder):
+    import jaxinfer as ji
+
+    options = ["--model", folder, "--raw", "--max-tokens", 6, "--temperature", 0, "--dtype", "float32", "--verbose"]
+    run = jaxinfer("generate", "abc", *options, JAX_COMPILATION_CACHE_DIR=str(folder / "config.json" / "cache"))
+    tokenizer = ji.load_tokenizer(folder)
+    assert run.stdout == tokenizer.decode(Reference(folder).greedy(tokenizer.encode("abc"), 6)) + "\n"
+    assert run.stderr.count("cannot be written") == 1
+    assert "paged_attention: plain" in run.stderr and "Cut off after 6 tokens" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate", ""], "The prompt is empty"),
+        (["generate", "a", "--top-p", "7"], "top_p=7.0"),
+        (["generate", "a", "--model", "./absent"], "does not exist"),
+        (["generate", "a" * 600, "--model", "FOLDER"], "max_model_len=512"),
+        (["bench", "--model", "Qwen3.5-3B"], "The presets are: Qwen3.5-0.8B"),
+    ],
+)
+def test_bad_input_gets_one_line_and_no_traceback(folder, tmp_path, arguments, message):
+    arguments = [folder if argument == "FOLDER" else argument for argument in arguments]
+    run = jaxinfer(*arguments, XDG_CACHE_HOME=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert (run.returncode, run.stdout) == (1, "") and "Traceback" not in run.stderr
+    assert run.stderr.splitlines()[-1].startswith("Error: ") and message in run.stderr.splitlines()[-1]
+
+
+def test_bench_reports_consistent_figures(folder, capsys):
+    from jaxinfer.bench.report import show
+
+    report = json.loads(
+        jaxinfer("bench", "--model", folder, "--batch", 2, "--context", 20, "--dtype", "float32", "--json").stdout
+    )
+    (result,) = report["results"]
+    assert result["tokens_per_s"] * result["step_ms"] == pytest.approx(2000)
+    weights = 4 * sum(weight.numel() for weight in Reference(folder).model.parameters()) - 4 * 211 * 48
+    keys_and_values = 2 * (20 + 64) * 2 * 2 * 2 * 16 * 4  # rows, mean length, layers, both, heads, size, bytes
+    assert result["floor_ms"] * report["read_gb_per_s"] * 1e6 == pytest.approx(weights + keys_and_values)
+    show(report)
+    assert "peak_memory_gb" in capsys.readouterr().out

@@ -1,0 +1,24 @@
+"""The examples run."""
+
+import json
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_readme(smollm, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
+    exec("\n".join(blocks), {})
+    assert capsys.readouterr().out.startswith("The capital of France is Paris.\n[[")
+
+
+def test_ci_runs_the_readmes_test_command():
+    (command,) = re.findall(r"^python3 .*pytest.*$", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert command in (ROOT / ".ci" / "run").read_text(encoding="utf-8")
+
+
+def test_quick_start_notebook(smollm, capsys):
+    cells = json.loads((ROOT / "notebooks" / "quick_start.ipynb").read_text(encoding="utf-8"))["cells"]
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
+    assert "Paris" in capsys.readouterr().out

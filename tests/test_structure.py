@@ -1,0 +1,44 @@
+"""Imports point one way, and the public API is what it is on purpose."""
+
+import ast
+from pathlib import Path
+
+import jaxinfer as ji
+
+ROOT = Path(__file__).parent.parent
+# Each part may import only those before it.
+ORDER = [
+    "kernels_pallas",
+    *(f"jaxinfer.{part}" for part in ("validation", "status", "devices", "kernels", "cache", "models", "decoding")),
+    *(f"jaxinfer.{part}" for part in ("checkpoint", "engine", "bench", "compilation_cache", "cli")),
+]
+FILE_LIBRARIES = {"huggingface_hub", "safetensors", "tokenizers", "jinja2"}
+
+
+def rank(module):
+    return next((i for i, part in enumerate(ORDER) if f"{module}.".startswith(f"{part}.")), None)
+
+
+def imports():
+    for path in [*ROOT.glob("jaxinfer/**/*.py"), *ROOT.glob("kernels_pallas/**/*.py")]:
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((module, prefix + alias.name) for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for module, imported in imports():
+        library = imported.partition(".")[0]
+        if module in ("jaxinfer.__init__", "jaxinfer.__main__"):
+            continue
+        assert library != "jaxinfer" or rank(imported) <= rank(module), f"{module} imports {imported}"
+        assert library not in FILE_LIBRARIES or module.startswith("jaxinfer.checkpoint"), f"{module} imports {imported}"
+        assert library not in ("torch", "transformers") or module == "jaxinfer.bench.peer"
+        assert not imported.startswith("jax._src")
+
+
+def test_every_public_name_is_documented():
+    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in ji.__all__ if f"`{name}" not in reference] == []
