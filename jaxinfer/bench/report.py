@@ -39,8 +39,10 @@ def model_report(
     results = [decoding.measure(model, batch=batch, kernels=kernels, **settings) for batch in batches]
     for result in results if with_transformers else ():
         device = "cuda" if default_device().platform == "gpu" else "cpu"
-        result |= peer.measure(os.path.expanduser(name), device=device, batch=result["batch"], **settings)
-        result["speedup"] = result["tokens_per_s"] / result["transformers_tokens_per_s"]
+        for kind in dict.fromkeys([model.dtype.name, "bfloat16"]):  # ours, and its default for most checkpoints
+            speed = peer.tokens_per_second(name, dtype=kind, device=device, batch=result["batch"], **settings)
+            result[f"transformers_{kind}_tokens_per_s"] = speed
+            result[f"speedup_over_{kind}"] = result["tokens_per_s"] / speed
     return {
         "model": name,
         "weights": "random" if random_weights else "real",
