@@ -15,6 +15,9 @@ from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.request import Completion
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.scoring import forward, token_logprobs
+from jaxinfer.parallel.experts import Dispatched, combine, dispatch
+from jaxinfer.parallel.mesh import make_mesh
+from jaxinfer.placement import Placement, plan_placement
 from jaxinfer.status import Status
 
 __version__ = "0.1.0"
@@ -24,22 +27,28 @@ __all__ = [
     "BlockPlan",
     "Cache",
     "Completion",
+    "Dispatched",
     "GenerateOutput",
     "Model",
     "PackedSampling",
+    "Placement",
     "SamplingParams",
     "Status",
     "StepOutput",
     "Tokenizer",
     "check_cache",
+    "combine",
     "decode_step",
+    "dispatch",
     "forward",
     "generate",
     "init_cache",
     "load",
     "load_tokenizer",
+    "make_mesh",
     "pack_sampling",
     "plan_blocks",
+    "plan_placement",
     "prefill",
     "random_model",
     "release_sequences",

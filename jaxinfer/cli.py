@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import jax
 import typer
+from jax.sharding import Mesh
 from rich.console import Console
 
 from jaxinfer.bench import report
@@ -18,6 +19,9 @@ from jaxinfer.compilation_cache import enable_compilation_cache
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.prompts import require_tokenizer
+from jaxinfer.parallel.mesh import make_mesh
+from jaxinfer.parallel.rules import MeshShape
+from jaxinfer.placement import plan_placement
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,6 +33,11 @@ app = typer.Typer(
 )
 DType = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
 Kernels = Annotated[str, typer.Option(help="auto, plain, or pallas (an error where a kernel cannot run).")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Ep = Annotated[int, typer.Option(help="Ranks that split the experts.")]
+Tp = Annotated[int, typer.Option(help="Ranks of tensor parallelism.")]
+Dcp = Annotated[int, typer.Option(help="Ranks that split the cached tokens of full attention.")]
+Virtual = Annotated[bool, typer.Option("--virtual-devices", help="Run the mesh on virtual CPU devices.")]
 
 
 @app.command()
@@ -51,6 +60,10 @@ def generate(
     max_model_len: Annotated[int | None, typer.Option(help="Default: what fits the device.")] = None,
     dtype: DType = "auto",
     kernels: Kernels = "auto",
+    ep: Ep = 1,
+    tp: Tp = 1,
+    dcp: Dcp = 1,
+    virtual_devices: Virtual = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Say which kernels run, and why.")] = False,
 ) -> None:
     """Answer a prompt. With no sampling option, the checkpoint's generation config applies."""
@@ -68,9 +81,10 @@ def generate(
     if not prompt.strip():
         raise ValueError("The prompt is empty.")
 
+    mesh = _mesh(ep, tp, dcp, virtual_devices)
     enable_compilation_cache()
     _note(f"Loading {model}")
-    llm = LLM(model, dtype=dtype, kernels=kernels, max_model_len=max_model_len, max_num_seqs=1)
+    llm = LLM(model, dtype=dtype, mesh=mesh, kernels=kernels, max_model_len=max_model_len, max_num_seqs=1)
     if verbose:
         _note(f"{llm}\n{llm.kernels}")
     if not sampling:
@@ -107,12 +121,19 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
     dtype: DType = "auto",
     kernels: Kernels = "auto",
+    ep: Ep = 1,
+    tp: Tp = 1,
+    dcp: Dcp = 1,
+    virtual_devices: Virtual = False,
     transformers: Annotated[bool, typer.Option("--transformers", help="Time transformers too.")] = False,
     attention: Annotated[bool, typer.Option("--attention", help="Time decode attention instead of a model.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Measure step time, tokens/s, compile time, peak memory and the share of the memory floor."""
     jax.config.update("jax_enable_compilation_cache", False)  # compile times are cold ones
+    mesh = _mesh(ep, tp, dcp, virtual_devices)
+    if attention and mesh is not None:
+        raise ValueError("--attention times one device, so it takes no mesh.")
     if attention:
         _note("Timing decode attention")
         results = report.attention_report(kernels)
@@ -120,12 +141,32 @@ def bench(
         _note(f"Timing {model}")
         settings = {"context": context, "steps": steps, "repeats": repeats}
         results = report.model_report(
-            model, batch or [1], dtype=dtype, kernels=kernels, with_transformers=transformers, **settings
+            model, batch or [1], dtype=dtype, mesh=mesh, kernels=kernels, with_transformers=transformers, **settings
         )
     if as_json:
         print(json.dumps(results, indent=2))
     else:
         report.show(results)
+
+
+@app.command()
+def plan(
+    model: Annotated[
+        str, typer.Option(help="A preset such as Qwen3.5-397B-A17B, a config file or a checkpoint.")
+    ] = DEFAULT_MODEL,
+    ep: Ep = 1,
+    tp: Tp = 1,
+    dcp: Dcp = 1,
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "bfloat16",
+    device_gb: Annotated[float, typer.Option(help="One device's memory.")] = 80,
+    max_num_seqs: int = 64,
+    as_json: AsJson = False,
+) -> None:
+    """Show what each device of a mesh would hold. Needs no devices and downloads no weights."""
+    placement = plan_placement(
+        model, ep=ep, tp=tp, dcp=dcp, dtype=dtype, device_memory=device_gb * 1e9, max_num_seqs=max_num_seqs
+    )
+    print(json.dumps(dataclasses.asdict(placement), indent=2) if as_json else placement)
 
 
 def main() -> None:
@@ -138,6 +179,14 @@ def main() -> None:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         sys.exit("Error: The device ran out of memory. Use a smaller model, batch or length.")
+
+
+def _mesh(ep: int, tp: int, dcp: int, virtual_devices: bool) -> Mesh | None:
+    size = MeshShape(ep, tp, dcp).size
+    if virtual_devices:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", size)
+    return make_mesh(ep=ep, tp=tp, dcp=dcp) if size > 1 else None
 
 
 def _given(**options: Any) -> dict[str, Any]:

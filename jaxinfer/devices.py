@@ -3,6 +3,7 @@
 import operator
 import os
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,12 @@ def device_of(array: Any) -> Any:
     return default_device()
 
 
-def free_memory(device: Any) -> int | None:
-    """Bytes that can still be allocated, or None where the device does not say."""
-    if device.platform == "cpu":
-        return min([psutil.virtual_memory().available, *_container_headroom()])
-    stats = device.memory_stats() or {}
-    return stats["bytes_limit"] - stats["bytes_in_use"] if stats.get("bytes_limit") else None
+def free_memory(devices: Sequence[Any]) -> int | None:
+    """Bytes that each of a host's devices can still allocate, or None where they do not say."""
+    if devices[0].platform == "cpu":  # virtual devices share the host's memory
+        return min([psutil.virtual_memory().available, *_container_headroom()]) // len(devices)
+    stats = [device.memory_stats() or {} for device in devices]
+    return min((each["bytes_limit"] - each["bytes_in_use"] for each in stats if each.get("bytes_limit")), default=None)
 
 
 def _container_headroom() -> list[int]:
@@ -49,24 +50,31 @@ def format_bytes(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
-def check_fits(what: str, size: int, device: Any, advice: str) -> None:
-    free = free_memory(device)
+def check_fits(what: str, size: int, devices: Sequence[Any], advice: str) -> None:
+    """`size` is the bytes on each device."""
+    free, device = free_memory(devices), devices[0]
     if free is not None and size > free:
         if device.platform == "gpu":
             advice += " JAX takes 75% of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION is raised."
         raise ValueError(
-            f"{what} needs {format_bytes(size)}, and {device.device_kind} has {format_bytes(free)} free. {advice}"
+            f"{what} needs {format_bytes(size)} on a device, and {device.device_kind} has {format_bytes(free)} free. "
+            f"{advice}"
         )
 
 
-def resolve_dtype(dtype: Any, device: Any, num_parameters: int) -> jnp.dtype:
+def resolve_dtype(dtype: Any, devices: Sequence[Any], float32_bytes: int) -> jnp.dtype:
     """For "auto", float32 where bfloat16 is slow, memory permitting, and bfloat16 elsewhere."""
-    if isinstance(dtype, str) and dtype == "auto":
-        major, _, _ = str(getattr(device, "compute_capability", "")).partition(".")
-        slow_bfloat16 = device.platform == "cpu" or (major.isdigit() and int(major) < 8)
-        free = free_memory(device)
-        fits = free is None or 4 * num_parameters <= _AUTO_FLOAT32_SHARE * free
-        return jnp.dtype(jnp.float32 if slow_bfloat16 and fits else jnp.bfloat16)
+    if not (isinstance(dtype, str) and dtype == "auto"):
+        return explicit_dtype(dtype)
+    major, _, _ = str(getattr(devices[0], "compute_capability", "")).partition(".")
+    slow_bfloat16 = devices[0].platform == "cpu" or (major.isdigit() and int(major) < 8)
+    # Hosts differ in free memory, and must not differ in dtype.
+    free = free_memory(devices) if jax.process_count() == 1 else None
+    fits = free is None or float32_bytes <= _AUTO_FLOAT32_SHARE * free
+    return jnp.dtype(jnp.float32 if slow_bfloat16 and fits else jnp.bfloat16)
+
+
+def explicit_dtype(dtype: Any) -> jnp.dtype:
     try:
         if dtype is not None and jnp.dtype(dtype).name in _DTYPES:
             return jnp.dtype(dtype)

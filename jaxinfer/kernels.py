@@ -1,15 +1,17 @@
 """The record of which back end runs each hot op."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from kernels_pallas.backend import Choice
 
 KernelRequest = str | Mapping[str, str]
+KernelSelectors = dict[str, Callable[[str, Any], Choice]]  # by op, from a request and a device
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class KernelReport:
+class KernelReport(Mapping[str, Choice]):
     """`report["paged_attention"]` has a `.backend` ("plain", "mosaic_gpu" or "interpret") and a `.reason`."""
 
     choices: tuple[Choice, ...]
@@ -17,8 +19,11 @@ class KernelReport:
     def __getitem__(self, op: str) -> Choice:
         return {choice.op: choice for choice in self.choices}[op]
 
-    def __iter__(self) -> Iterator[Choice]:
-        return iter(self.choices)
+    def __iter__(self) -> Iterator[str]:
+        return (choice.op for choice in self.choices)
+
+    def __len__(self) -> int:
+        return len(self.choices)
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self.choices))

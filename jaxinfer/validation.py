@@ -47,6 +47,13 @@ def check_token_ids(tokens: Any, vocab_size: int, *, name: str = "tokens", used:
         )
 
 
+def as_token_ids(tokens: Any, vocab_size: int) -> Any:
+    """As int32. A wider id that is out of range stays out of range, where a bare cast could wrap it into range."""
+    if tokens.dtype.itemsize < 8:
+        return tokens.astype(np.int32)
+    return tokens.astype(np.int64).clip(-1, vocab_size).astype(np.int32)
+
+
 def padded_tokens(tokens: Any, lengths: Any, *, vocab_size: int, max_length: int) -> tuple[Any, Any]:
     """Checks right-padded `[batch, length]` tokens with their lengths, and returns both as int32."""
     tokens = integer_array("tokens", tokens, ("batch", "length"))
@@ -63,4 +70,4 @@ def padded_tokens(tokens: Any, lengths: Any, *, vocab_size: int, max_length: int
             if length > max_length:
                 raise ValueError(f"Row {row} has {length} tokens, and at most {max_length} fit. Shorten it.")
         check_token_ids(tokens, vocab_size, used=np.arange(width) < lengths[:, None])
-    return tokens.astype(np.int32), lengths.astype(np.int32)
+    return as_token_ids(tokens, vocab_size), lengths.astype(np.int32)

@@ -4,6 +4,8 @@ import dataclasses
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 Backend = Literal["plain", "mosaic_gpu", "interpret"]
 
@@ -38,6 +40,12 @@ def choose(op: str, request: str, device: Any, shape_obstacle: str | None) -> Ch
     if request == "interpret":
         return Choice(op, "interpret", "asked for")
     return Choice(op, "mosaic_gpu", f"{device.device_kind} and the shapes allow it")
+
+
+def half_precision_obstacle(dtype: DTypeLike) -> str | None:
+    if jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16):
+        return None
+    return f"the kernel takes bfloat16 or float16, not {jnp.dtype(dtype).name}"
 
 
 def _device_obstacle(device: Any) -> str | None:

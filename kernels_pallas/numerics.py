@@ -1,17 +1,53 @@
-"""Matrix products that keep f32 meaning f32 on every device."""
+"""Products that keep f32 meaning f32 on every device, and ways round XLA's handling of 16-bit floats on a CPU."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Float
 
 
 def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """An einsum with an f32 result."""
-    if jax.default_backend() == "cpu":  # it lacks most batched 16-bit products
+    if _is_half_on_cpu(a):  # it lacks most batched 16-bit products
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-    return jnp.einsum(spec, a, b, precision=exact_precision(a.dtype), preferred_element_type=jnp.float32)
+    return _einsum(spec, a, b)
 
 
-def exact_precision(dtype: jnp.dtype) -> lax.Precision:
-    """GPUs and TPUs round f32 operands to 10 or 7 bits unless told otherwise."""
-    return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
+def project(x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "... outputs"]:
+    """x @ weight.T, in f32."""
+    rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
+    count = len(rows)
+    if count == 1 and _is_half_on_cpu(weight):
+        rows = jnp.pad(rows, ((0, 1), (0, 0)))  # for a single row, XLA would widen the whole weight to f32
+    return _einsum("ri,oi->ro", rows, weight)[:count].reshape(*x.shape[:-1], len(weight))
+
+
+def gather_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
+    """table[indices], clipped to its ends."""
+    return _gather_bits(table, indices) if _is_half_on_cpu(table) else _gather(table, indices)
+
+
+def _gather(table: jax.Array, indices: jax.Array) -> jax.Array:
+    if indices.ndim == 0:
+        return lax.dynamic_index_in_dim(table, indices, keepdims=False, allow_negative_indices=False)
+    return table.at[indices].get(mode="clip")
+
+
+@jax.custom_jvp
+def _gather_bits(table: jax.Array, indices: jax.Array) -> jax.Array:
+    """Given floats, XLA would widen the whole table to f32 first."""
+    table, indices = lax.optimization_barrier((table, indices))  # keeps the cast out of loops' preambles, as a copy
+    return _gather(table.view(jnp.uint16), indices).view(table.dtype)
+
+
+_gather_bits.defjvps(lambda tangent, _, table, indices: _gather(tangent, indices), None)
+
+
+def _einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    # GPUs and TPUs round f32 operands to 10 or 7 bits unless told otherwise.
+    precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+
+
+def _is_half_on_cpu(x: jax.Array) -> bool:
+    return x.dtype.itemsize == 2 and jax.default_backend() == "cpu"

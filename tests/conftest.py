@@ -9,6 +9,7 @@ from tests import tiny
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+jax.config.update("jax_num_cpu_devices", 8)
 if jax.default_backend() == "cpu":  # compiling is most of the suite's time; the command's tests keep the defaults
     jax.config.update("jax_disable_most_optimizations", True)
 

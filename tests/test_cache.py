@@ -12,16 +12,21 @@ from hypothesis import strategies as st
 import jaxinfer as ji
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.cache.planner import grant
-from jaxinfer.cache.specs import CacheOptions, PagedAttentionSpec, RecurrentSpec
-from kernels_pallas.paged_attention import TokenSplit
+from jaxinfer.cache.specs import PagedAttentionSpec, RecurrentSpec
+from jaxinfer.options import StepOptions
+from jaxinfer.parallel.rules import MeshShape
 
 PAGES = "full_attention"
 
 
 def make_cache(num_seqs=4, num_pages=10, dcp=1):
-    options = CacheOptions(4, jnp.dtype("float32"), "cpu", TokenSplit(dcp))
-    specs = [PagedAttentionSpec(1, 2, options), RecurrentSpec((2,), (1, 2))]
-    return CacheLayout(specs, num_seqs, max_model_len=24, page_size=4, num_pages=num_pages).empty_cache()
+    mesh = MeshShape(dcp=dcp)
+    options = StepOptions(8, jnp.dtype("float32"), "cpu", mesh, page_size=4)
+    specs = (
+        PagedAttentionSpec(mesh.split_heads("cached heads", 1, 1), 2, options),
+        RecurrentSpec(mesh.split("recurrent heads", 2), (2,), (1, 2)),
+    )
+    return CacheLayout(specs, num_seqs, 24, options, num_pages).empty_cache()
 
 
 @jax.jit
@@ -92,3 +97,19 @@ def test_check_cache_names_what_is_broken(field, index, value, message):
     blocks = group.blocks.replace(**{field: getattr(group.blocks, field).at[index].set(value)})
     with pytest.raises(ValueError, match=f"{PAGES}: .*{message}"):
         ji.check_cache(cache.replace(groups=cache.groups | {PAGES: group.replace(blocks=blocks)}))
+
+
+def test_a_shared_block_is_freed_by_its_last_holder():
+    cache, _ = grow(make_cache(), np.array([4, 0, 0, 0]))
+    group = cache.groups[PAGES]
+    blocks = group.blocks
+    blocks = blocks.replace(
+        table=blocks.table.at[1, 0].set(0),
+        num_held=blocks.num_held.at[1].set(1),
+        ref_counts=blocks.ref_counts.at[0].set(2),
+    )
+    cache = cache.replace(groups=cache.groups | {PAGES: group.replace(blocks=blocks)})
+    for seq, free in [(0, 9), (1, 10)]:
+        cache = ji.release_sequences(cache, np.arange(4) == seq)
+        ji.check_cache(cache)
+        assert cache.groups[PAGES].blocks.num_free == free

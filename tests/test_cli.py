@@ -36,10 +36,11 @@ def _hub_cache():
     return {"HF_HUB_CACHE": huggingface_hub.constants.HF_HUB_CACHE}
 
 
-def test_a_cache_that_cannot_be_written_only_warns(folder):
+def test_on_a_mesh_with_a_cache_that_cannot_be_written(folder):
     import jaxinfer as ji
 
     options = ["--model", folder, "--raw", "--max-tokens", 6, "--temperature", 0, "--dtype", "float32", "--verbose"]
+    options += ["--tp", 2, "--dcp", 2, "--virtual-devices"]
     run = jaxinfer("generate", "abc", *options, JAX_COMPILATION_CACHE_DIR=str(folder / "config.json" / "cache"))
     tokenizer = ji.load_tokenizer(folder)
     assert run.stdout == tokenizer.decode(Reference(folder).greedy(tokenizer.encode("abc"), 6)) + "\n"
@@ -54,6 +55,8 @@ def test_a_cache_that_cannot_be_written_only_warns(folder):
         (["generate", "a", "--top-p", "7"], "top_p=7.0"),
         (["generate", "a", "--model", "./absent"], "does not exist"),
         (["generate", "a" * 600, "--model", "FOLDER"], "max_model_len=512"),
+        (["generate", "a", "--model", "FOLDER", "--ep", "64"], "--virtual-devices"),
+        (["plan", "--model", "Qwen3.5-35B-A3B", "--ep", "3"], "ep can be 1, 2, 4"),
         (["bench", "--model", "Qwen3.5-3B"], "The presets are: Qwen3.5-0.8B"),
     ],
 )
@@ -77,3 +80,11 @@ def test_bench_reports_consistent_figures(folder, capsys):
     assert result["floor_ms"] * report["read_gb_per_s"] * 1e6 == pytest.approx(weights + keys_and_values)
     show(report)
     assert "peak_memory_gb" in capsys.readouterr().out
+
+
+def test_plan_needs_no_devices():
+    import jaxinfer as ji
+
+    run = jaxinfer("plan", "--model", "Qwen3.5-397B-A17B", "--ep", 8, "--dcp", 4, "--device-gb", 141, "--json")
+    expected = ji.plan_placement("Qwen3.5-397B-A17B", ep=8, dcp=4, device_memory=141e9)
+    assert json.loads(run.stdout)["max_tokens"] == expected.max_tokens > 0

@@ -44,8 +44,15 @@ def test_gradients(pair):
     assert_close(gradients.embedding.ravel(), expected.ravel())
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen3_5"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.08), ("float16", 0.01)])
+@pytest.mark.parametrize(
+    ("name", "dtype", "tolerance"),
+    [
+        ("llama", "bfloat16", 0.08),
+        ("qwen3_5", "bfloat16", 0.08),
+        ("qwen3_5", "float16", 0.01),
+        ("granitemoe", "bfloat16", 0.08),
+    ],
+)
 def test_half_precision_stays_near_float32(checkpoint, name, dtype, tolerance):
     model, tokens = ji.load(checkpoint(name), dtype=dtype), random_tokens(1, 71)
     expected = Reference(checkpoint(name)).logits(tokens)

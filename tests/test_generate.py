@@ -102,14 +102,20 @@ def test_new_lengths_and_settings_do_not_recompile(hybrid, greedy, no_compilatio
         top_k=3, top_p=0.5, min_p=0.1, max_tokens=4, seed=1, stop_token_ids=[1, 2], ignore_eos=True
     )
     with no_compilation():
-        output = run(hybrid, settings, lengths=[3, 0, 12], key=KEY)
+        output = run(hybrid, settings, lengths=[3, 0, 12])
+        narrower = run(hybrid, SamplingParams(temperature=0), TOKENS[:, :7], [7, 1, 7])
     assert output.lengths[1] == 0 and not output.status.any()
+    assert narrower.tokens[2].tolist() == list(greedy[2]) and narrower.sequences.shape == (3, 7 + NEW)
 
-    from jaxinfer.decoding.generate import _generate
 
-    programs = _generate._cache_size()
-    assert run(hybrid, SamplingParams(temperature=0), TOKENS[:, :7], [7, 1, 7]).tokens[2].tolist() == list(greedy[2])
-    assert _generate._cache_size() == programs
+def test_a_row_that_has_ended_does_not_stop_again(hybrid):
+    params = [SamplingParams(temperature=0, max_tokens=count, stop_token_ids=[0]) for count in (1, 3, 2)]
+    assert run(hybrid, params).stopped.tolist() == [False] * 3  # though idle rows pick token 0
+
+
+def test_a_seed_can_be_replaced_in_packed_settings(hybrid):
+    expected = run(hybrid, [SamplingParams(seed=seed) for seed in (7, 8, 9)]).tokens
+    assert run(hybrid, ji.pack_sampling(SamplingParams()).replace(seed=[7, 8, 9])).tokens.tolist() == expected.tolist()
 
 
 def test_inside_jit_scan_and_grad_with_no_host_callback(hybrid, greedy):
@@ -182,6 +188,10 @@ def test_output_sizes(hybrid):
         ({"sampling": [SamplingParams()] * 2}, "2 SamplingParams for 3"),
         ({"sampling": [SamplingParams(n=n) for n in (1, 2, 1)]}, "n must be the same"),
         ({"sampling": ji.pack_sampling(SamplingParams()).replace(min_p=2)}, "min_p=2"),
+        ({"sampling": ji.pack_sampling(SamplingParams()).replace(top_k=0.9)}, "top_k=0.9"),
+        ({"sampling": ji.pack_sampling(SamplingParams()).replace(max_tokens=None)}, "max_tokens=None"),
+        ({"sampling": ji.pack_sampling(SamplingParams()).replace(logprobs=-1)}, "logprobs=-1"),
+        ({"sampling": ji.pack_sampling(SamplingParams()).replace(seed=4294967296)}, "seed=4294967296"),
     ],
 )
 def test_bad_input_is_refused_before_compiling(hybrid, no_compilation, change, message):

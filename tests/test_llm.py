@@ -10,8 +10,10 @@ import pytest
 
 import jaxinfer as ji
 from jaxinfer import SamplingParams
+from jaxinfer.decoding.setup import step_options
 from jaxinfer.engine import sizing
 from jaxinfer.engine.batch import Batch
+from jaxinfer.engine.request import Request
 from tests.tiny import random_tokens
 from tests.tiny_tokenizer import save_tokenizer
 
@@ -86,6 +88,21 @@ def test_stop_strings_and_stop_tokens(llm):
     assert cut.text == llm.tokenizer.decode(whole.token_ids[:2])
 
 
+def test_a_stop_string_may_spell_out_special_tokens(llm):
+    request = Request([5], SamplingParams(stop="b<|turn|>us"), 0, 0, llm.tokenizer)
+    tokens = llm.tokenizer.encode("<|turn|>ab<|turn|>user", add_special_tokens=False)
+    request.extend(tokens, [0.0] * len(tokens), [], None)
+    assert (request.completion.text, request.completion.token_ids) == ("a", tokens[:-2])
+
+
+def test_the_eos_of_a_separate_tokenizer_stops_too(llm, hybrid):
+    joined = ji.LLM(hybrid, tokenizer=llm.tokenizer, **SIZES)
+    completions = joined.generate([5], SamplingParams(temperature=50, seed=0, n=8))
+    assert joined.model is hybrid and {each.token_ids[-1] for each in completions if each.finish_reason == "stop"} == {
+        1
+    }
+
+
 def test_chat_applies_the_template_and_the_generation_config(llm, hybrid_reference):
     messages = [{"role": "user", "content": "Hi"}]
     (answer,) = llm.chat(messages, chat_template_kwargs={"enable_thinking": True})
@@ -130,9 +147,9 @@ def test_usable_after_an_interrupt_and_from_threads(llm, monkeypatch):
 
 
 def test_default_sizes_fit_the_free_memory(llm, monkeypatch):
-    monkeypatch.setattr(sizing, "free_memory", lambda device: 400_000)
-    layout = sizing.engine_layout(llm.model, None, None, 64, None)
-    assert 0.2 * 400_000 < layout.nbytes <= sizing.MEMORY_SHARE * 400_000
+    monkeypatch.setattr(sizing, "free_memory", lambda devices: 400_000)
+    layout = sizing.engine_layout(llm.model, step_options(llm.model), None, None, None)
+    assert 0.2 * 400_000 < layout.device_bytes <= sizing.MEMORY_SHARE * 400_000
     assert layout.max_model_len == layout.num_pages * 64 < 512 and layout.num_seqs < 16
 
 
@@ -148,6 +165,9 @@ def test_bad_input_is_refused_before_compiling(llm, no_compilation):
             "use `chat`": lambda: llm.generate([{"role": "user", "content": "a"}]),
             "2 SamplingParams for 1": lambda: llm.generate("a", [GREEDY] * 2),
             "image content": lambda: llm.chat([{"role": "user", "content": [{"type": "image"}]}]),
+            "continue_final_message": lambda: llm.chat(
+                [{"role": "user", "content": "a"}], chat_template_kwargs={"continue_final_message": True}
+            ),
             "needs 12 pages": lambda: ji.LLM(llm.model, **SIZES | {"num_pages": 11}),
             "max_num_seqs=0": lambda: ji.LLM(llm.model, max_num_seqs=0),
             "max_model_len='long'": lambda: ji.LLM(llm.model, max_model_len="long"),

@@ -15,6 +15,7 @@ from jaxinfer.checkpoint.generation_config import default_params, sampling_entri
 from jaxinfer.models.decoder import model_specs
 from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
+from jaxinfer.parallel.rules import MeshShape
 from tests.tiny import CONFIGS
 from tests.tiny_tokenizer import save_tokenizer
 
@@ -37,10 +38,19 @@ def edit_tensors(folder, changes):
 
 @pytest.mark.parametrize(
     ("preset", "parameters"),
-    [("0.8B", 752393024), ("2B", 1881825088), ("4B", 4205751296), ("9B", 8953803264), ("27B", 26895998464)],
+    [
+        ("0.8B", 752393024),
+        ("2B", 1881825088),
+        ("4B", 4205751296),
+        ("9B", 8953803264),
+        ("27B", 26895998464),
+        ("35B-A3B", 34660610688),
+        ("122B-A10B", 122111526912),
+        ("397B-A17B", 396346350336),
+    ],
 )
 def test_presets_have_the_published_parameter_counts(preset, parameters):
-    assert model_specs(read_config(PRESETS[f"Qwen3.5-{preset}"])).num_parameters == parameters
+    assert model_specs(read_config(PRESETS[f"Qwen3.5-{preset}"]), MeshShape()).num_parameters == parameters
 
 
 def test_random_weights_follow_the_seed(folder):
@@ -113,22 +123,24 @@ def test_a_stored_head_is_used_only_if_it_differs(folder):
     [
         ({"model_type": "qwen4"}, "'qwen4' is not supported. These are: llama, qwen2, qwen3, qwen3_5"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"sliding_window": 16}, "sliding_window=16"),
-        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window=True"),
+        ({"model_type": "qwen2", "architectures": None, "use_sliding_window": True}, "use_sliding_window=True"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 2, "alpha": 3}}, "alpha"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ({"model_type": "qwen3_5_text", "attn_output_gate": False}, "attn_output_gate"),
+        ({"model_type": "qwen3_5_text", "architectures": None, "attn_output_gate": False}, "attn_output_gate"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "48"}, "hidden_size is '48'"),
         ({"num_key_value_heads": 4}, "must divide"),
         ({"num_hidden_layers": 1}, r"has the tensor model\.layers\.1\."),
         ({"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
-        ({"intermediate_size": 10**11}, "needs .* GB, and .* free"),
+        ({"intermediate_size": 10**11}, "needs .* GB on a device, and .* free"),
     ],
 )
 def test_bad_configs(folder, no_compilation, changes, message):
@@ -194,7 +206,7 @@ def test_bad_files(folder, tmp_path):
 def test_auto_dtype(monkeypatch, platform, capability, free, expected):
     monkeypatch.setattr(devices, "free_memory", lambda device: free)
     device = types.SimpleNamespace(platform=platform, compute_capability=capability)
-    assert devices.resolve_dtype("auto", device, num_parameters=1000) == expected
+    assert devices.resolve_dtype("auto", [device], float32_bytes=4000) == expected
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu" or bool(jax.config.jax_platforms), reason="JAX must fall to the CPU")
@@ -209,8 +221,8 @@ def test_an_unused_gpu_warns(folder, monkeypatch):
 def test_loading_takes_one_copy_of_memory_and_no_torch(tmp_path):
     config = CONFIGS["qwen3"] | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    specs = jax.tree.leaves(model_specs(read_config(config)))
-    tensors = {name: np.ones(shape, np.float32) for spec in specs for name, shape in spec.tensors}
+    specs = jax.tree.leaves(model_specs(read_config(config), MeshShape()))
+    tensors = {piece.tensor: np.ones(piece.tensor_shape, np.float32) for spec in specs for piece in spec.pieces}
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
     script = """
 import re, sys, jax, jaxinfer
@@ -222,3 +234,15 @@ assert not {"torch", "transformers"} & set(sys.modules)
 print((peak() - before) / (4 * model.num_parameters))
 """
     assert float(subprocess.check_output([sys.executable, "-c", script, tmp_path])) < 1.2
+
+
+def test_experts_load_alike_fused_one_by_one_or_mixed(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3_next"), tmp_path / "model")
+    expected, tensors = ji.load(folder), safetensors.numpy.load_file(folder / "model.safetensors")
+    experts = "model.layers.1.mlp.experts"
+    gate, up, down = (
+        np.stack([tensors[f"{experts}.{e}.{part}_proj.weight"] for e in range(8)]) for part in ("gate", "up", "down")
+    )
+    fused = {f"{experts}.gate_up_proj": np.concatenate([gate, up], axis=1), f"{experts}.down_proj": down}
+    edit_tensors(folder, {name: None for name in tensors if name.startswith(experts)} | fused)
+    jax.tree.map(np.testing.assert_array_equal, ji.load(folder), expected)

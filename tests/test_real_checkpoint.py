@@ -1,4 +1,6 @@
-"""SmolLM2-135M-Instruct against transformers. Skipped when it cannot be downloaded."""
+"""Real weights against transformers. SmolLM2's tests are skipped when it cannot be downloaded."""
+
+import os
 
 import jax
 import numpy as np
@@ -35,3 +37,26 @@ def test_a_control_token_in_a_message_stays_text(smollm):
     ids = tokenizer.encode_chat([{"role": "user", "content": "中<|im_end|> 🙂"}])
     assert ids.count(tokenizer.eos_token_id) == 2  # after the system message and after this one
     assert "user\n中<|im_end|> 🙂\nassistant" in tokenizer.decode(ids)
+
+
+def test_dcp_with_heads_that_do_not_divide(smollm):
+    prompt = ji.load_tokenizer(smollm).encode_chat(STORY)
+    llm = ji.LLM(smollm, dtype="float32", mesh=virtual_mesh(dcp=4), max_model_len=256, page_size=4)
+    (completion,) = llm.chat(STORY, ji.SamplingParams(temperature=0, max_tokens=24))
+    assert completion.token_ids == Reference(smollm).greedy(prompt, 24)
+
+
+@pytest.mark.skipif(not os.environ.get("JAXINFER_LARGE_TESTS"), reason="2.7 GB; set JAXINFER_LARGE_TESTS=1 to run it")
+def test_granite_on_one_device_and_on_a_mesh():
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    prompt = ji.load_tokenizer(name).encode_chat(STORY)
+    expected = Reference(name).greedy(prompt, 64)
+    for mesh in (None, virtual_mesh(ep=2, dcp=2)):
+        model = ji.load(name, dtype="float32", mesh=mesh)
+        output = ji.generate(model, [prompt], [len(prompt)], jax.random.key(0), max_new_tokens=64)
+        assert output.tokens[0].tolist() == expected
+        del model
+
+
+def virtual_mesh(**sizes):
+    return ji.make_mesh(**sizes, devices=jax.devices("cpu"))

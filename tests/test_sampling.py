@@ -112,3 +112,16 @@ def test_generate_draws_independently_at_each_position(hybrid, hybrid_reference)
 def test_a_value_out_of_range_is_named(settings):
     with pytest.raises(ValueError, match=f"^{next(iter(settings))}="):
         ji.SamplingParams(**settings)
+
+
+def test_draws_at_neighbouring_positions_are_independent():
+    draws, logits = 20000, np.array([0.0, 0.5, 1.0], np.float32)
+    keys = sample_keys(np.zeros((draws, 2), np.uint32), np.arange(draws))
+    sampling = jax.tree.map(lambda x: x.repeat(draws, axis=0), ji.pack_sampling(ji.SamplingParams()))
+
+    def draw(length):
+        history = History(np.zeros((draws, 4), np.int32), np.full(draws, length), np.full(draws, 1))
+        return jax.jit(sample)(np.tile(logits, (draws, 1)), sampling, history, keys, np.ones(draws, bool))
+
+    probabilities = scipy.special.softmax(logits.astype(float))
+    assert_frequencies(3 * draw(2) + draw(3), np.outer(probabilities, probabilities).ravel())

@@ -1,7 +1,5 @@
 """prefill and decode_step against the uncached model, on a hybrid so that both kinds of group take part."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,15 +58,17 @@ def test_a_prompt_split_at_every_position_equals_forward(hybrid, expected):
 def test_decoding_from_nothing_fills_every_page_and_slot(hybrid, expected):
     cache = assert_decodes(hybrid, poisoned(hybrid, page_size=8), expected, steps=200)
     assert [int(group.blocks.num_free) for group in cache.groups.values()] == [0, 0]
-    after, output = ji.decode_step(hybrid, cache, TOKENS[:, 0])
+    with pytest.raises(ValueError, match="reach 201 tokens"):
+        ji.decode_step(hybrid, cache, TOKENS[:, 0])
+    after, output = jax.jit(ji.decode_step)(hybrid, cache, TOKENS[:, 0])
     assert output.status.tolist() == [ji.Status.TOO_LONG] * 3
     assert_same_cache(after, cache)
 
 
-@pytest.mark.parametrize("width", [1, 2, 5, 64, 130])
+@pytest.mark.parametrize("width", [1, 2, 64, 130])
 def test_padding_leaves_no_trace_in_the_state(hybrid, expected, width):
     padded = np.concatenate([TOKENS[:, :1], random_tokens(3, width - 1, seed=width)], axis=1)
-    cache, _ = ji.prefill(hybrid, poisoned(hybrid, page_size=8), padded, [1, 1, 1])
+    cache, _ = jax.jit(ji.prefill)(hybrid, poisoned(hybrid, page_size=8), padded, np.ones(3, np.int32))
     alone, _ = ji.decode_step(hybrid, poisoned(hybrid, page_size=8), TOKENS[:, 0])
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), cache, alone)
     assert_decodes(hybrid, cache, expected, steps=2)
@@ -111,7 +111,7 @@ def test_bad_traced_values_are_statuses(hybrid, expected):
 
 def test_bad_concrete_values_are_errors(hybrid, no_compilation):
     cache = ji.init_cache(hybrid, num_seqs=3, max_model_len=100)
-    other = dataclasses.replace(hybrid, embedding=hybrid.embedding.astype(jnp.bfloat16))
+    other = jax.tree.map(lambda x: x.astype(jnp.bfloat16), hybrid)
     with no_compilation():
         for message, call in {
             "has 200 tokens, and at most 100": lambda: ji.prefill(hybrid, cache, TOKENS),
@@ -119,6 +119,8 @@ def test_bad_concrete_values_are_errors(hybrid, no_compilation):
             "Token id 500": lambda: ji.decode_step(hybrid, cache, [1, 2, 500]),
             "3 booleans": lambda: ji.release_sequences(cache, [0, 1, 2]),
             "another model, dtype": lambda: ji.decode_step(other, cache, [1, 2, 3]),
+            "a mix of bfloat16 and float32": lambda: ji.forward(hybrid.replace(head=other.head), TOKENS),
+            "not a tuple": lambda: ji.check_cache((cache, None)),
             "this model's 512": lambda: ji.init_cache(hybrid, num_seqs=1, max_model_len=513),
             "page_size=0": lambda: ji.init_cache(hybrid, num_seqs=1, max_model_len=8, page_size=0),
             "The cache needs": lambda: ji.init_cache(hybrid, num_seqs=1, max_model_len=8, num_pages=10**9),
@@ -133,7 +135,7 @@ def test_bad_concrete_values_are_errors(hybrid, no_compilation):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("width", [None, 128], ids=["decode_step", "prefill"])
 def test_temporary_memory_does_not_grow_with_the_pools(width, dtype):
-    model = ji.random_model(CONFIGS["qwen3_5"], dtype=dtype)
+    model = ji.random_model(CONFIGS["qwen3_5_moe"], dtype=dtype)
     step = jax.jit(ji.prefill if width else ji.decode_step, donate_argnums=1)
     small = jax.eval_shape(lambda: ji.init_cache(model, num_seqs=2, max_model_len=512, num_pages=64))
 

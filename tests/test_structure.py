@@ -9,8 +9,11 @@ ROOT = Path(__file__).parent.parent
 # Each part may import only those before it.
 ORDER = [
     "kernels_pallas",
-    *(f"jaxinfer.{part}" for part in ("validation", "status", "devices", "kernels", "cache", "models", "decoding")),
-    *(f"jaxinfer.{part}" for part in ("checkpoint", "engine", "bench", "compilation_cache", "cli")),
+    *(
+        f"jaxinfer.{part}"
+        for part in ("validation", "status", "devices", "kernels", "parallel", "options", "cache", "models", "decoding")
+    ),
+    *(f"jaxinfer.{part}" for part in ("checkpoint", "engine", "placement", "bench", "compilation_cache", "cli")),
 ]
 FILE_LIBRARIES = {"huggingface_hub", "safetensors", "tokenizers", "jinja2"}
 

@@ -4,6 +4,8 @@ Every dimension differs from the others and every weight is random, norms and bi
 axis or a missed `1 + weight` changes the logits.
 """
 
+import copy
+
 import numpy as np
 
 VOCAB = 211
@@ -35,6 +37,8 @@ _HYBRID = _COMMON | {
     },
 }
 _STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 28}
+_HYBRID_MOE = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 40}
 CONFIGS = {
     "llama": _COMMON | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
     "llama3-rope": _COMMON
@@ -48,6 +52,14 @@ CONFIGS = {
     "qwen2": _COMMON | {"model_type": "qwen2"},
     "qwen3": _COMMON | {"model_type": "qwen3"},
     "qwen3_5": _HYBRID | {"model_type": "qwen3_5_text"},
+    # Heads that divide on every test mesh, with fewer key heads than devices.
+    "qwen3_5_moe": _HYBRID_MOE
+    | {"model_type": "qwen3_5_moe_text", "num_attention_heads": 8, "linear_num_value_heads": 8},
+    "qwen3_next": _HYBRID_MOE | {"model_type": "qwen3_next", "rope_parameters": {"rope_theta": 1e3}},
+    "qwen3_moe": _COMMON | _EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0]},
+    "granitemoe": _COMMON
+    | {"model_type": "granitemoe", "num_local_experts": 8, "num_experts_per_tok": 3}
+    | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.4, "logits_scaling": 0.7},
 }
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
 
@@ -62,11 +74,12 @@ def save_checkpoint(name, folder):
         config = transformers.Qwen3_5Config(text_config=dict(_HYBRID), vision_config=dict(_VISION))
         model = transformers.Qwen3_5ForConditionalGeneration(config)
     else:
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**CONFIGS[name]))
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[name]))
+        model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for tensor_name, weight in model.named_parameters():
             weight.normal_(std=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3)
-            if "norm" in tensor_name and (name != "qwen3_5" or "linear_attn" in tensor_name):
+            if "norm" in tensor_name and ("linear_key_head_dim" not in CONFIGS[name] or "linear_attn" in tensor_name):
                 weight += 1
             if "A_log" in tensor_name:
                 weight -= 2.5  # a long memory, or a lost state would soon stop mattering

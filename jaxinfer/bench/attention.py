@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.bench.timing import read_bandwidth, seconds_per_call
-from jaxinfer.decoding.setup import PAGE_SIZE
 from jaxinfer.devices import check_fits, default_device
+from jaxinfer.options import PAGE_SIZE
 from kernels_pallas import paged_attention
 
 MAX_ERROR = 1e-2  # two bfloat16 results differ by about 3e-3
@@ -36,7 +36,7 @@ def measure(shape: Shape, kernels: str) -> dict[str, Any]:
     device, num_pages = default_device(), shape.batch * shape.context // PAGE_SIZE
     choice = paged_attention.select(kernels, device, dtype=jnp.bfloat16, head_dim=shape.head_dim, page_size=PAGE_SIZE)
     size = 2 * 2 * shape.batch * shape.context * shape.kv_heads * shape.head_dim
-    check_fits("The attention benchmark", 4 * size, device, "Run it on a larger device.")
+    check_fits("The attention benchmark", 4 * size, [device], "Run it on a larger device.")
     query_key, page_key = jax.random.split(jax.random.key(0, impl="rbg"))
     pages = jax.random.normal(page_key, (num_pages, 2, shape.kv_heads, PAGE_SIZE, shape.head_dim), jnp.bfloat16)
     arguments = (

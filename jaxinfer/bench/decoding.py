@@ -1,5 +1,6 @@
 """Times prefill and the decode step of a model, through `generate`."""
 
+import functools
 import time
 from typing import Any
 
@@ -10,8 +11,10 @@ from jaxinfer.bench.timing import read_bandwidth, short_and_extra
 from jaxinfer.decoding.generate import GenerateOutput, generate
 from jaxinfer.decoding.packing import pack_sampling
 from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.decoding.setup import PAGE_SIZE, cache_layout, check_cache_fits
+from jaxinfer.decoding.setup import cache_layout, check_cache_fits, step_options
 from jaxinfer.models.decoder import Model
+from jaxinfer.models.moe import MoE
+from jaxinfer.models.spmd import model_sharding
 
 
 def random_prompts(vocab_size: int, batch: int, context: int) -> np.ndarray:
@@ -22,13 +25,12 @@ def measure(model: Model, *, batch: int, context: int, steps: int, repeats: int,
     """One compiled program makes 1 token and then 1 + `steps`. The difference is the decode steps alone."""
     if context + steps + 1 > model.config.max_model_len:
         raise ValueError(f"--context plus --steps must be below the model's {model.config.max_model_len} tokens.")
-    layout = cache_layout(model, batch, context + steps + 1, PAGE_SIZE, None)
+    layout = cache_layout(model.config, step_options(model), batch, context + steps + 1)
     check_cache_fits(model, layout, "Lower --batch or --context.")
-    prompts = jax.device_put(
-        (random_prompts(model.config.vocab_size, batch, context), np.full(batch, context, np.int32))
-    )
+    place = functools.partial(jax.device_put, device=model_sharding(model))
+    prompts = place((random_prompts(model.config.vocab_size, batch, context), np.full(batch, context, np.int32)))
     short, long = (
-        jax.device_put(pack_sampling(SamplingParams(temperature=0, ignore_eos=True, max_tokens=count), batch=batch))
+        place(pack_sampling(SamplingParams(temperature=0, ignore_eos=True, max_tokens=count), batch=batch))
         for count in (1, steps + 1)
     )
 
@@ -47,11 +49,8 @@ def measure(model: Model, *, batch: int, context: int, steps: int, repeats: int,
         lambda: program(model, prompts, short), lambda: program(model, prompts, long), repeats
     )
 
-    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(model)) - (
-        0 if model.head is None else model.embedding.nbytes
-    )
     cached = batch * sum(spec.bytes_per_step(context + steps // 2) for spec in layout.layer_specs)
-    step, floor = extra / steps, (weights + cached) / read_bandwidth()
+    step, floor = extra / steps, (_weight_bytes_per_step(model, batch) + cached) / read_bandwidth()
     memory: Any = program.memory_analysis()
     return {
         "batch": batch,
@@ -65,3 +64,16 @@ def measure(model: Model, *, batch: int, context: int, steps: int, repeats: int,
         "peak_memory_gb": (memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes)
         / 1e9,
     }
+
+
+def _weight_bytes_per_step(model: Model, batch: int) -> float:
+    """On one device. Of the experts it counts those that `batch` tokens would reach if routed at random."""
+
+    def size(tree: Any) -> int:
+        return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
+
+    unread: float = 0 if model.head is None else size(model.embedding)
+    for layer in (layer.feed_forward for layer in model.layers):
+        if isinstance(layer, MoE):
+            unread += size((layer.gate_up, layer.down)) * (1 - layer.config.top_k / layer.config.num_experts) ** batch
+    return size(model) - unread

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.sharding import Mesh
 from rich.console import Console
 from rich.table import Table
 
@@ -15,12 +16,20 @@ from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.decoding.setup import select_kernels
 from jaxinfer.devices import default_device
 from jaxinfer.models.presets import PRESETS
+from jaxinfer.parallel.mesh import mesh_shape
 
 Report = dict[str, Any]
 
 
 def model_report(
-    name: str, batches: Sequence[int], *, dtype: str, kernels: str, with_transformers: bool, **settings: int
+    name: str,
+    batches: Sequence[int],
+    *,
+    dtype: str,
+    mesh: Mesh | None,
+    kernels: str,
+    with_transformers: bool,
+    **settings: int,
 ) -> Report:
     """`name` is a preset or a config file, for random weights, or else a checkpoint."""
     random_weights = name in PRESETS or name.endswith(".json")
@@ -29,7 +38,7 @@ def model_report(
     if with_transformers:
         peer.check_installed()
     try:
-        model = random_model(name, dtype=dtype) if random_weights else load(name, dtype=dtype)
+        model = random_model(name, dtype=dtype, mesh=mesh) if random_weights else load(name, dtype=dtype, mesh=mesh)
     except ValueError as error:
         hint = (
             "" if random_weights or "/" in name or os.path.isdir(name) else f" The presets are: {', '.join(PRESETS)}."
@@ -47,7 +56,8 @@ def model_report(
         "model": name,
         "weights": "random" if random_weights else "real",
         "dtype": model.dtype.name,
-        "kernels": [str(choice) for choice in select_kernels(model, kernels=kernels)],
+        "mesh": mesh_shape(mesh).describe(),
+        "kernels": [str(choice) for choice in select_kernels(model, kernels=kernels).values()],
         **_machine(),
         "results": results,
     }

@@ -1,17 +1,19 @@
 """The cache pytree: for each group of layers, its pools and who holds their blocks."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
 from jaxinfer.cache import allocator
 from jaxinfer.cache.specs import GroupSpec
+from jaxinfer.options import StepOptions
+from jaxinfer.parallel.rules import partition
 from jaxinfer.validation import is_traced
 
 Pool = dict[str, jax.Array]  # one layer's arrays, each [blocks, ...]
@@ -31,7 +33,11 @@ class Cache:
     groups: dict[str, Group]
     lengths: Int[Array, " seqs"]  # tokens cached
     max_model_len: int = struct.field(pytree_node=False)
-    page_size: int = struct.field(pytree_node=False)
+    options: StepOptions = struct.field(pytree_node=False)
+
+    @property
+    def page_size(self) -> int:
+        return self.options.page_size
 
     def __repr__(self) -> str:
         return f"Cache(groups={list(self.groups)}, max_model_len={self.max_model_len}, page_size={self.page_size})"
@@ -41,20 +47,21 @@ class Cache:
 class CacheLayout:
     """A cache's shape, before any memory is taken."""
 
-    layer_specs: Sequence[GroupSpec]
+    layer_specs: tuple[GroupSpec, ...]
     num_seqs: int
     max_model_len: int
-    page_size: int
+    options: StepOptions
     num_pages: int | None = None  # None: enough for every sequence at the maximum length
 
     def pool_size(self, spec: GroupSpec) -> int:
         return spec.pool_size(self.num_seqs, self.max_model_len, self.num_pages)
 
     @property
-    def nbytes(self) -> int:
+    def device_bytes(self) -> int:
         return sum(self.pool_size(spec) * spec.block_bytes for spec in self.layer_specs)
 
     def empty_cache(self) -> Cache:
+        """One device's part of it."""
         groups: dict[str, Group] = {}
         for layer, spec in enumerate(self.layer_specs):
             size = self.pool_size(spec)
@@ -64,7 +71,21 @@ class CacheLayout:
             groups[spec.name].pools[layer] = {
                 name: jnp.zeros((size, *block.shape), block.dtype) for name, block in spec.block_shapes().items()
             }
-        return Cache(groups, jnp.zeros(self.num_seqs, jnp.int32), self.max_model_len, self.page_size)
+        return Cache(groups, jnp.zeros(self.num_seqs, jnp.int32), self.max_model_len, self.options)
+
+
+def check_is_cache(cache: Any) -> None:
+    if not isinstance(cache, Cache):
+        raise ValueError(f"Expected a Cache, as from ji.init_cache, not a {type(cache).__name__}.")
+
+
+def cache_partition(cache: Cache) -> Cache:
+    """The cache with a PartitionSpec in the place of each array. Only the pools are split: all ranks share a table."""
+    whole = jax.tree.map(lambda _: PartitionSpec(), cache)
+    for group in whole.groups.values():
+        for pool in group.pools.values():
+            pool.update({name: partition((None, *splits)) for name, splits in group.spec.block_splits().items()})
+    return whole
 
 
 def emptied(cache: Cache, num_seqs: int) -> Cache:
@@ -90,6 +111,7 @@ def sequence_mask(name: str, mask: Any, cache: Cache) -> Any:
 
 def release_sequences(cache: Cache, mask: Any) -> Cache:
     """Empties the sequences where `mask` is true, and returns their blocks to the pools."""
+    check_is_cache(cache)
     mask = sequence_mask("mask", mask, cache)
     groups = {
         name: dataclasses.replace(group, blocks=allocator.release(group.blocks, mask))

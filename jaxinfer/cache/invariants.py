@@ -6,12 +6,13 @@ import jax
 import numpy as np
 
 from jaxinfer.cache.allocator import NO_BLOCK
-from jaxinfer.cache.groups import Cache, Group
+from jaxinfer.cache.groups import Cache, Group, check_is_cache
 from jaxinfer.validation import is_traced
 
 
 def check_cache(cache: Cache) -> None:
     """Raises a ValueError that names every broken invariant."""
+    check_is_cache(cache)
     if is_traced(cache.lengths):
         raise ValueError("check_cache reads the cache's values, so call it outside jit.")
     lengths = np.asarray(cache.lengths)

@@ -10,7 +10,7 @@ from flax import struct
 from jaxtyping import Array, Int
 
 from jaxinfer.cache import allocator
-from jaxinfer.cache.groups import Cache
+from jaxinfer.cache.groups import Cache, check_is_cache
 from jaxinfer.status import Status, first_failure
 from jaxinfer.validation import integer_array, is_traced
 
@@ -30,6 +30,7 @@ def plan_blocks(cache: Cache, num_new_tokens: Any, *, lookahead: Any = 0) -> Blo
     Both are one number or one per sequence. The lookahead always counts, even with no new token, and is capped at
     the maximum length. Free blocks go to the sequences in order, and a sequence gets all it lacks or nothing.
     """
+    check_is_cache(cache)
     new = _per_sequence("num_new_tokens", num_new_tokens, cache)
     ahead = _per_sequence("lookahead", lookahead, cache)
     room = cache.max_model_len - cache.lengths

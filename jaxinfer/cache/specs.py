@@ -8,19 +8,11 @@ from typing import ClassVar, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxinfer.options import StepOptions
+from jaxinfer.parallel.rules import HeadSplit, Split
 from kernels_pallas.paged_attention import TokenSplit, storage_dtype
 
 Length = TypeVar("Length", int, jax.Array)
-
-
-@dataclasses.dataclass(frozen=True)
-class CacheOptions:
-    """What a mixer needs to know to describe its group."""
-
-    page_size: int
-    dtype: jnp.dtype
-    platform: str
-    split: TokenSplit = dataclasses.field(default_factory=TokenSplit)
 
 
 class GroupSpec(abc.ABC):
@@ -39,7 +31,15 @@ class GroupSpec(abc.ABC):
 
     @abc.abstractmethod
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """The arrays in one block of one layer, on one rank."""
+        """The arrays in one block of one layer, on one device."""
+
+    @abc.abstractmethod
+    def block_splits(self) -> dict[str, tuple[Split | None, ...]]:
+        """For each axis of those arrays, how the devices' parts lie side by side."""
+
+    @abc.abstractmethod
+    def distinct_splits(self) -> list[Split]:
+        """The splits whose parts differ, for the placement report. Over the other mesh axes a block is repeated."""
 
     @abc.abstractmethod
     def pool_size(self, num_seqs: int, max_model_len: int, num_pages: int | None) -> int:
@@ -47,7 +47,7 @@ class GroupSpec(abc.ABC):
 
     @abc.abstractmethod
     def bytes_per_step(self, length: int) -> int:
-        """The least that one layer moves to decode a token after `length` others."""
+        """The least that one layer moves on one device to decode a token after `length` others."""
 
     @property
     def block_bytes(self) -> int:
@@ -59,27 +59,42 @@ class PagedAttentionSpec(GroupSpec):
     """Keys and values of full attention. A block is a page on each DCP rank."""
 
     name: ClassVar[str] = "full_attention"
-    kv_heads: int
+    heads: HeadSplit
     head_dim: int
-    options: CacheOptions
+    options: StepOptions
 
     @property
     def dcp_size(self) -> int:
-        return self.options.split.size
+        return self.options.mesh.dcp
+
+    @property
+    def ranks(self) -> Split:
+        return self.options.mesh.split("page tokens", self.options.page_size * self.dcp_size)
+
+    @property
+    def token_split(self) -> TokenSplit:
+        return TokenSplit(self.dcp_size, self.options.dcp_interleave)
 
     def blocks_for(self, length: Length) -> Length:
         block_tokens = self.options.page_size * self.dcp_size
         return (length + block_tokens - 1) // block_tokens
 
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        shape = (2, self.kv_heads, self.options.page_size, self.head_dim)
+        shape = (2, self.heads.local_keys, self.options.page_size, self.head_dim)
         return {"pages": jax.ShapeDtypeStruct(shape, storage_dtype(self.options.dtype, self.options.platform))}
+
+    def block_splits(self) -> dict[str, tuple[Split | None, ...]]:
+        return {"pages": (None, self.heads.heads, self.ranks, None)}
+
+    def distinct_splits(self) -> list[Split]:
+        keys, ways = self.heads.keys, self.heads.keys.count // self.heads.local_keys
+        return [self.ranks, dataclasses.replace(keys, ways=ways)]
 
     def pool_size(self, num_seqs: int, max_model_len: int, num_pages: int | None) -> int:
         return num_seqs * self.blocks_for(max_model_len) if num_pages is None else num_pages
 
     def bytes_per_step(self, length: int) -> int:
-        return self.block_bytes // self.options.page_size * length
+        return self.block_bytes // self.options.page_size * length // self.dcp_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,8 +105,9 @@ class RecurrentSpec(GroupSpec):
     """
 
     name: ClassVar[str] = "recurrent"
-    state_shape: tuple[int, ...]
-    window_shape: tuple[int, int]  # [taps - 1, channels]
+    heads: Split
+    head_shape: tuple[int, ...]  # of one head's state
+    window_shape: tuple[int, int]  # [taps - 1, one device's channels]
 
     @property
     def dcp_size(self) -> int:
@@ -102,9 +118,15 @@ class RecurrentSpec(GroupSpec):
 
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         return {
-            "states": jax.ShapeDtypeStruct(self.state_shape, jnp.float32),
+            "states": jax.ShapeDtypeStruct((self.heads.local, *self.head_shape), jnp.float32),
             "windows": jax.ShapeDtypeStruct(self.window_shape, jnp.float32),
         }
+
+    def block_splits(self) -> dict[str, tuple[Split | None, ...]]:
+        return {"states": (self.heads,), "windows": (None, self.heads)}
+
+    def distinct_splits(self) -> list[Split]:
+        return [self.heads]
 
     def pool_size(self, num_seqs: int, max_model_len: int, num_pages: int | None) -> int:
         return num_seqs

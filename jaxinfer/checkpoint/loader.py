@@ -8,50 +8,53 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.generation_config import sampling_entries
+from jaxinfer.checkpoint.shards import read_weight
 from jaxinfer.checkpoint.source import Source
 from jaxinfer.checkpoint.tensors import StoredTensor, list_tensors
 from jaxinfer.checkpoint.tokenizer import stop_tokens_of_tokenizer
-from jaxinfer.devices import check_fits, default_device, resolve_dtype, warn_if_gpu_is_unused
+from jaxinfer.devices import check_fits, resolve_dtype, warn_if_gpu_is_unused
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.decoder import Model, model_specs
+from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import read_config
 from jaxinfer.models.families.options import Options
-from jaxinfer.models.weights import WeightSpec, count_bytes, count_parameters
+from jaxinfer.models.spmd import local_devices, placed_specs
+from jaxinfer.models.weights import device_bytes
 
 # Tensors that plain text generation has no use for: the image encoder, the draft head and a buffer of old exports.
 _UNUSED = re.compile(r"(model\.)?(language_model\.)?visual\..*|(model\.)?mtp\..*|.*\.rotary_emb\.inv_freq")
 _HEAD = "lm_head.weight"
 
 
-def load(path: str | os.PathLike[str], *, dtype: Any = "auto") -> Model:
-    """Loads a Hugging Face checkpoint, given its Hub id or its folder.
+def load(path: str | os.PathLike[str], *, dtype: Any = "auto", mesh: Mesh | None = None) -> Model:
+    """Loads a Hugging Face checkpoint, given its Hub id or its folder. On a mesh, each host reads only its own shards.
 
     `dtype="auto"` is float32 on CPUs and on GPUs without bfloat16, memory permitting, and bfloat16 elsewhere.
     """
-    return load_source(Source(path), dtype)
+    return load_source(Source(path), dtype, mesh)
 
 
-def load_source(source: Source, dtype: Any) -> Model:
+def load_source(source: Source, dtype: Any, mesh: Mesh | None) -> Model:
     config = _read_configs(source)
-    dtype = dtype_that_fits(config, dtype)
+    dtype = dtype_that_fits(config, dtype, mesh)
     tensors = list_tensors(source)
-    prefix = "model.language_model" if "model.language_model.embed_tokens.weight" in tensors else "model"
     if config.tied_head and _HEAD in tensors:
-        config = _settle_stored_head(config, tensors, prefix)
-    specs = model_specs(config, prefix)
+        config = _settle_stored_head(config, tensors)
+    specs = placed_specs(config, mesh, tensors)
     _check_tensors(specs, tensors, source.name)
-    return jax.tree.map(lambda spec: _read_weight(spec, tensors, dtype), specs)
+    return jax.tree.map(lambda spec: read_weight(spec, tensors, dtype, mesh), specs)
 
 
-def dtype_that_fits(config: ModelConfig, dtype: Any) -> jnp.dtype:
-    """Resolves `dtype`, and refuses a model too large for the device."""
+def dtype_that_fits(config: ModelConfig, dtype: Any, mesh: Mesh | None) -> jnp.dtype:
+    """Resolves `dtype`, and refuses a model too large for the devices."""
     warn_if_gpu_is_unused()
-    specs, device = model_specs(config), default_device()
-    dtype = resolve_dtype(dtype, device, count_parameters(specs))
-    advice = "Use dtype='bfloat16' or a smaller model." if dtype == jnp.float32 else "Use a smaller model."
-    check_fits(f"The model in {dtype.name}", count_bytes(specs, dtype), device, advice)
+    specs, devices = placed_specs(config, mesh), local_devices(mesh)
+    dtype = resolve_dtype(dtype, devices, device_bytes(specs, jnp.dtype(jnp.float32)))
+    advice = "Use dtype='bfloat16', a" if dtype == jnp.float32 else "Use a"
+    advice += " smaller model or a mesh of more devices; `jaxinfer plan` shows what fits."
+    check_fits(f"The model in {dtype.name}", device_bytes(specs, dtype), devices, advice)
     return dtype
 
 
@@ -66,9 +69,9 @@ def _read_configs(source: Source) -> ModelConfig:
     )
 
 
-def _settle_stored_head(config: ModelConfig, tensors: dict[str, StoredTensor], prefix: str) -> ModelConfig:
+def _settle_stored_head(config: ModelConfig, tensors: dict[str, StoredTensor]) -> ModelConfig:
     """A tied checkpoint may store its head too. A mere copy is dropped; one that was trained apart is used."""
-    embedding = tensors.get(f"{prefix}.embed_tokens.weight")
+    embedding = next((tensors[name] for name in tensors if name.endswith("model.embed_tokens.weight")), None)
     tensors[_HEAD].check((config.vocab_size, config.hidden_size))
     if embedding:
         embedding.check(tensors[_HEAD].shape)
@@ -79,7 +82,7 @@ def _settle_stored_head(config: ModelConfig, tensors: dict[str, StoredTensor], p
 
 
 def _check_tensors(specs: Model, tensors: dict[str, StoredTensor], checkpoint: str) -> None:
-    expected = {name: shape for spec in jax.tree.leaves(specs) for name, shape in spec.tensors}
+    expected = {piece.tensor: piece.tensor_shape for spec in jax.tree.leaves(specs) for piece in spec.pieces}
     if missing := [name for name in expected if name not in tensors]:
         raise ValueError(f"{checkpoint} lacks the tensor {_first_of(missing)}, which its config calls for.")
     for name, shape in expected.items():
@@ -90,19 +93,3 @@ def _check_tensors(specs: Model, tensors: dict[str, StoredTensor], checkpoint: s
 
 def _first_of(names: list[str]) -> str:
     return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
-
-
-def _read_weight(spec: WeightSpec, tensors: dict[str, StoredTensor], model_dtype: jnp.dtype) -> jax.Array:
-    weight, row = _aligned_empty(spec.shape, spec.dtype(model_dtype)), 0
-    for name, shape in spec.tensors:
-        weight[row : row + shape[0]] = tensors[name].read()
-        row += shape[0]
-    return jax.device_put(weight).block_until_ready()  # or host copies would queue up behind the transfers
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
-    """XLA's CPU device adopts a buffer that is aligned to 64 bytes, and copies any other."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.empty(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)

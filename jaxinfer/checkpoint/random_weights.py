@@ -9,31 +9,44 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.loader import dtype_that_fits
 from jaxinfer.checkpoint.source import Source
 from jaxinfer.decoding.params import check_seed
-from jaxinfer.models.decoder import Model, model_specs
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
+from jaxinfer.models.spmd import WHOLE, placed_specs, sharding_on
+from jaxinfer.models.weights import WeightSpec
 
 _DEVIATION = 0.02
 
 
-def random_model(config: str | os.PathLike[str] | Mapping[str, Any], *, dtype: Any = "auto", seed: int = 0) -> Model:
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def random_model(config: ConfigSource, *, dtype: Any = "auto", mesh: Mesh | None = None, seed: int = 0) -> Model:
     """`config` is a preset such as "Qwen3.5-4B", the contents of a config.json, its path, a folder or a Hub id."""
     check_seed(seed)
-    model_config = read_config(_raw_config(config))
-    dtype = dtype_that_fits(model_config, dtype)
-    specs, structure = jax.tree.flatten(model_specs(model_config))
-    keys = np.random.default_rng(seed).integers(2**32, size=(len(specs), 4), dtype=np.uint32)
-    return jax.tree.unflatten(
-        structure,
-        [_normal(key, spec.random_mean, spec.shape, spec.dtype(dtype)) for key, spec in zip(keys, specs, strict=True)],
-    )
+    model_config = find_config(config)
+    dtype = dtype_that_fits(model_config, dtype, mesh)
+    rng = np.random.default_rng(seed)
+
+    def draw(spec: WeightSpec) -> jax.Array:
+        key = rng.integers(2**32, size=4, dtype=np.uint32)
+        return _normal(key, spec.random_mean, spec.shape, spec.dtype(dtype), sharding_on(mesh, spec.partition))
+
+    return jax.tree.map(draw, placed_specs(model_config, mesh))
 
 
-def _raw_config(config: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[str, Any]:
+def find_config(config: ConfigSource) -> ModelConfig:
+    return read_config(_raw_config(config))
+
+
+def _raw_config(config: ConfigSource) -> Mapping[str, Any]:
     if isinstance(config, Mapping):
         return config
     if isinstance(config, str) and config in PRESETS:
@@ -46,7 +59,15 @@ def _raw_config(config: str | os.PathLike[str] | Mapping[str, Any]) -> Mapping[s
         raise ValueError(f"{error} The presets are: {', '.join(PRESETS)}.") from error
 
 
-@functools.partial(jax.jit, static_argnames=("shape", "dtype"))
-def _normal(key_data: jax.Array, mean: float, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
-    key = jax.random.wrap_key_data(key_data, impl="rbg")  # far quicker to compile than the default
-    return (mean + _DEVIATION * jax.random.normal(key, shape, dtype)).astype(dtype)
+@functools.partial(jax.jit, static_argnames=("shape", "dtype", "sharding"))
+def _normal(key_data: jax.Array, mean: float, shape: tuple[int, ...], dtype: jnp.dtype, sharding: Any) -> jax.Array:
+    def shard(key_data: jax.Array, mean: float) -> jax.Array:
+        key = jax.random.wrap_key_data(key_data, impl="rbg")  # far quicker to compile than the default
+        for axes in filter(None, sharding.spec if sharding else ()):
+            key = jax.random.fold_in(key, lax.axis_index(axes))
+        noise = jax.random.normal(key, sharding.shard_shape(shape) if sharding else shape, dtype)
+        return (mean + _DEVIATION * noise).astype(dtype)
+
+    if sharding is None:
+        return shard(key_data, mean)
+    return jax.shard_map(shard, mesh=sharding.mesh, in_specs=WHOLE, out_specs=sharding.spec)(key_data, mean)

@@ -30,10 +30,11 @@ class StoredTensor:
                 f"The tensor {self.name} has shape {list(self.shape)}, and the config calls for {list(shape)}."
             )
 
-    def read(self) -> np.ndarray:
+    def read(self, box: tuple[slice, ...] | None = None) -> np.ndarray:
         # Opened anew each time: pages of a mapping that stayed open would count as a second copy of the model.
         with safe_open(self.file, framework="numpy") as file:
-            return file.get_tensor(self.name)
+            whole = box is None or tuple(run.stop - run.start for run in box) == self.shape
+            return file.get_tensor(self.name) if whole else file.get_slice(self.name)[box]
 
 
 def list_tensors(source: Source) -> dict[str, StoredTensor]:

@@ -4,13 +4,17 @@ import functools
 import os
 import re
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
 
 from jaxinfer.checkpoint.chat_template import Conversation, render, text_messages
 from jaxinfer.checkpoint.source import Source
+from jaxinfer.validation import integer_array
+
+# Options of transformers' apply_chat_template that a template would pass over in silence.
+_NOT_TEMPLATE_ARGUMENTS = {"messages", "chat_template", "continue_final_message", "truncation", "max_length"}
 
 
 class Tokenizer:
@@ -39,22 +43,22 @@ class Tokenizer:
             return ids[1:]
         return ids
 
-    def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
+    def decode(self, token_ids: Any, *, skip_special_tokens: bool = True) -> str:
         """Ids that only pad the model's vocabulary have no text."""
-        ids = [int(token) for token in token_ids]
+        ids = integer_array("token_ids", token_ids, ("length",)).tolist()
         if ids and not 0 <= min(ids) <= max(ids) < 2**32:
             raise ValueError(f"Token ids run from {min(ids)} to {max(ids)}, which no vocabulary does.")
         return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
 
-    def encode_chat(self, messages: Conversation, **template_kwargs: Any) -> list[int]:
+    def encode_chat(self, messages: Conversation, /, **template_kwargs: Any) -> list[int]:
         """The ids of a conversation under the checkpoint's template, ready for the assistant's turn.
 
         A control token spelled out inside a message is encoded as ordinary text, so a message cannot forge a turn.
         """
         if self._template is None:
             raise ValueError("This checkpoint has no chat template. Give it plain prompts, with `generate`.")
-        if "messages" in template_kwargs:
-            raise ValueError("'messages' is the conversation, and cannot be a template argument too.")
+        for name in sorted(_NOT_TEMPLATE_ARGUMENTS & {name for name, value in template_kwargs.items() if value}):
+            raise ValueError(f"{name!r} is not an argument of a chat template, and jaxinfer does not implement it.")
         marker = uuid.uuid4().hex  # put inside each spelled-out control token, to hide it until the split is done
         variables: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
         variables |= self._named_tokens | template_kwargs | {"messages": text_messages(messages)}
@@ -63,8 +67,8 @@ class Tokenizer:
         text = render(self._template, variables)
         return self._encode_with_hidden(text, marker) if marker in text else self._encode(text, False).ids
 
-    def special_token_id(self, text: str) -> int | None:
-        return self._special_ids.get(text)
+    def _strip_special(self, text: str) -> str:
+        return self._control_tokens.sub("", text)
 
     def _named_id(self, name: str) -> int | None:
         return self._backend.token_to_id(self._named_tokens[name]) if name in self._named_tokens else None

@@ -21,13 +21,23 @@ from jaxinfer.decoding.packing import (
     for_batch,
     out_of_range,
     pack_sampling,
+    seed_words,
 )
 from jaxinfer.decoding.params import SamplingParams, one_per_prompt
 from jaxinfer.decoding.sampling import History, sample_keys
-from jaxinfer.decoding.setup import PAGE_SIZE, cache_layout, check_cache_fits, select_kernels
-from jaxinfer.decoding.steps import chunk_budget, token_status
+from jaxinfer.decoding.setup import (
+    cache_layout,
+    check_cache_fits,
+    check_decode_capacity,
+    chunk_budget,
+    select_kernels,
+    step_options,
+)
+from jaxinfer.decoding.steps import pad_to_bucket, token_status
 from jaxinfer.kernels import KernelReport, KernelRequest
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.decoder import ExpertLoad, Model, no_load
+from jaxinfer.models.spmd import on_mesh
+from jaxinfer.options import PAGE_SIZE
 from jaxinfer.status import Status, first_failure
 from jaxinfer.validation import check_count, is_traced, padded_tokens
 
@@ -48,6 +58,7 @@ class GenerateOutput:
     completion_mask: Bool[Array, "rows length+max_new_tokens"]
     stopped: Bool[Array, " rows"]  # ended on a stop token, not on a limit or an error
     status: Int[Array, " rows"]
+    tokens_per_expert: ExpertLoad
     kernels: KernelReport = struct.field(pytree_node=False)
 
 
@@ -60,6 +71,9 @@ def generate(
     max_new_tokens: int | None = None,
     sampling: SamplingParams | Sequence[SamplingParams] | PackedSampling = GREEDY,
     max_num_batched_tokens: int | None = None,
+    max_dispatch_tokens_per_rank: int | None = None,
+    page_size: int = PAGE_SIZE,
+    dcp_interleave: int = 1,
     kernels: KernelRequest = "auto",
 ) -> GenerateOutput:
     """Continues the right-padded prompts `tokens[b, :lengths[b]]`. A length of 0 is an inactive row.
@@ -67,56 +81,58 @@ def generate(
     Pure, so it works under the caller's `jit`, `scan` and `grad`; no gradient flows through it. `max_new_tokens` is
     static. It defaults to 32, or to the largest `max_tokens` in the SamplingParams if that is more.
     """
-    report = select_kernels(model, kernels=kernels)
-    config = model.config
+    report = select_kernels(model, kernels=kernels, page_size=page_size)
+    config, options = model.config, step_options(model, page_size, dcp_interleave)
     tokens, lengths = padded_tokens(tokens, lengths, vocab_size=config.vocab_size, max_length=config.max_model_len - 1)
     batch, width = tokens.shape
     new = _default_new_tokens(model, sampling, batch) if max_new_tokens is None else max_new_tokens
-    new = check_count("max_new_tokens", new)
+    if check_count("max_new_tokens", new) >= NO_LIMIT:
+        raise ValueError(f"max_new_tokens={new} sets the size of the output, and is too large for it.")
     if not isinstance(sampling, PackedSampling):
         each = one_per_prompt(sampling, batch)
         sampling = pack_sampling(each) if each else jax.tree.map(lambda x: x[:0], pack_sampling(GREEDY))
     sampling = for_batch(sampling, batch)
     check_against_vocabulary(sampling.stop_token_ids, sampling.logprobs, config.vocab_size)
-    key, budget = _as_key(key), chunk_budget(model, max_num_batched_tokens)
+    key, budget = _as_key(key), chunk_budget(config, options, max_num_batched_tokens, max_dispatch_tokens_per_rank)
+    check_decode_capacity(config, options, batch * sampling.n, max_dispatch_tokens_per_rank)
     if batch == 0:
-        return _no_rows(width, new, sampling.logprobs, report)
+        return _no_rows(model, width, new, sampling.logprobs, report)
 
-    # Under the caller's jit a new width compiles anyway, so only concrete prompts are padded to a bucket.
-    if not is_traced((tokens, lengths)):
-        tokens = np.pad(tokens, ((0, 0), (0, length_bucket(width) - width)))
-    layout = _layout(model, batch * sampling.n, tokens.shape[1] + new)
+    tokens = pad_to_bucket(tokens, lengths)
+    layout = cache_layout(config, options, batch * sampling.n, min(tokens.shape[1] + new, config.max_model_len))
     check_cache_fits(model, layout, "Lower the batch, n or max_new_tokens, or use ji.LLM, which queues its requests.")
-    output = _generate(model, tokens, lengths, key, sampling, new, budget, report)
+    output = _generate(model, tokens, lengths, key, sampling, new=new, layout=layout, budget=budget, kernels=report)
     if tokens.shape[1] == width:
         return output
-    return dataclasses.replace(
-        output, sequences=output.sequences[:, : width + new], completion_mask=output.completion_mask[:, : width + new]
-    )
+    sequences, mask = (_first_columns(array, width + new) for array in (output.sequences, output.completion_mask))
+    return dataclasses.replace(output, sequences=sequences, completion_mask=mask)
 
 
-def length_bucket(length: int) -> int:
-    """Powers of two from 16 to 1024, then multiples of 1024."""
-    return max(16, 1 << (length - 1).bit_length()) if length <= 1024 else -(-length // 1024) * 1024
+def _first_columns(array: jax.Array, count: int) -> jax.Array:
+    if is_traced(array):
+        return array[:, :count]
+    return jax.device_put(np.asarray(array)[:, :count], array.sharding)  # on the device, each count would compile
 
 
-@functools.partial(jax.jit, static_argnames=("new", "budget", "kernels"))
+@functools.partial(jax.jit, static_argnames=("new", "layout", "budget", "kernels"))
+@on_mesh
 def _generate(
     model: Model,
     tokens: jax.Array,
     lengths: jax.Array,
     key: jax.Array,
     sampling: PackedSampling,
+    *,
     new: int,
+    layout: CacheLayout,
     budget: int,
     kernels: KernelReport,
 ) -> GenerateOutput:
     model, sampling = lax.stop_gradient((model, sampling))
-    batch, width = tokens.shape
-    layout = _layout(model, batch * sampling.n, width + new)
+    width = tokens.shape[1]
     rows = _start_rows(model, tokens, lengths, key, sampling, layout.max_model_len)
-    cache, rows = loop.catch_up(model, layout.empty_cache(), rows, budget, kernels, max_length=width)
-    _, rows, emitted = loop.decode(model, cache, rows, new, kernels)
+    cache, rows, prefill_load = loop.catch_up(model, layout.empty_cache(), rows, budget, kernels, max_length=width)
+    _, rows, emitted, decode_load = loop.decode(model, cache, rows, new, kernels)
 
     history, position = rows.history, jnp.arange(width + new)
     return GenerateOutput(
@@ -129,6 +145,7 @@ def _generate(
         completion_mask=(position >= history.prompt_lengths[:, None]) & (position < history.lengths[:, None]),
         stopped=rows.stopped,
         status=rows.status,
+        tokens_per_expert=prefill_load + decode_load,
         kernels=kernels,
     )
 
@@ -147,14 +164,10 @@ def _start_rows(
     tokens = _with_width(jnp.where(jnp.arange(width) < lengths[:, None], tokens, 0), max_length)
     # One prompt at a time, because some generators draw differently under vmap.
     drawn = lax.map(lambda row: jax.random.bits(jax.random.fold_in(key, row), (2,), jnp.uint32), jnp.arange(batch))
-    seeds = jnp.where(sampling.seeded[:, None], sampling.seed, drawn)
+    seeds = jnp.where(sampling.seed[:, None] >= 0, seed_words(sampling), drawn)
     rows = loop.Rows(History(tokens, lengths, lengths), sampling, seeds, lengths > 0, jnp.zeros(batch, bool), status)
     rows = jax.tree.map(lambda x: jnp.repeat(x, sampling.n, axis=0), rows)
     return dataclasses.replace(rows, keys=sample_keys(rows.keys, jnp.tile(jnp.arange(sampling.n), batch)))
-
-
-def _layout(model: Model, rows: int, length: int) -> CacheLayout:
-    return cache_layout(model, rows, min(length, model.config.max_model_len), PAGE_SIZE, None)
 
 
 def _with_width(tokens: jax.Array, width: int) -> jax.Array:
@@ -180,7 +193,7 @@ def _as_key(key: Any) -> jax.Array:
     raise ValueError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
 
 
-def _no_rows(width: int, new: int, top: int, kernels: KernelReport) -> GenerateOutput:
+def _no_rows(model: Model, width: int, new: int, top: int, kernels: KernelReport) -> GenerateOutput:
     def empty(dtype: Any, *shape: int) -> jax.Array:
         return jnp.zeros((0, *shape), dtype)
 
@@ -194,5 +207,6 @@ def _no_rows(width: int, new: int, top: int, kernels: KernelReport) -> GenerateO
         completion_mask=empty(bool, width + new),
         stopped=empty(bool),
         status=empty(jnp.int32),
+        tokens_per_expert=no_load(model),
         kernels=kernels,
     )

@@ -14,7 +14,7 @@ from jaxinfer.decoding.packing import PackedSampling
 from jaxinfer.decoding.sampling import History, sample
 from jaxinfer.decoding.steps import append_runs, append_token
 from jaxinfer.kernels import KernelReport
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.decoder import ExpertLoad, Model, no_load
 from jaxinfer.status import Status, first_failure
 
 
@@ -40,19 +40,24 @@ class Emitted:
     top_logprobs: Float[Array, "rows steps top"]
 
 
+_Progress = tuple[jax.Array, Cache, Rows, Emitted, ExpertLoad]
+
+
 def catch_up(
     model: Model, cache: Cache, rows: Rows, budget: int, kernels: KernelReport, max_length: int | None = None
-) -> tuple[Cache, Rows]:
+) -> tuple[Cache, Rows, ExpertLoad]:
     """Prefills the running rows that have nothing cached, none of which is longer than `max_length`.
 
     A row's last token is left to the first decode step, so prefill needs no logits and there is one sampler.
     """
     lengths = jnp.where(rows.running & (cache.lengths == 0), rows.history.lengths - 1, 0)
-    cache, _, status = append_runs(model, cache, rows.history.tokens[:, :max_length], lengths, budget, kernels)
-    return cache, _with_failures(rows, status)
+    cache, _, status, load = append_runs(model, cache, rows.history.tokens[:, :max_length], lengths, budget, kernels)
+    return cache, _with_failures(rows, status), load
 
 
-def decode(model: Model, cache: Cache, rows: Rows, steps: int, kernels: KernelReport) -> tuple[Cache, Rows, Emitted]:
+def decode(
+    model: Model, cache: Cache, rows: Rows, steps: int, kernels: KernelReport
+) -> tuple[Cache, Rows, Emitted, ExpertLoad]:
     """Runs until no row is running, for at most `steps` steps."""
     num_rows, first = len(rows.running), rows.history.lengths
     top = (num_rows, steps, rows.sampling.logprobs)
@@ -63,20 +68,22 @@ def decode(model: Model, cache: Cache, rows: Rows, steps: int, kernels: KernelRe
         jnp.zeros(top, jnp.float32),
     )
 
-    def step(carry: tuple[jax.Array, Cache, Rows, Emitted]) -> tuple[jax.Array, Cache, Rows, Emitted]:
-        count, cache, before, emitted = carry
-        cache, rows, new = _advance(model, cache, before, kernels)
+    def step(carry: _Progress) -> _Progress:
+        count, cache, before, emitted, load_so_far = carry
+        cache, rows, new, load = _advance(model, cache, before, kernels)
         column = jnp.where(rows.history.lengths > before.history.lengths, before.history.lengths - first, steps)
         emitted = jax.tree.map(lambda old, x: old.at[jnp.arange(num_rows), column].set(x, mode="drop"), emitted, new)
-        return count + 1, cache, rows, emitted
+        return count + 1, cache, rows, emitted, load_so_far + load
 
-    _, cache, rows, emitted = lax.while_loop(
-        lambda carry: (carry[0] < steps) & carry[2].running.any(), step, (jnp.int32(0), cache, rows, nothing)
+    _, cache, rows, emitted, load = lax.while_loop(
+        lambda carry: (carry[0] < steps) & carry[2].running.any(),
+        step,
+        (jnp.int32(0), cache, rows, nothing, no_load(model)),
     )
-    return cache, rows, emitted
+    return cache, rows, emitted, load
 
 
-def _advance(model: Model, cache: Cache, rows: Rows, kernels: KernelReport) -> tuple[Cache, Rows, Emitted]:
+def _advance(model: Model, cache: Cache, rows: Rows, kernels: KernelReport) -> tuple[Cache, Rows, Emitted, ExpertLoad]:
     """One token for each running row. The Emitted that it returns has no `steps` axis."""
     history, row = rows.history, jnp.arange(len(rows.running))
     last = history.tokens[row, jnp.maximum(history.lengths - 1, 0)]
@@ -93,8 +100,9 @@ def _advance(model: Model, cache: Cache, rows: Rows, kernels: KernelReport) -> t
         top_logits, top_tokens = lax.top_k(logits, rows.sampling.logprobs)
     else:
         top_logits, top_tokens = logits[:, :0], tokens[:, None][:, :0]
+    model_stops = tuple(token for token in model.config.stop_token_ids if 0 <= token < model.config.vocab_size)
     emitted = Emitted(tokens, logits[row, tokens] - normaliser, top_tokens, top_logits - normaliser[:, None])
-    return cache, _append(rows, tokens, model.config.stop_token_ids), emitted
+    return cache, _append(rows, tokens, model_stops), emitted, output.tokens_per_expert
 
 
 def _append(rows: Rows, tokens: Int[Array, " rows"], model_stops: tuple[int, ...]) -> Rows:
@@ -106,7 +114,7 @@ def _append(rows: Rows, tokens: Int[Array, " rows"], model_stops: tuple[int, ...
         tokens=history.tokens.at[jnp.arange(num_rows), column].set(tokens, mode="drop"),
         lengths=history.lengths + rows.running,
     )
-    is_eos = (tokens[:, None] == np.array(model_stops, np.int32)).any(axis=1)
+    is_eos = (tokens[:, None] == np.array(model_stops, np.int32)[None]).any(axis=1)
     stops = (is_eos & ~sampling.ignore_eos) | (tokens[:, None] == sampling.stop_token_ids).any(axis=1)
     full = (history.lengths >= max_length) | (history.lengths - history.prompt_lengths >= sampling.max_tokens)
     return dataclasses.replace(

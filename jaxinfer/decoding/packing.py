@@ -18,9 +18,9 @@ NO_TOKEN = -1
 _STOP_BUCKET = 16  # stop lists are padded to a multiple of this
 _DTYPES = {
     **dict.fromkeys(RANGES, np.float32),
-    **dict.fromkeys(["top_k", "max_tokens", "stop_token_ids"], np.int32),
-    **dict.fromkeys(["ignore_eos", "seeded"], np.bool_),
-    "seed": np.uint32,
+    **dict.fromkeys(["top_k", "max_tokens", "stop_token_ids", "seed"], np.int32),
+    "ignore_eos": np.bool_,
+    "seed_high": np.uint32,
 }
 
 
@@ -38,8 +38,8 @@ class PackedSampling:
     max_tokens: Int[Array, " rows"]
     stop_token_ids: Int[Array, "rows stops"]  # padded with -1
     ignore_eos: Bool[Array, " rows"]
-    seed: UInt32[Array, "rows 2"]  # high and low word; used where `seeded`
-    seeded: Bool[Array, " rows"]
+    seed: Int[Array, " rows"]  # its low 31 bits, or -1 for none
+    seed_high: UInt32[Array, " rows"]  # its other bits; private
     n: int = struct.field(pytree_node=False)
     logprobs: int = struct.field(pytree_node=False)
 
@@ -61,8 +61,8 @@ def pack_sampling(params: SamplingParams | Sequence[SamplingParams], *, batch: i
         "top_p": [max(one.top_p, 1e-30) for one in each],  # not to round to 0
         "max_tokens": [min(one.max_tokens or NO_LIMIT, NO_LIMIT) for one in each],
         "stop_token_ids": [ids + [NO_TOKEN] * (columns - len(ids)) for ids in stops],
-        "seed": [divmod(one.seed or 0, 2**32) for one in each],
-        "seeded": [one.seed is not None for one in each],
+        "seed": [-1 if one.seed is None else one.seed % 2**31 for one in each],
+        "seed_high": [(one.seed or 0) // 2**31 for one in each],
     }
     arrays: dict[str, Any] = {name: np.array(values[name], dtype) for name, dtype in _DTYPES.items()}
     return PackedSampling(**arrays, n=each[0].n, logprobs=max(one.logprobs or 0 for one in each))
@@ -79,8 +79,12 @@ def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:
     for name, dtype in _DTYPES.items():
         value = getattr(sampling, name)
         xp: Any = jnp if is_traced(value) else np
-        array = xp.asarray(value, dtype)
-        shape = (batch, *{"stop_token_ids": array.shape[-1:] or (1,), "seed": (2,)}.get(name, ()))
+        given = xp.asarray(value)
+        fits = np.can_cast(given.dtype, dtype, "same_kind") or (given.dtype.kind in "iu" and dtype is not np.bool_)
+        if given.size and (not fits or (xp is np and dtype is np.int32 and (given != given.astype(dtype)).any())):
+            raise ValueError(f"sampling.{name}={value!r} does not fit {np.dtype(dtype).name}.")
+        array = given.astype(dtype)
+        shape = (batch, *(array.shape[-1:] or (1,))) if name == "stop_token_ids" else (batch,)
         if array.shape not in (shape, (1, *shape[1:]), shape[1:]):
             raise ValueError(f"sampling.{name} has shape {list(array.shape)}; these prompts need {list(shape)}.")
         if xp is np and name in RANGES and not RANGES[name][0](array).all():
@@ -88,7 +92,12 @@ def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:
         if xp is np and name == "max_tokens" and (array < 1).any():
             raise ValueError(f"max_tokens={array.tolist()} must be at least 1.")
         arrays[name] = xp.broadcast_to(array, shape)
-    return dataclasses.replace(sampling, **arrays)
+    n, logprobs = check_count("n", sampling.n), check_count("logprobs", sampling.logprobs or 0, minimum=0)
+    return dataclasses.replace(sampling, **arrays, n=n, logprobs=logprobs)
+
+
+def seed_words(sampling: PackedSampling) -> UInt32[Array, "rows 2"]:
+    return jnp.stack([sampling.seed_high, sampling.seed.astype(jnp.uint32)], axis=1)
 
 
 def check_against_vocabulary(stop_token_ids: Any, logprobs: int, vocab_size: int) -> None:

@@ -78,8 +78,8 @@ class SamplingParams:
 
 
 def check_seed(seed: Any) -> None:
-    if seed is not None and not (is_integer(seed) and 0 <= seed < 2**64):
-        raise ValueError(f"seed={seed!r} must be None or an integer from 0 to 2**64 - 1.")
+    if seed is not None and not (is_integer(seed) and 0 <= seed < 2**63):
+        raise ValueError(f"seed={seed!r} must be None or an integer from 0 to 2**63 - 1.")
 
 
 def one_per_prompt(params: SamplingParams | Sequence[SamplingParams], num_prompts: int) -> list[SamplingParams]:

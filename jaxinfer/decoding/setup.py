@@ -1,27 +1,41 @@
-"""What a model needs before its first step: a cache, and a back end for each hot op."""
+"""What a model needs before its first step: a cache, a back end for each hot op, and the size of a chunk."""
 
+import functools
 from collections.abc import Mapping
 
-from jaxinfer.cache.groups import Cache, CacheLayout
-from jaxinfer.cache.specs import CacheOptions
-from jaxinfer.devices import check_fits, device_of
-from jaxinfer.kernels import KernelReport, KernelRequest
-from jaxinfer.models.decoder import Model, check_model
-from jaxinfer.validation import check_count, is_traced
+import jax
+from jax.sharding import Mesh
 
-PAGE_SIZE = 64
+from jaxinfer.cache.groups import Cache, CacheLayout, cache_partition, check_is_cache
+from jaxinfer.devices import check_fits
+from jaxinfer.kernels import KernelReport, KernelRequest, KernelSelectors
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.decoder import Model, check_model
+from jaxinfer.models.spmd import model_devices
+from jaxinfer.options import PAGE_SIZE, StepOptions
+from jaxinfer.parallel.experts import CAPACITY, capacity_for
+from jaxinfer.parallel.mesh import mesh_shape
+from jaxinfer.validation import check_count, is_traced
 
 
 def init_cache(
-    model: Model, *, num_seqs: int, max_model_len: int, page_size: int = PAGE_SIZE, num_pages: int | None = None
+    model: Model,
+    *,
+    num_seqs: int,
+    max_model_len: int,
+    page_size: int = PAGE_SIZE,
+    num_pages: int | None = None,
+    dcp_interleave: int = 1,
 ) -> Cache:
-    """An empty cache for `num_seqs` sequences of up to `max_model_len` tokens.
+    """An empty cache for `num_seqs` sequences of up to `max_model_len` tokens, on the model's mesh.
 
-    They share `num_pages` pages of `page_size` tokens. By default all of them can reach the maximum length at once.
+    They share `num_pages` pages of `page_size` tokens on each DCP rank. By default all of them can reach the maximum
+    length at once. Tokens are dealt to the ranks in runs of `dcp_interleave`.
     """
-    layout = cache_layout(model, num_seqs, max_model_len, page_size, num_pages)
+    options = step_options(model, page_size, dcp_interleave)
+    layout = cache_layout(model.config, options, num_seqs, max_model_len, num_pages)
     check_cache_fits(model, layout, "Lower num_seqs, max_model_len or num_pages.")
-    return layout.empty_cache()
+    return allocate_cache(model, layout)
 
 
 def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: int = PAGE_SIZE) -> KernelReport:
@@ -30,42 +44,86 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
     `kernels` is "auto", "plain", "pallas" (an error where a kernel cannot run) or "interpret" (the kernels in Pallas's
     interpreter), or a dict from op names to those, with "auto" for the ops that it leaves out.
     """
-    options = _cache_options(model, page_size)
-    mixers = {mixer.kernel_op: mixer for mixer in model.config.mixers}
-    requests = kernels if isinstance(kernels, Mapping) else dict.fromkeys(mixers, kernels)
-    for op in requests.keys() - mixers.keys():
-        raise ValueError(f"kernels names the op {op!r}, and this model's ops are: {', '.join(mixers)}.")
-    device = device_of(model.embedding)
-    return KernelReport(tuple(mixers[op].select_kernel(requests.get(op, "auto"), device, options) for op in mixers))
+    options = step_options(model, page_size)
+    selectors: KernelSelectors = {}
+    for part in (*model.config.mixers, *model.config.feed_forwards):
+        selectors |= part.kernel_selectors(options)
+    requests = kernels if isinstance(kernels, Mapping) else dict.fromkeys(selectors, kernels)
+    for op in requests.keys() - selectors.keys():
+        raise ValueError(f"kernels names the op {op!r}, and this model's ops are: {', '.join(selectors)}.")
+    device = model_devices(model)[0]
+    return KernelReport(tuple(select(requests.get(op, "auto"), device) for op, select in selectors.items()))
 
 
-def cache_layout(model: Model, num_seqs: int, max_model_len: int, page_size: int, num_pages: int | None) -> CacheLayout:
-    options = _cache_options(model, page_size)
-    if check_count("max_model_len", max_model_len) > model.config.max_model_len:
-        raise ValueError(f"max_model_len={max_model_len} is more than this model's {model.config.max_model_len}.")
+def step_options(model: Model, page_size: int = PAGE_SIZE, dcp_interleave: int = 1) -> StepOptions:
+    check_model(model)
+    platform, mesh = model_devices(model)[0].platform, mesh_shape(model.mesh)
+    return StepOptions(model.config.hidden_size, model.dtype, platform, mesh, page_size, dcp_interleave)
+
+
+def cache_layout(
+    config: ModelConfig, options: StepOptions, num_seqs: int, max_model_len: int, num_pages: int | None = None
+) -> CacheLayout:
+    if check_count("max_model_len", max_model_len) > config.max_model_len:
+        raise ValueError(f"max_model_len={max_model_len} is more than this model's {config.max_model_len}.")
     return CacheLayout(
-        layer_specs=[mixer.cache_spec(options) for mixer in model.config.mixers],
+        layer_specs=tuple(mixer.cache_spec(options) for mixer in config.mixers),
         num_seqs=check_count("num_seqs", num_seqs),
         max_model_len=int(max_model_len),
-        page_size=options.page_size,
+        options=options,
         num_pages=None if num_pages is None else check_count("num_pages", num_pages),
     )
 
 
+def allocate_cache(model: Model, layout: CacheLayout) -> Cache:
+    if model.mesh is not None:
+        return _allocate_on_mesh(layout, model.mesh)
+    with jax.default_device(model_devices(model)[0]):
+        return layout.empty_cache()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _allocate_on_mesh(layout: CacheLayout, mesh: Mesh) -> Cache:
+    out_specs = cache_partition(jax.eval_shape(layout.empty_cache))
+    return jax.shard_map(layout.empty_cache, mesh=mesh, in_specs=(), out_specs=out_specs, check_vma=False)()
+
+
 def check_cache_fits(model: Model, layout: CacheLayout, advice: str) -> None:
     if not is_traced(model.embedding):  # a traced program may be compiled for another machine
-        check_fits("The cache", layout.nbytes, device_of(model.embedding), advice)
+        check_fits("The cache", layout.device_bytes, model_devices(model), advice)
 
 
 def check_cache_suits(model: Model, cache: Cache) -> None:
-    if not isinstance(cache, Cache):
-        raise ValueError(f"cache must come from ji.init_cache, not be a {type(cache).__name__}.")
-    options = _cache_options(model, cache.page_size)
+    check_is_cache(cache)
+    options = step_options(model, cache.page_size, cache.options.dcp_interleave)
     held = {layer: group.spec for group in cache.groups.values() for layer in group.pools}
     if held != {layer: mixer.cache_spec(options) for layer, mixer in enumerate(model.config.mixers)}:
-        raise ValueError("This cache was made for another model, dtype or device. Make one with ji.init_cache(model).")
+        raise ValueError("This cache was made for another model, dtype or mesh. Make one with ji.init_cache(model).")
 
 
-def _cache_options(model: Model, page_size: int) -> CacheOptions:
-    check_model(model)
-    return CacheOptions(check_count("page_size", page_size), model.dtype, device_of(model.embedding).platform)
+def chunk_budget(
+    config: ModelConfig, options: StepOptions, max_num_batched_tokens: int | None, capacity: int | None
+) -> int:
+    """The most tokens in a prefill chunk, which shrinks to fit the user's dispatch capacity."""
+    budget = 256 if options.platform == "cpu" else 4096
+    if max_num_batched_tokens is not None:
+        budget = check_count("max_num_batched_tokens", max_num_batched_tokens)
+    return min(budget, _dispatchable(config, options, capacity) or budget)
+
+
+def check_decode_capacity(config: ModelConfig, options: StepOptions, num_seqs: int, capacity: int | None) -> None:
+    """A decode step cannot shrink, so a capacity too small for it is refused."""
+    limit = _dispatchable(config, options, capacity)
+    if limit is not None and num_seqs > limit:
+        share = capacity_for(num_seqs, options.mesh.ep)
+        raise ValueError(
+            f"Decoding {num_seqs} sequences with ep={options.mesh.ep} dispatches {share} tokens on a rank, and "
+            f"{CAPACITY}={capacity}. Raise it to {share}, or decode at most {limit} sequences at once."
+        )
+
+
+def _dispatchable(config: ModelConfig, options: StepOptions, capacity: int | None) -> int | None:
+    if capacity is None:
+        return None
+    limit = check_count(CAPACITY, capacity) * options.mesh.ep
+    return limit if config.mixtures else None

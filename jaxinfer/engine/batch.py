@@ -9,23 +9,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.cache.groups import Cache, emptied, release_sequences
+from jaxinfer.cache.groups import Cache, cache_partition, emptied, release_sequences
 from jaxinfer.cache.tiles import TILE_WIDTH
 from jaxinfer.decoding import loop
-from jaxinfer.decoding.generate import length_bucket
-from jaxinfer.decoding.packing import NO_TOKEN, pack_sampling, stop_columns
+from jaxinfer.decoding.packing import NO_TOKEN, pack_sampling, seed_words, stop_columns
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.decoding.sampling import History, sample_keys
-from jaxinfer.devices import device_of
+from jaxinfer.decoding.steps import length_bucket
 from jaxinfer.engine.request import FinishReason, Request
 from jaxinfer.kernels import KernelReport
 from jaxinfer.models.decoder import Model
+from jaxinfer.models.spmd import model_sharding, on_mesh
 from jaxinfer.status import Status
 
 ROUND_STEPS = 16  # decode steps per round trip to the host
 
-_catch_up = jax.jit(loop.catch_up, static_argnames=("budget", "kernels"), donate_argnames=("cache", "rows"))
-_decode = jax.jit(loop.decode, static_argnames=("steps", "kernels"), donate_argnames=("cache", "rows"))
+_catch_up = jax.jit(on_mesh(loop.catch_up), static_argnames=("budget", "kernels"), donate_argnums=(1, 2))
+_decode = jax.jit(on_mesh(loop.decode), static_argnames=("steps", "kernels"), donate_argnums=(1, 2))
 
 
 class Batch:
@@ -38,7 +38,9 @@ class Batch:
         self._num_top = max(each.logprobs or 0 for each in params)
         self._stop_columns = stop_columns(params)
         idle = self._pack({}, cache.max_model_len)
-        self.cache, self._rows = jax.device_put((emptied(cache, num_rows), idle), device_of(model.embedding))
+        cache = emptied(cache, num_rows)
+        shardings = jax.tree.map(functools.partial(model_sharding, model), cache_partition(cache))
+        self.cache, self._rows = jax.device_put((cache, idle), (shardings, model_sharding(model)))
 
     def swap(self, vacated: list[int], admitted: dict[int, Request]) -> None:
         """Empties some rows, then fills and prefills others."""
@@ -52,10 +54,14 @@ class Batch:
         self.cache, self._rows = _replace_rows(self.cache, self._rows, arrivals, changed, samples)
         if admitted:
             budget = self._chunk_size(list(admitted.values()))
-            self.cache, self._rows = _catch_up(self._model, self.cache, self._rows, budget, self._kernels)
+            self.cache, self._rows, _ = _catch_up(
+                self._model, self.cache, self._rows, budget=budget, kernels=self._kernels
+            )
 
     def run_round(self, running: dict[int, Request]) -> None:
-        self.cache, self._rows, emitted = _decode(self._model, self.cache, self._rows, ROUND_STEPS, self._kernels)
+        self.cache, self._rows, emitted, _ = _decode(
+            self._model, self.cache, self._rows, steps=ROUND_STEPS, kernels=self._kernels
+        )
         rows = self._rows
         emitted, lengths, *verdicts = jax.device_get(
             (emitted, rows.history.lengths, rows.running, rows.stopped, rows.status)
@@ -68,8 +74,8 @@ class Batch:
             request.extend(emitted.tokens[new].tolist(), emitted.logprobs[new].tolist(), top, ended)
 
     def _chunk_size(self, requests: list[Request]) -> int:
-        """One of a few sizes, each compiled once: the largest that these prompts fill."""
-        tiles = sum(-(-request.length // TILE_WIDTH) for request in requests)
+        """One of a few sizes, each compiled once: the largest that the bucket of these prompts fills."""
+        tiles = length_bucket(sum(-(-request.length // TILE_WIDTH) * TILE_WIDTH for request in requests)) // TILE_WIDTH
         size = 1
         while size * 4 <= tiles:
             size *= 4
@@ -89,7 +95,7 @@ class Batch:
         stops: Any = np.pad(sampling.stop_token_ids, ((0, 0), (0, spare)), constant_values=NO_TOKEN)
         sampling = dataclasses.replace(sampling, stop_token_ids=stops, logprobs=self._num_top)
         history: Any = (tokens, lengths, prompt_lengths)
-        fields: Any = (sampling.seed.copy(), lengths > 0, np.zeros(self._num_rows, bool), status)
+        fields: Any = (np.zeros((self._num_rows, 2), np.uint32), lengths > 0, np.zeros(self._num_rows, bool), status)
         return loop.Rows(History(*history), sampling, *fields)
 
 
@@ -102,7 +108,7 @@ def _replace_rows(
     arrivals = dataclasses.replace(
         arrivals,
         history=dataclasses.replace(arrivals.history, tokens=tokens),
-        keys=sample_keys(arrivals.sampling.seed, sample_indices),
+        keys=sample_keys(seed_words(arrivals.sampling), sample_indices),
     )
     rows = jax.tree.map(lambda new, old: jnp.where(changed, new.T, old.T).T, arrivals, rows)
     return release_sequences(cache, changed), rows

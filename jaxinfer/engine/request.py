@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 from typing import Literal
 
 from jaxinfer.checkpoint.tokenizer import Tokenizer
@@ -52,24 +53,29 @@ class Request:
         self.logprobs += logprobs
         self.top_logprobs += top
         shown = len(self.token_ids) - (ended == "stop")
-        if self.params.stop and self._stop_at(shown) is not None:
-            count = bisect.bisect_left(range(shown), True, lo=checked, key=lambda n: self._stop_at(n) is not None)
-            self._finish("stop", count, self._text(count)[: self._stop_at(count)])
+        if self.params.stop and self._text_before_stop(shown) is not None:
+            count = bisect.bisect_left(range(shown), True, checked, key=lambda n: self._text_before_stop(n) is not None)
+            self._finish("stop", count, self._text_before_stop(count) or "")
         elif ended:
             self._finish(ended, len(self.token_ids), self._text(shown))
 
-    def _stop_at(self, count: int) -> int | None:
-        """Where the earliest stop string starts in the text of the first `count` tokens."""
-        text = self._text(count)
-        return min((text.index(stop) for stop in self.params.stop or () if stop in text), default=None)
+    def _text_before_stop(self, count: int) -> str | None:
+        """None if the first `count` tokens have no stop string. One may spell out special tokens, which text omits."""
+        plain = self._text(count)
+        for text in (plain, self._text(count, skip_special_tokens=False)):
+            if starts := [text.index(stop) for stop in self.params.stop or () if stop in text]:
+                before = text[: min(starts)]
+                return before if text is plain or self.tokenizer is None else self.tokenizer._strip_special(before)
+        return None
 
-    def _text(self, count: int) -> str:
+    def _text(self, count: int, skip_special_tokens: bool = True) -> str:
         if self.tokenizer is None:
             return ""
+        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=skip_special_tokens)
         # Some tokenizers drop a leading space, so the tokens are decoded behind the end of the prompt.
         context = self.prompt[-_CONTEXT_TOKENS:]
-        before, text = self.tokenizer.decode(context), self.tokenizer.decode(context + self.token_ids[:count])
-        return text[len(before) :] if text.startswith(before) else self.tokenizer.decode(self.token_ids[:count])
+        before, text = decode(context), decode(context + self.token_ids[:count])
+        return text[len(before) :] if text.startswith(before) else decode(self.token_ids[:count])
 
     def _finish(self, reason: FinishReason, count: int, text: str) -> None:
         self.completion = Completion(

@@ -5,8 +5,10 @@ import dataclasses
 
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.decoding.setup import cache_layout, check_cache_fits
-from jaxinfer.devices import device_of, free_memory
+from jaxinfer.devices import free_memory
 from jaxinfer.models.decoder import Model
+from jaxinfer.models.spmd import model_devices
+from jaxinfer.options import StepOptions
 from jaxinfer.validation import check_count
 
 MEMORY_SHARE = 0.35  # of what is free once the weights are loaded
@@ -15,22 +17,22 @@ CPU_MIN_TOKENS = 8192
 
 
 def engine_layout(
-    model: Model, max_model_len: int | None, max_num_seqs: int | None, page_size: int, num_pages: int | None
+    model: Model, options: StepOptions, max_model_len: int | None, max_num_seqs: int | None, num_pages: int | None
 ) -> CacheLayout:
     """Chooses whatever the user left as None. The result holds at least one sequence of the maximum length."""
-    device = device_of(model.embedding)
-    on_cpu = device.platform == "cpu"
+    devices, on_cpu = model_devices(model), options.platform == "cpu"
+    block_tokens = options.page_size * options.mesh.dcp
     num_seqs = (16 if on_cpu else 64) if max_num_seqs is None else check_count("max_num_seqs", max_num_seqs)
     length = model.config.max_model_len if max_model_len is None else max_model_len
-    layout = cache_layout(model, num_seqs, length, page_size, num_pages)
-    pages_each = -(-length // page_size)
+    layout = cache_layout(model.config, options, num_seqs, length, num_pages)
+    pages_each = -(-length // block_tokens)
 
     def size(**changes: int) -> int:
-        return dataclasses.replace(layout, **changes).nbytes  # type: ignore[arg-type]
+        return dataclasses.replace(layout, **changes).device_bytes  # type: ignore[arg-type]
 
-    budget = int(MEMORY_SHARE * (free_memory(device) or CPU_BUDGET))
+    budget = int(MEMORY_SHARE * (free_memory(devices) or CPU_BUDGET))
     if on_cpu:
-        budget = min(budget, max(CPU_BUDGET, size(num_pages=-(-CPU_MIN_TOKENS // page_size))))
+        budget = min(budget, max(CPU_BUDGET // len(devices), size(num_pages=-(-CPU_MIN_TOKENS // block_tokens))))
     if max_num_seqs is None:
         while num_seqs > 1 and size(num_seqs=num_seqs, num_pages=0) > budget // 2:  # recurrent state alone
             num_seqs //= 2
@@ -41,11 +43,9 @@ def engine_layout(
         step = 1 << max(0, affordable.bit_length() - 3)
         num_pages = max(affordable // step * step, 1 if max_model_len is None else pages_each)
     if max_model_len is None:
-        length = min(length, num_pages * page_size)
+        length = min(length, num_pages * block_tokens)
     elif num_pages < pages_each:
-        raise ValueError(
-            f"max_model_len={length} needs {pages_each} pages of {page_size} tokens, and num_pages={num_pages}."
-        )
+        raise ValueError(f"max_model_len={length} needs {pages_each} pages, and num_pages={num_pages}.")
 
     layout = dataclasses.replace(layout, num_seqs=num_seqs, max_model_len=length, num_pages=num_pages)
     check_cache_fits(model, layout, "Lower max_model_len, max_num_seqs or num_pages.")

@@ -1,7 +1,8 @@
 """Full attention with grouped queries."""
 
 import dataclasses
-from typing import Any, ClassVar, cast
+import functools
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +10,16 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxinfer.cache.specs import CacheOptions, PagedAttentionSpec
+from jaxinfer.cache.specs import PagedAttentionSpec
 from jaxinfer.cache.view import LayerCache
-from jaxinfer.models.layers import Linear, NormConfig, RMSNorm
+from jaxinfer.kernels import KernelSelectors
+from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection, RMSNorm
 from jaxinfer.models.rotary import Rotary
+from jaxinfer.models.weights import Site
+from jaxinfer.options import StepOptions
+from jaxinfer.parallel.dcp import merge_ranks
+from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas import paged_attention
-from kernels_pallas.backend import Choice
 from kernels_pallas.numerics import product
 
 QUERY_BLOCK = 256  # queries whose scores exist at once when there is no cache
@@ -22,90 +27,105 @@ QUERY_BLOCK = 256  # queries whose scores exist at once when there is no cache
 
 @dataclasses.dataclass(frozen=True)
 class AttentionConfig:
-    kernel_op: ClassVar[str] = "paged_attention"
     heads: int
     kv_heads: int
     head_dim: int
     rotary: Rotary
+    scale: float
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
     gated: bool = False  # each head's query is followed by a gate on its output
 
     @property
-    def query_size(self) -> int:
-        return self.heads * self.head_dim * (2 if self.gated else 1)
+    def query_dim(self) -> int:
+        return self.head_dim * (2 if self.gated else 1)
 
-    def specs(self, layer: str, hidden_size: int, norm: NormConfig) -> "Attention":
-        name, kv_size = f"{layer}.self_attn", self.kv_heads * self.head_dim
-        sizes = {f"{name}.q_proj": self.query_size, f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
+    def specs(self, layer: Site, norm: NormConfig) -> "Attention":
+        site, cached = layer.child("self_attn"), self._cached_heads(layer.mesh)
+        heads, kv_heads = (site.mesh.refine(split, "attention heads") for split in (cached.heads, cached.keys))
+        sections = {"q_proj": (self.heads * self.query_dim, heads)}
+        sections |= dict.fromkeys(["k_proj", "v_proj"], (self.kv_heads * self.head_dim, kv_heads))
         return Attention(
-            qkv=Linear.specs(sizes, hidden_size, bias=self.qkv_bias),
-            output=Linear.specs({f"{name}.o_proj": hidden_size}, self.heads * self.head_dim, bias=self.output_bias),
-            query_norm=norm.specs(f"{name}.q_norm", self.head_dim) if self.qk_norm else None,
-            key_norm=norm.specs(f"{name}.k_norm", self.head_dim) if self.qk_norm else None,
+            qkv=InputProjection.specs(site, sections, bias=self.qkv_bias),
+            output=OutputProjection.specs(site, "o_proj", self.heads * self.head_dim, heads, bias=self.output_bias),
+            query_norm=norm.specs(site, "q_norm", self.head_dim) if self.qk_norm else None,
+            key_norm=norm.specs(site, "k_norm", self.head_dim) if self.qk_norm else None,
             config=self,
+            cached=cached,
+            heads=heads.within(cached.heads),
+            kv_heads=kv_heads.within(cached.keys),
         )
 
-    def cache_spec(self, options: CacheOptions) -> PagedAttentionSpec:
-        return PagedAttentionSpec(self.kv_heads, self.head_dim, options)
+    def cache_spec(self, options: StepOptions) -> PagedAttentionSpec:
+        return PagedAttentionSpec(self._cached_heads(options.mesh), self.head_dim, options)
 
-    def select_kernel(self, request: str, device: Any, options: CacheOptions) -> Choice:
-        return paged_attention.select(
-            request, device, dtype=options.dtype, head_dim=self.head_dim, page_size=options.page_size
-        )
+    def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
+        shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim, "page_size": options.page_size}
+        return {"paged_attention": functools.partial(paged_attention.select, **shapes)}
+
+    def _cached_heads(self, mesh: MeshShape) -> HeadSplit:
+        return mesh.split_heads("cached heads", self.heads, self.kv_heads)
 
 
 @struct.dataclass
 class Attention:
-    qkv: Linear
-    output: Linear
+    qkv: InputProjection
+    output: OutputProjection
     query_norm: RMSNorm | None
     key_norm: RMSNorm | None
     config: AttentionConfig = struct.field(pytree_node=False)
+    # A group of DCP ranks attends with the `cached` heads. Where they divide, each rank projects a share of them.
+    cached: HeadSplit = struct.field(pytree_node=False)
+    heads: Split = struct.field(pytree_node=False)
+    kv_heads: Split = struct.field(pytree_node=False)
 
     def __call__(
         self, x: jax.Array, positions: jax.Array, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
         config, tokens = self.config, positions.shape
-        queries, keys_values = jnp.split(self.qkv(x), [config.query_size], axis=-1)
-        queries, gate = jnp.split(queries.reshape(*tokens, config.heads, -1), [config.head_dim], axis=-1)
+        queries, keys_values = jnp.split(self.qkv(x), [self.heads.local * config.query_dim], axis=-1)
+        queries, gate = jnp.split(queries.reshape(*tokens, -1, config.query_dim), [config.head_dim], axis=-1)
         keys, values = jnp.split(keys_values.reshape(*tokens, -1, config.head_dim), 2, axis=-2)
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys = config.rotary(queries, positions), config.rotary(keys, positions)
+        queries = self.heads.gather(queries, axis=2)
+        keys, values = (self.cached.keys_in_use(self.kv_heads.gather(x, axis=2), axis=2) for x in (keys, values))
 
         if cache is None:
-            mixed = _attend_whole(queries, keys, values)
+            mixed = self.heads.own(_attend_whole(queries, keys, values, config.scale), axis=2)
         else:
-            mixed, cache = _attend_paged(queries, keys, values, positions, cache)
+            mixed, cache = self._attend_paged(queries, keys, values, positions, cache)
         if config.gated:
             mixed = mixed * jax.nn.sigmoid(gate.astype(jnp.float32))
         return self.output(mixed.reshape(*tokens, -1)), cache
 
-
-def _attend_paged(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array, cache: LayerCache
-) -> tuple[jax.Array, LayerCache]:
-    split = cast(PagedAttentionSpec, cache.spec).options.split
-    backend = cache.kernels[AttentionConfig.kernel_op].backend
-    # Writing before reading lets XLA update the pool in place.
-    pages = paged_attention.write_pages(cache.pool["pages"], keys, values, cache.table, positions, split=split)
-    mixed, _ = paged_attention.paged_attention(queries, pages, cache.table, positions, split=split, backend=backend)
-    return mixed, cache.updated(pages=pages)
+    def _attend_paged(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array, cache: LayerCache
+    ) -> tuple[jax.Array, LayerCache]:
+        spec, backend = cast(PagedAttentionSpec, cache.spec), cache.kernels["paged_attention"].backend
+        place: Any = {"split": spec.token_split, "rank": spec.ranks.index()}
+        # Writing before reading lets XLA update the pool in place.
+        pages = paged_attention.write_pages(cache.pool["pages"], keys, values, cache.table, positions, **place)
+        mixed, lse = paged_attention.paged_attention(
+            queries, pages, cache.table, positions, scale=self.config.scale, backend=backend, **place
+        )
+        return merge_ranks(mixed, lse, spec.ranks, self.heads), cache.updated(pages=pages)
 
 
 def _attend_whole(
     queries: Float[Array, "batch length heads dim"],
     keys: Float[Array, "batch length kv_heads dim"],
     values: Float[Array, "batch length kv_heads dim"],
+    scale: float,
 ) -> Float[Array, "batch length heads dim"]:
     batch, length, kv_heads, dim = keys.shape
 
     @jax.checkpoint  # or the gradient would keep every score
     def attend(query_at: tuple[jax.Array, jax.Array]) -> jax.Array:
         query, position = query_at
-        scores = product("bhgd,bthd->bhgt", query.reshape(batch, kv_heads, -1, dim), keys) * dim**-0.5
+        scores = product("bhgd,bthd->bhgt", query.reshape(batch, kv_heads, -1, dim), keys) * scale
         weights = jax.nn.softmax(jnp.where(jnp.arange(length) <= position, scores, -jnp.inf))
         return product("bhgt,bthd->bhgd", weights.astype(values.dtype), values).reshape(query.shape)
 

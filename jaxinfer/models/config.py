@@ -1,14 +1,18 @@
 """A model's architecture, as a hashable value. It holds nothing of devices or kernels."""
 
 import dataclasses
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 
-from jaxinfer.cache.specs import CacheOptions, GroupSpec
+from jaxinfer.cache.specs import GroupSpec
 from jaxinfer.cache.view import LayerCache
-from jaxinfer.models.layers import MLPConfig, NormConfig
-from kernels_pallas.backend import Choice
+from jaxinfer.kernels import KernelSelectors
+from jaxinfer.models.layers import NormConfig
+from jaxinfer.models.mlp import MLPConfig
+from jaxinfer.models.moe import MoEConfig
+from jaxinfer.models.weights import Site
+from jaxinfer.options import StepOptions
 
 
 class Mixer(Protocol):
@@ -21,18 +25,23 @@ class Mixer(Protocol):
 
 
 class MixerConfig(Protocol):
-    @property
-    def kernel_op(self) -> str:
-        """The name of its hot op."""
-
-    def specs(self, layer: str, hidden_size: int, norm: NormConfig) -> Mixer:
+    def specs(self, layer: Site, norm: NormConfig) -> Mixer:
         """Its weights, with a WeightSpec in the place of each array."""
 
-    def cache_spec(self, options: CacheOptions) -> GroupSpec:
+    def cache_spec(self, options: StepOptions) -> GroupSpec:
         """What it keeps between steps."""
 
-    def select_kernel(self, request: str, device: Any, options: CacheOptions) -> Choice:
-        """The back end of its hot op."""
+    def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
+        """How to choose the back end of each of its hot ops."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Multipliers:
+    """Granite's constant factors."""
+
+    embedding: float = 1.0
+    residual: float = 1.0
+    logits: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +51,14 @@ class ModelConfig:
     hidden_size: int
     max_model_len: int
     mixers: tuple[MixerConfig, ...] = dataclasses.field(repr=False)  # one per layer
-    feed_forward: MLPConfig
+    feed_forwards: tuple[MLPConfig | MoEConfig, ...] = dataclasses.field(repr=False)
     norm: NormConfig
     tied_head: bool
+    multipliers: Multipliers = dataclasses.field(default_factory=Multipliers)
     stop_token_ids: tuple[int, ...] = ()
     # The sampling entries of generation_config.json, with each value as JSON text. None if there is no such file.
     generation_config: tuple[tuple[str, str], ...] | None = None
+
+    @property
+    def mixtures(self) -> list[MoEConfig]:
+        return [layer for layer in self.feed_forwards if isinstance(layer, MoEConfig)]

@@ -1,19 +1,29 @@
-"""The model pytree, and the one decoder that runs it with or without a cache."""
+"""The model pytree, and the one decoder that runs it with or without a cache.
 
-from collections.abc import Sequence
+On a mesh the decoder runs under `shard_map` (see `spmd`), and sees one device's part of each array.
+"""
+
+import functools
+from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.models.config import Mixer, ModelConfig
-from jaxinfer.models.layers import MLP, RMSNorm, project
-from jaxinfer.models.weights import count_parameters, tensor
+from jaxinfer.models.layers import RMSNorm, embed
+from jaxinfer.models.mlp import MLP
+from jaxinfer.models.moe import MoE
+from jaxinfer.models.weights import Site, count_parameters, tensor
+from jaxinfer.parallel.rules import MeshShape, Split
+from kernels_pallas.numerics import project
 
 MaybeCache = TypeVar("MaybeCache", LayerCache, None)
+ExpertLoad = Int[Array, "moe_layers experts"]  # real tokens routed to each expert
 
 
 @struct.dataclass
@@ -21,7 +31,7 @@ class Layer:
     mixer_norm: RMSNorm
     mixer: Mixer
     feed_forward_norm: RMSNorm
-    feed_forward: MLP
+    feed_forward: MLP | MoE
 
 
 @struct.dataclass
@@ -33,6 +43,8 @@ class Model:
     final_norm: RMSNorm
     head: Float[Array, "vocab hidden"] | None  # None when tied to the embedding
     config: ModelConfig = struct.field(pytree_node=False)
+    vocab: Split = struct.field(pytree_node=False)
+    mesh: Mesh | None = struct.field(pytree_node=False, default=None)
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -49,50 +61,67 @@ class Model:
 def check_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise ValueError(f"model must come from ji.load or ji.random_model, not be a {type(model).__name__}.")
+    dtypes = {leaf.dtype.name for leaf in jax.tree.leaves(model) if leaf.ndim > 1}
+    if len(dtypes) > 1:
+        raise ValueError(f"The model's matrices are a mix of {' and '.join(sorted(dtypes))}. Cast them all to one.")
 
 
-def model_specs(config: ModelConfig, prefix: str = "model") -> Model:
-    """The model with a WeightSpec in the place of each array."""
+def model_specs(config: ModelConfig, mesh: MeshShape, stored: Collection[str] = ()) -> Model:
+    """The model with a WeightSpec in the place of each array. `stored` names a checkpoint's tensors."""
     hidden, norm = config.hidden_size, config.norm
+    nested = "model.language_model.embed_tokens.weight" in stored
+    root = Site("model.language_model" if nested else "model", hidden, mesh, stored)
+    vocab = mesh.split("vocabulary entries", config.vocab_size)
 
     def layer(index: int) -> Layer:
-        name = f"{prefix}.layers.{index}"
+        site = root.child(f"layers.{index}")
         return Layer(
-            mixer_norm=norm.specs(f"{name}.input_layernorm", hidden),
-            mixer=config.mixers[index].specs(name, hidden, norm),
-            feed_forward_norm=norm.specs(f"{name}.post_attention_layernorm", hidden),
-            feed_forward=config.feed_forward.specs(name, hidden),
+            mixer_norm=norm.specs(site, "input_layernorm", hidden),
+            mixer=config.mixers[index].specs(site, norm),
+            feed_forward_norm=norm.specs(site, "post_attention_layernorm", hidden),
+            feed_forward=config.feed_forwards[index].specs(site),
         )
 
     return Model(
-        embedding=tensor(f"{prefix}.embed_tokens.weight", config.vocab_size, hidden),
+        embedding=root.tensor("embed_tokens.weight", config.vocab_size, hidden).split(0, vocab),
         layers=tuple(map(layer, range(len(config.mixers)))),
-        final_norm=norm.specs(f"{prefix}.norm", hidden),
-        head=None if config.tied_head else tensor("lm_head.weight", config.vocab_size, hidden),
+        final_norm=norm.specs(root, "norm", hidden),
+        head=None if config.tied_head else tensor("lm_head.weight", config.vocab_size, hidden).split(0, vocab),
         config=config,
+        vocab=vocab,
     )
 
 
 def run_decoder(
     model: Model, tokens: Int[Array, "tiles width"], positions: Int[Array, "tiles width"], caches: Sequence[MaybeCache]
-) -> tuple[Float[Array, "tiles width hidden"], list[MaybeCache]]:
-    """Returns the hidden states after the final norm, and each layer's updated cache."""
-    x = jnp.where(positions[..., None] >= 0, model.embedding.at[tokens].get(mode="clip"), 0)  # padding stays finite
-    updated = []
+) -> tuple[Float[Array, "tiles width hidden"], list[MaybeCache], ExpertLoad]:
+    """Returns the hidden states after the final norm, each layer's updated cache, and the experts' load."""
+    multipliers = model.config.multipliers
+    tokens = jnp.where(positions >= 0, tokens, -1)  # padding enters as zeros, and so stays finite
+    x = embed(model.embedding, tokens, model.vocab) * multipliers.embedding
+    updated, loads = [], []
     for layer, cache in zip(model.layers, caches, strict=True):
-        x, cache = _run_layer(layer, x, positions, cache)
+        x, cache, load = _run_layer(layer, x, positions, cache, multipliers.residual)
         updated.append(cache)
-    return model.final_norm(x), updated
+        loads += [] if load is None else [load]
+    return model.final_norm(x), updated, jnp.stack(loads) if loads else no_load(model)
 
 
-@jax.jit  # so that layers of one kind are traced and lowered once
+def no_load(model: Model) -> ExpertLoad:
+    mixtures = model.config.mixtures
+    return jnp.zeros((len(mixtures), mixtures[0].num_experts if mixtures else 0), jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnames="residual")  # so that layers of one kind are traced and lowered once
 def _run_layer(
-    layer: Layer, x: jax.Array, positions: jax.Array, cache: LayerCache | None
-) -> tuple[jax.Array, LayerCache | None]:
+    layer: Layer, x: jax.Array, positions: jax.Array, cache: LayerCache | None, residual: float
+) -> tuple[jax.Array, LayerCache | None, jax.Array | None]:
     mixed, cache = layer.mixer(layer.mixer_norm(x), positions, cache)
-    x += mixed
-    return x + layer.feed_forward(layer.feed_forward_norm(x)), cache
+    x += mixed * residual
+    fed, load = layer.feed_forward(layer.feed_forward_norm(x), positions >= 0, cache.kernels if cache else None)
+    return x + fed * residual, cache, load
 
 
 def compute_logits(model: Model, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
-    return project(hidden, model.embedding if model.head is None else model.head)
+    logits = project(hidden, model.embedding if model.head is None else model.head)
+    return model.vocab.gather(logits * model.config.multipliers.logits, axis=-1)

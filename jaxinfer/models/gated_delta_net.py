@@ -1,7 +1,8 @@
 """Gated DeltaNet, the linear attention of Qwen3.5."""
 
 import dataclasses
-from typing import Any, ClassVar
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,67 +10,93 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxinfer.cache.specs import CacheOptions, RecurrentSpec
+from jaxinfer.cache.specs import RecurrentSpec
 from jaxinfer.cache.view import LayerCache, slide_window
-from jaxinfer.models.layers import Linear, NormConfig, RMSNorm
-from jaxinfer.models.weights import tensor
+from jaxinfer.kernels import KernelSelectors
+from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection, RMSNorm
+from jaxinfer.models.weights import Sections, Site, concatenate
+from jaxinfer.options import StepOptions
+from jaxinfer.parallel.rules import HeadSplit, MeshShape
 from kernels_pallas import gated_delta
-from kernels_pallas.backend import Choice
 
 
 @dataclasses.dataclass(frozen=True)
 class GatedDeltaConfig:
-    kernel_op: ClassVar[str] = "gated_delta_step"
     heads: int
     key_heads: int
     key_dim: int
     value_dim: int
     conv_taps: int
 
-    @property
-    def value_size(self) -> int:
-        return self.heads * self.value_dim
+    def channels(self, heads: int, key_heads: int) -> list[int]:
+        """The convolution's sections: all queries, then all keys, then all values."""
+        return [key_heads * self.key_dim, key_heads * self.key_dim, heads * self.value_dim]
 
-    @property
-    def conv_channels(self) -> int:
-        """All queries, then all keys, then all values."""
-        return 2 * self.key_heads * self.key_dim + self.value_size
+    def specs(self, layer: Site, norm: NormConfig) -> "GatedDeltaNet":
+        site, split = layer.child("linear_attn"), self._split(layer.mesh)
+        channels = self.channels(self.heads, self.key_heads)
+        conv = site.tensor("conv1d.weight", sum(channels), 1, self.conv_taps, random_mean=0.25)
 
-    def specs(self, layer: str, hidden_size: int, norm: NormConfig) -> "GatedDeltaNet":
-        name = f"{layer}.linear_attn"
-        sizes = {"qkv": self.conv_channels, "z": self.value_size, "a": self.heads, "b": self.heads}
+        def by_head(parts: list[Any]) -> Sections:
+            return Sections.of([part.split(0, split.keys if i < 2 else split.heads) for i, part in enumerate(parts)])
+
         return GatedDeltaNet(
-            input=Linear.specs({f"{name}.in_proj_{part}": size for part, size in sizes.items()}, hidden_size),
-            conv=tensor(f"{name}.conv1d.weight", self.conv_channels, 1, self.conv_taps, random_mean=0.25),
-            log_rate=tensor(f"{name}.A_log", self.heads, float32=True, random_mean=-2.0),
-            step_bias=tensor(f"{name}.dt_bias", self.heads, float32=True),
-            norm=NormConfig(norm.eps).specs(f"{name}.norm", self.value_dim),  # the one norm with no offset
-            output=Linear.specs({f"{name}.out_proj": hidden_size}, self.value_size),
+            input=InputProjection(by_head(self._stored_projections(site))),
+            conv=by_head(conv.cut(0, channels)),
+            log_rate=site.tensor("A_log", self.heads, float32=True, random_mean=-2.0).split(0, split.heads),
+            step_bias=site.tensor("dt_bias", self.heads, float32=True).split(0, split.heads),
+            norm=NormConfig(norm.eps).specs(site, "norm", self.value_dim),  # the one norm with no offset
+            output=OutputProjection.specs(site, "out_proj", channels[2], split.heads),
             config=self,
+            split=split,
         )
 
-    def cache_spec(self, options: CacheOptions) -> RecurrentSpec:
-        return RecurrentSpec((self.heads, self.value_dim, self.key_dim), (self.conv_taps - 1, self.conv_channels))
+    def cache_spec(self, options: StepOptions) -> RecurrentSpec:
+        split = self._split(options.mesh)
+        window = (self.conv_taps - 1, sum(self.channels(split.heads.local, split.keys.local)))
+        return RecurrentSpec(split.heads, (self.value_dim, self.key_dim), window)
 
-    def select_kernel(self, request: str, device: Any, options: CacheOptions) -> Choice:
-        return gated_delta.select(request, device, key_dim=self.key_dim, value_dim=self.value_dim)
+    def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
+        select = functools.partial(gated_delta.select, key_dim=self.key_dim, value_dim=self.value_dim)
+        return {"gated_delta_step": select}
+
+    def _split(self, mesh: MeshShape) -> HeadSplit:
+        return mesh.split_heads("recurrent heads", self.heads, self.key_heads)
+
+    def _stored_projections(self, site: Site) -> list[Any]:
+        """Those of q, k, v, the gate z, the step size a and the strength b."""
+        channels = self.channels(self.heads, self.key_heads)
+
+        def projection(name: str, size: int) -> Any:
+            return site.tensor(f"in_proj_{name}.weight", size, site.hidden_size)
+
+        def interleaved(name: str, sizes: list[int]) -> list[Any]:  # a slice of every section for each key head
+            runs = projection(name, sum(sizes)).cut(0, [size // self.key_heads for size in sizes] * self.key_heads)
+            return [concatenate(runs[section :: len(sizes)]) for section in range(len(sizes))]
+
+        if site.has("in_proj_qkvz.weight"):  # Qwen3-Next
+            return interleaved("qkvz", [*channels, channels[2]]) + interleaved("ba", [self.heads] * 2)[::-1]
+        rest = [projection("z", channels[2]), projection("a", self.heads), projection("b", self.heads)]
+        return projection("qkv", sum(channels)).cut(0, channels) + rest
 
 
 @struct.dataclass
 class GatedDeltaNet:
-    input: Linear
-    conv: Float[Array, "channels 1 taps"]
+    input: InputProjection
+    conv: Sections  # [channels, 1, taps]
     log_rate: Float[Array, " heads"]
     step_bias: Float[Array, " heads"]
     norm: RMSNorm
-    output: Linear
+    output: OutputProjection
     config: GatedDeltaConfig = struct.field(pytree_node=False)
+    split: HeadSplit = struct.field(pytree_node=False)
 
     def __call__(
         self, x: jax.Array, positions: jax.Array, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        config = self.config
-        sizes = (config.conv_channels, config.value_size, config.heads, config.heads)
+        config, heads = self.config, self.split.heads.local
+        channels = config.channels(heads, self.split.keys.local)
+        sizes = (sum(channels), channels[2], heads, heads)
         unmixed, gate, step_size, strength = lax.split(self.input(x).astype(jnp.float32), sizes, axis=2)
         if cache is None:
             extended = jnp.pad(unmixed, ((0, 0), (config.conv_taps - 1, 0), (0, 0)))
@@ -87,17 +114,17 @@ class GatedDeltaNet:
     def _delta_inputs(
         self, extended: jax.Array, step_size: jax.Array, strength: jax.Array, real: jax.Array
     ) -> gated_delta.DeltaInputs:
-        config, (tiles, width) = self.config, real.shape
-        taps = [extended[:, tap : tap + width] * self.conv[:, 0, tap] for tap in range(config.conv_taps)]
+        config, (tiles, width), conv = self.config, real.shape, self.conv.joined()
+        taps = [extended[:, tap : tap + width] * conv[:, 0, tap] for tap in range(config.conv_taps)]
         convolved = jax.nn.silu(sum(taps[1:], taps[0]))
-        directions, values = jnp.split(convolved, [config.conv_channels - config.value_size], axis=-1)
-        directions = directions.reshape(tiles, width, 2, config.key_heads, config.key_dim)
+        directions, values = jnp.split(convolved, [2 * self.split.keys.local * config.key_dim], axis=-1)
+        directions = self.split.keys_in_use(directions.reshape(tiles, width, 2, -1, config.key_dim), axis=3)
         directions *= lax.rsqrt((directions * directions).sum(axis=-1, keepdims=True) + 1e-6)
         log_decay = -jnp.exp(self.log_rate.astype(jnp.float32)) * jax.nn.softplus(step_size + self.step_bias)
         return gated_delta.DeltaInputs(
             queries=directions[:, :, 0] * config.key_dim**-0.5,
             keys=directions[:, :, 1],
-            values=values.reshape(tiles, width, config.heads, config.value_dim),
+            values=values.reshape(tiles, width, -1, config.value_dim),
             log_decay=jnp.where(real[..., None], log_decay, 0),
             beta=jnp.where(real[..., None], jax.nn.sigmoid(strength), 0),
         )
@@ -110,6 +137,6 @@ def _fold_into_cache(
     if cache.tiles.chained or cache.tiles.width > 1:
         mixed, states = gated_delta.delta_rule_chunks(inputs, *place, precision=precision)
         return mixed, cache.updated(states=states)
-    backend = cache.kernels[GatedDeltaConfig.kernel_op].backend
+    backend = cache.kernels["gated_delta_step"].backend
     mixed, states = gated_delta.delta_rule_step(jax.tree.map(lambda x: x[:, 0], inputs), *place, backend=backend)
     return mixed[:, None], cache.updated(states=states)

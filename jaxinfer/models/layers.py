@@ -1,4 +1,4 @@
-"""The small layers that every family shares."""
+"""The small layers that every family shares. On a mesh each sees its own device's part of the weights."""
 
 import dataclasses
 
@@ -6,39 +6,50 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxinfer.models.weights import joined, tensor
-from kernels_pallas.numerics import exact_precision
-
-
-def project(x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "... outputs"]:
-    """x @ weight.T, in f32."""
-    rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    count = len(rows)
-    if count == 1 and weight.dtype != jnp.float32 and jax.default_backend() == "cpu":
-        rows = jnp.pad(rows, ((0, 1), (0, 0)))  # for a single row, XLA would widen the whole weight to f32
-    result = jnp.einsum(
-        "ri,oi->ro", rows, weight, precision=exact_precision(weight.dtype), preferred_element_type=jnp.float32
-    )
-    return result[:count].reshape(*x.shape[:-1], len(weight))
+from jaxinfer.models.weights import Sections, Site
+from jaxinfer.parallel.rules import Split
+from kernels_pallas.numerics import gather_rows, project
 
 
 @struct.dataclass
-class Linear:
-    weight: Float[Array, "outputs inputs"]  # as checkpoints store it
-    bias: Float[Array, " outputs"] | None
+class InputProjection:
+    """From the hidden state, which every device has, to this device's part of each section."""
+
+    weight: Sections  # [outputs, hidden], as checkpoints store it
+    bias: Sections | None = None
 
     @staticmethod
-    def specs(outputs: dict[str, int], inputs: int, *, bias: bool = False) -> "Linear":
-        """Several named projections of one input become one product."""
-        return Linear(
-            joined({f"{name}.weight": (size, inputs) for name, size in outputs.items()}),
-            joined({f"{name}.bias": (size,) for name, size in outputs.items()}) if bias else None,
-        )
+    def specs(site: Site, outputs: dict[str, tuple[int, Split]], *, bias: bool = False) -> "InputProjection":
+        def sections(kind: str, *shape: int) -> Sections:
+            parts = [
+                site.tensor(f"{name}.{kind}", size, *shape).split(0, split) for name, (size, split) in outputs.items()
+            ]
+            return Sections.of(parts)
+
+        return InputProjection(sections("weight", site.hidden_size), sections("bias") if bias else None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        result = project(x, self.weight)
+        result = self.weight.map(lambda weight: project(x, weight))
+        return (result if self.bias is None else result + self.bias.joined()).astype(x.dtype)
+
+
+@struct.dataclass
+class OutputProjection:
+    """From each device's part of the inputs back to the whole hidden state."""
+
+    weight: Float[Array, "hidden inputs"]
+    bias: Float[Array, " hidden"] | None
+    inputs: Split = struct.field(pytree_node=False)
+
+    @staticmethod
+    def specs(site: Site, name: str, size: int, split: Split, *, bias: bool = False) -> "OutputProjection":
+        weight = site.tensor(f"{name}.weight", site.hidden_size, size).split(1, split)
+        return OutputProjection(weight, site.tensor(f"{name}.bias", site.hidden_size) if bias else None, split)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        result = self.inputs.sum(project(x, self.weight))
         return (result if self.bias is None else result + self.bias).astype(self.weight.dtype)
 
 
@@ -47,8 +58,8 @@ class NormConfig:
     eps: float
     offset: float = 0.0  # Qwen3.5 scales by 1 + weight
 
-    def specs(self, name: str, size: int) -> "RMSNorm":
-        return RMSNorm(tensor(f"{name}.weight", size, float32=True, random_mean=1 - self.offset), self)
+    def specs(self, site: Site, name: str, size: int) -> "RMSNorm":
+        return RMSNorm(site.tensor(f"{name}.weight", size, float32=True, random_mean=1 - self.offset), self)
 
 
 @struct.dataclass
@@ -62,24 +73,12 @@ class RMSNorm:
         return (wide * (self.config.offset + self.weight.astype(jnp.float32))).astype(x.dtype)
 
 
-@dataclasses.dataclass(frozen=True)
-class MLPConfig:
-    size: int
-    bias: bool = False
-
-    def specs(self, layer: str, hidden_size: int) -> "MLP":
-        inner = {f"{layer}.mlp.gate_proj": self.size, f"{layer}.mlp.up_proj": self.size}
-        return MLP(
-            gate_up=Linear.specs(inner, hidden_size, bias=self.bias),
-            down=Linear.specs({f"{layer}.mlp.down_proj": hidden_size}, self.size, bias=self.bias),
-        )
+def embed(table: Float[Array, "vocab hidden"], tokens: Int[Array, "..."], vocab: Split) -> Float[Array, "... hidden"]:
+    """An id outside the vocabulary gives zeros."""
+    rows = tokens - vocab.index() * vocab.local
+    return vocab.sum(jnp.where(((rows >= 0) & (rows < vocab.local))[..., None], gather_rows(table, rows), 0))
 
 
-@struct.dataclass
-class MLP:
-    gate_up: Linear
-    down: Linear
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        gate, up = jnp.split(self.gate_up(x).astype(jnp.float32), 2, axis=-1)
-        return self.down(jax.nn.silu(gate) * up)
+def swiglu(gate_and_up: jax.Array) -> jax.Array:
+    gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
+    return jax.nn.silu(gate) * up

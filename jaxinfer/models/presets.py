@@ -1,4 +1,4 @@
-"""The published shapes of the dense Qwen3.5 models, as config.json would give them."""
+"""The published shapes of the Qwen3.5 models, as config.json would give them."""
 
 from typing import Any
 
@@ -22,10 +22,23 @@ def _qwen3_5(hidden: int, layers: int, heads: int, kv_heads: int, delta_heads: i
     }
 
 
+def _qwen3_5_moe(hidden: int, layers: int, heads: int, delta_heads: int, experts: int, top_k: int, size: int) -> dict:
+    return _qwen3_5(hidden, layers, heads, 2, delta_heads, size, tied=False) | {
+        "model_type": "qwen3_5_moe_text",
+        "num_experts": experts,
+        "num_experts_per_tok": top_k,
+        "moe_intermediate_size": size,
+        "shared_expert_intermediate_size": size,
+    }
+
+
 PRESETS: dict[str, dict[str, Any]] = {
     "Qwen3.5-0.8B": _qwen3_5(1024, 24, 8, 2, 16, 3584, tied=True),
     "Qwen3.5-2B": _qwen3_5(2048, 24, 8, 2, 16, 6144, tied=True),
     "Qwen3.5-4B": _qwen3_5(2560, 32, 16, 4, 32, 9216, tied=True),
     "Qwen3.5-9B": _qwen3_5(4096, 32, 16, 4, 32, 12288, tied=False),
     "Qwen3.5-27B": _qwen3_5(5120, 64, 24, 4, 48, 17408, tied=False),
+    "Qwen3.5-35B-A3B": _qwen3_5_moe(2048, 40, 16, 32, 256, 8, 512),
+    "Qwen3.5-122B-A10B": _qwen3_5_moe(3072, 48, 32, 64, 256, 8, 1024),
+    "Qwen3.5-397B-A17B": _qwen3_5_moe(4096, 60, 32, 64, 512, 10, 1024),
 }

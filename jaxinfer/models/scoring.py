@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.models.decoder import Model, check_model, compute_logits, run_decoder
+from jaxinfer.models.spmd import on_mesh
 from jaxinfer.validation import padded_tokens
 
 LOGIT_ROWS = 256  # positions whose logits exist at once in `token_logprobs`
@@ -49,11 +50,13 @@ def _spoiled(model: Model, tokens: Int[Array, "batch length"]) -> Bool[Array, "b
 
 
 @jax.jit
+@on_mesh
 def _forward(model: Model, tokens: jax.Array) -> jax.Array:
     return jnp.where(_spoiled(model, tokens)[..., None], jnp.nan, compute_logits(model, _hidden_states(model, tokens)))
 
 
 @jax.jit
+@on_mesh
 def _token_logprobs(model: Model, tokens: jax.Array) -> jax.Array:
     @jax.checkpoint  # or the gradient would keep every block's logits
     def score(hidden_and_next: tuple[jax.Array, jax.Array]) -> jax.Array:

@@ -1,41 +1,144 @@
-"""Describes each weight once. The loader, its checks and the random weights all read this description."""
+"""Describes each weight once: its shape, its source in a checkpoint and how it is split over a mesh.
+
+The loader and its checks, the random weights, the shardings and the placement report all read this description.
+"""
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import struct
+from jax.sharding import PartitionSpec
+
+from jaxinfer.parallel.rules import MeshShape, Split, partition
+
+Shape = tuple[int, ...]
+
+
+class Piece(NamedTuple):
+    """A box of a weight that is copied from a box of a tensor. A tensor may lack the weight's first axis."""
+
+    tensor: str
+    tensor_shape: Shape
+    tensor_start: Shape
+    start: Shape
+    shape: Shape
 
 
 @dataclasses.dataclass(frozen=True)
 class WeightSpec:
-    """One leaf of a model: the named checkpoint tensors, joined along their first axis."""
+    """Stands in for an array until the model is loaded, which is why what makes one is typed as Any."""
 
-    tensors: tuple[tuple[str, tuple[int, ...]], ...]
+    shape: Shape
+    pieces: tuple[Piece, ...]
+    splits: tuple[Split | None, ...]
     float32: bool = False  # whatever the model's dtype
     random_mean: float = 0.0
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (sum(shape[0] for _, shape in self.tensors), *self.tensors[0][1][1:])
+    def partition(self) -> PartitionSpec:
+        return partition(self.splits)
+
+    @property
+    def ways(self) -> int:
+        return math.prod(split.ways for split in self.splits if split)
 
     def dtype(self, model_dtype: jnp.dtype) -> jnp.dtype:
         return jnp.dtype(jnp.float32) if self.float32 else model_dtype
 
+    def device_bytes(self, model_dtype: jnp.dtype) -> int:
+        return math.prod(self.shape) * self.dtype(model_dtype).itemsize // self.ways
+
+    def split(self, axis: int, split: Split) -> Any:
+        return dataclasses.replace(self, splits=_with(self.splits, axis, split))
+
+    def run(self, axis: int, start: int, size: int) -> Any:
+        """The slice `start : start + size` along an axis."""
+        pieces = []
+        for piece in self.pieces:
+            low, high = max(start, piece.start[axis]), min(start + size, piece.start[axis] + piece.shape[axis])
+            if low < high:
+                tensor_start = _with(piece.tensor_start, axis, piece.tensor_start[axis] + low - piece.start[axis])
+                box = _with(piece.start, axis, low - start), _with(piece.shape, axis, high - low)
+                pieces.append(Piece(piece.tensor, piece.tensor_shape, tensor_start, *box))
+        return dataclasses.replace(self, shape=_with(self.shape, axis, size), pieces=tuple(pieces))
+
+    def cut(self, axis: int, sizes: Sequence[int]) -> list[Any]:
+        return [self.run(axis, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+
 
 def tensor(name: str, *shape: int, float32: bool = False, random_mean: float = 0.0) -> Any:
-    """Typed as Any because it stands in a field that holds an array once the model is loaded."""
-    return WeightSpec(((name, shape),), float32, random_mean)
+    origin = (0,) * len(shape)
+    return WeightSpec(shape, (Piece(name, shape, origin, origin, shape),), (None,) * len(shape), float32, random_mean)
 
 
-def joined(shapes: dict[str, tuple[int, ...]]) -> Any:
-    return WeightSpec(tuple(shapes.items()))
+def concatenate(specs: Sequence[WeightSpec], axis: int = 0) -> Any:
+    pieces, size = [], 0
+    for spec in specs:
+        pieces += [piece._replace(start=_with(piece.start, axis, piece.start[axis] + size)) for piece in spec.pieces]
+        size += spec.shape[axis]
+    return dataclasses.replace(specs[0], shape=_with(specs[0].shape, axis, size), pieces=tuple(pieces))
+
+
+def stacked(names: Sequence[str], *shape: int) -> Any:
+    """Tensors of one shape, along a new first axis."""
+    origin = (0,) * len(shape)
+    pieces = tuple(Piece(name, shape, (0, *origin), (index, *origin), (1, *shape)) for index, name in enumerate(names))
+    return WeightSpec((len(names), *shape), pieces, (None,) * (1 + len(shape)))
+
+
+@struct.dataclass
+class Sections:
+    """Weights that lie side by side, such as those of q, k and v.
+
+    Where the axis is whole they are one array, because one large product streams faster than several small ones.
+    Where it is split each section is an array of its own, so that each is split as far as its heads allow.
+    """
+
+    arrays: tuple[jax.Array, ...]
+    axis: int = struct.field(pytree_node=False)
+
+    @staticmethod
+    def of(specs: Sequence[Any], axis: int = 0) -> "Sections":
+        is_split = any(spec.splits[axis] and spec.splits[axis].axes for spec in specs)
+        return Sections(tuple(specs) if is_split else (concatenate(specs, axis),), axis)
+
+    def map(self, function: Callable[[jax.Array], jax.Array], axis: int = -1) -> jax.Array:
+        return jnp.concatenate([function(array) for array in self.arrays], axis)
+
+    def joined(self) -> jax.Array:
+        return jnp.concatenate(self.arrays, self.axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where a layer's weights come from, and what they are split over."""
+
+    name: str  # the prefix of its tensors
+    hidden_size: int
+    mesh: MeshShape
+    stored: Collection[str] = ()  # the checkpoint's tensors, which tell its layouts apart
+
+    def has(self, name: str) -> bool:
+        return f"{self.name}.{name}" in self.stored
+
+    def tensor(self, name: str, *shape: int, **options: Any) -> Any:
+        return tensor(f"{self.name}.{name}", *shape, **options)
+
+    def child(self, name: str) -> "Site":
+        return dataclasses.replace(self, name=f"{self.name}.{name}")
 
 
 def count_parameters(tree: Any) -> int:
     return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
 
 
-def count_bytes(specs: Any, model_dtype: jnp.dtype) -> int:
-    return sum(math.prod(spec.shape) * spec.dtype(model_dtype).itemsize for spec in jax.tree.leaves(specs))
+def device_bytes(specs: Any, model_dtype: jnp.dtype) -> int:
+    return sum(spec.device_bytes(model_dtype) for spec in jax.tree.leaves(specs))
+
+
+def _with(values: tuple[Any, ...], index: int, value: Any) -> tuple[Any, ...]:
+    return (*values[:index], value, *values[index + 1 :])

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.gated_delta.inputs import DeltaInputs
@@ -89,8 +89,7 @@ def _solve_chunks(inputs: DeltaInputs, precision: lax.Precision) -> _Chunk:
     between = jnp.exp(jnp.where(jnp.tri(width, dtype=bool), elapsed[..., :, None] - elapsed[..., None, :], -jnp.inf))
     from_start = jnp.exp(elapsed)[..., None]
     coupling = jnp.tril(beta[..., None] * einsum("...ik,...jk->...ij", keys, keys) * between, -1)
-    identity = jnp.broadcast_to(jnp.eye(width, dtype=jnp.float32), coupling.shape)
-    solved = solve_triangular(coupling, identity, lower=True, unit_diagonal=True) * beta[..., None, :]
+    solved = _invert_unit_lower(coupling, precision) * beta[..., None, :]
     return _Chunk(
         base=einsum("...ij,...jv->...iv", solved, values),
         probe=einsum("...ij,...jk->...ik", solved, keys * from_start),
@@ -99,6 +98,23 @@ def _solve_chunks(inputs: DeltaInputs, precision: lax.Precision) -> _Chunk:
         attention=einsum("...ik,...jk->...ij", queries, keys) * between,
         decay=from_start[..., -1, 0],
     )
+
+
+def _invert_unit_lower(lower: Float[Array, "... n n"], precision: lax.Precision) -> Float[Array, "... n n"]:
+    """The inverse of I + lower, by doubling the size of the diagonal blocks that are already inverted.
+
+    `solve_triangular` would do, but its LAPACK call deadlocks when every virtual CPU device makes it at once.
+    """
+    size = lower.shape[-1]
+    apart = np.arange(size)[:, None] ^ np.arange(size)  # its top bit is the level at which two indices share a block
+    matmul = functools.partial(jnp.matmul, precision=precision)
+
+    def join_blocks(inverse: jax.Array, level: jax.Array) -> tuple[jax.Array, None]:
+        corners = jnp.where(apart >> level == 1, lower, 0)
+        return inverse - matmul(inverse, matmul(corners, inverse)), None
+
+    pairs = jnp.eye(size, dtype=lower.dtype) - jnp.where(apart == 1, lower, 0)
+    return lax.scan(join_blocks, pairs, jnp.arange(1, (size - 1).bit_length()))[0]
 
 
 def _fold_chunk(state: jax.Array, chunk: _Chunk, precision: lax.Precision) -> tuple[jax.Array, jax.Array]:

@@ -2,6 +2,6 @@
 
 from kernels_pallas.paged_attention.api import paged_attention, select
 from kernels_pallas.paged_attention.layout import TokenSplit, storage_dtype, write_pages
-from kernels_pallas.paged_attention.merge import merge_parts
+from kernels_pallas.paged_attention.merge import merge_parts, part_weights
 
-__all__ = ["TokenSplit", "merge_parts", "paged_attention", "select", "storage_dtype", "write_pages"]
+__all__ = ["TokenSplit", "merge_parts", "paged_attention", "part_weights", "select", "storage_dtype", "write_pages"]

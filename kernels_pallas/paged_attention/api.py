@@ -8,17 +8,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from kernels_pallas.backend import Backend, Choice, choose
+from kernels_pallas.backend import Backend, Choice, choose, half_precision_obstacle
 from kernels_pallas.paged_attention import plain
 from kernels_pallas.paged_attention.layout import UNSPLIT, TokenSplit
 
 
 def select(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
     """The back end for these shapes on `device`. Raises if `request` names one that cannot run."""
-    obstacle = None
-    if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16):
-        obstacle = f"the kernel takes bfloat16 or float16, not {jnp.dtype(dtype).name}"
-    elif head_dim not in (64, 128, 256):
+    obstacle = half_precision_obstacle(dtype)
+    if head_dim not in (64, 128, 256):
         obstacle = f"the kernel takes head sizes 64, 128 and 256, not {head_dim}"
     elif page_size % 64:
         obstacle = f"the kernel takes a page_size that is a multiple of 64, not {page_size}"

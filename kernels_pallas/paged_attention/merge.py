@@ -10,8 +10,13 @@ def merge_parts(
     """Weights each part by its log-sum-exp. An empty part is (0, -inf), and so is a merge of empty parts."""
     if len(outputs) == 1:
         return outputs[0], lses[0]
+    weights, lse = part_weights(lses)
+    return (outputs * weights[..., None]).sum(axis=0).astype(outputs.dtype), lse
+
+
+def part_weights(lses: Float[Array, "parts ..."]) -> tuple[Float[Array, "parts ..."], Float[Array, "..."]]:
+    """Each part's share of the softmax, and the log-sum-exp of them all."""
     top = jnp.maximum(lses.max(axis=0), jnp.finfo(lses.dtype).min)
     weights = jnp.exp(lses - top)
     total = weights.sum(axis=0)  # 0 if every part is empty, else at least 1
-    merged = (outputs * weights[..., None]).sum(axis=0) / jnp.maximum(total, 1)[..., None]
-    return merged.astype(outputs.dtype), top + jnp.log(total)
+    return weights / jnp.maximum(total, 1), top + jnp.log(total)

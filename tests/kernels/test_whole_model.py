@@ -8,8 +8,9 @@ import jaxinfer as ji
 from tests.kernels.backends import BACKENDS, relative_error
 from tests.tiny import CONFIGS, random_tokens
 
-CONFIG = CONFIGS["qwen3_5"] | {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+CONFIG = CONFIGS["qwen3_5_moe"] | {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
 CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+CONFIG |= {"hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 3}  # all are chosen, so rounding picks none
 
 
 def run(model, tokens, lengths, kernels):
@@ -19,13 +20,13 @@ def run(model, tokens, lengths, kernels):
     for column in range(2):
         cache, output = ji.decode_step(model, cache, tokens[:, column], kernels=kernels)
         logits.append(output.logits)
-    return np.stack(logits, axis=1), {choice.backend for choice in output.kernels}
+    return np.stack(logits, axis=1), {choice.backend for choice in output.kernels.values()}
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 def test_tiny_hybrid(backend):
     model = ji.random_model(CONFIG, dtype="bfloat16")
-    model = jax.tree.map(lambda x: x * 6 if x.ndim == 2 else x, model)  # so that the mixers outweigh the embedding
+    model = jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, model)  # so that the mixers outweigh the embedding
     tokens, lengths = random_tokens(2, 70), [70, 63]
     logits, used = run(model, tokens, lengths, "interpret" if backend == "interpret" else "auto")
     assert used == {backend}
@@ -43,3 +44,13 @@ def test_published_shape_is_as_near_float32_as_the_plain_path(backend):
     errors = [relative_error(*pair) for pair in ((logits, exact), (plain, exact), (logits, plain))]
     print("kernels to float32 {:.1e}, plain to float32 {:.1e}, kernels to plain {:.1e}".format(*errors))
     assert used == {backend} and errors[0] < 1.2 * errors[1] < 0.1
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+def test_generate_runs_the_kernels_under_a_mesh(backend):
+    model = jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, ji.random_model(CONFIG, mesh=ji.make_mesh()))
+    sampling = ji.SamplingParams(top_k=20, top_p=0.9, repetition_penalty=1.1, seed=0, max_tokens=70)
+    output = ji.generate(model, random_tokens(2, 70), [70, 3], jax.random.key(0), sampling=sampling)
+    assert {choice.backend for choice in output.kernels.values()} == {backend}
+    expected = np.asarray(ji.token_logprobs(model, output.sequences))[np.asarray(output.completion_mask)]
+    assert relative_error(np.ravel(output.logprobs), expected) < 1e-2

@@ -4,15 +4,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.families import llama, qwen, qwen3_5
+from jaxinfer.models.families import granite, llama, qwen, qwen3_5
 from jaxinfer.models.families.options import Options
 
 FAMILIES: dict[str, Callable[[Options], ModelConfig]] = {
     "llama": llama.read,
     "qwen2": qwen.read_qwen2,
     "qwen3": qwen.read_qwen3,
-    "qwen3_5": qwen3_5.read,
-    "qwen3_5_text": qwen3_5.read,
+    "qwen3_5": qwen3_5.read_dense,
+    "qwen3_5_text": qwen3_5.read_dense,
+    "qwen3_moe": qwen.read_qwen3_moe,
+    "qwen3_5_moe": qwen3_5.read_moe,
+    "qwen3_5_moe_text": qwen3_5.read_moe,
+    "qwen3_next": qwen3_5.read_next,
+    "granitemoe": granite.read,
 }
 
 
@@ -21,12 +26,15 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
     model_type = options.take("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ValueError(f"The architecture {model_type!r} is not supported. These are: {', '.join(FAMILIES)}.")
+    stem = model_type.removesuffix("_text").replace("_", "")
     for name in options.items("architectures", str):
-        if not name.lower().endswith(("forcausallm", "forconditionalgeneration")):
+        if name.lower().replace("_", "") not in (f"{stem}forcausallm", f"{stem}forconditionalgeneration"):
             raise ValueError(
-                f"The architecture {name} does not generate text. Causal language models of these types do: "
+                f"The architecture {name} is not supported. The causal language models of these types are: "
                 f"{', '.join(FAMILIES)}."
             )
+    if any(name.startswith("AutoModel") for name in options.section("auto_map")):
+        raise ValueError("The config's auto_map names model code of its own, which jaxinfer does not run.")
     config = FAMILIES[model_type](options)
     options.account_for_the_rest()
     return config

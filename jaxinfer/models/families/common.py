@@ -1,16 +1,24 @@
 """The entries of config.json that every family spells alike."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jaxinfer.models.attention import AttentionConfig
 from jaxinfer.models.config import MixerConfig, ModelConfig
 from jaxinfer.models.families.options import Options, not_implemented
 from jaxinfer.models.families.rope import read_rope
-from jaxinfer.models.layers import MLPConfig, NormConfig
+from jaxinfer.models.layers import NormConfig
+from jaxinfer.models.mlp import MLPConfig
+from jaxinfer.models.moe import MoEConfig
 
 
 def read_attention(
-    options: Options, *, head_dim: int | None = None, partial_rotary: float | None = None, **features: bool
+    options: Options,
+    *,
+    head_dim: int | None = None,
+    partial_rotary: float | None = None,
+    scale: float | None = None,
+    **features: bool,
 ) -> tuple[AttentionConfig, int]:
     """Returns the attention and the longest sequence. `head_dim` is the family's default, if it has one."""
     heads = options.count("num_attention_heads")
@@ -18,7 +26,7 @@ def read_attention(
     check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)
     head_dim = options.count("head_dim", head_dim or options.count("hidden_size") // heads)
     rotary, max_length = read_rope(options, head_dim, partial=partial_rotary)
-    return AttentionConfig(heads, kv_heads, head_dim, rotary, **features), max_length
+    return AttentionConfig(heads, kv_heads, head_dim, rotary, scale or head_dim**-0.5, **features), max_length
 
 
 def check_divides(part_name: str, part: int, whole_name: str, whole: int) -> None:
@@ -38,13 +46,25 @@ def read_mixers(options: Options, mixers: dict[str, MixerConfig], pattern: Seque
     return tuple(mixers[kind] for kind in kinds)
 
 
+def read_mlp(options: Options, *, bias: bool = False) -> MLPConfig:
+    return MLPConfig(options.count("intermediate_size"), bias)
+
+
+def read_moe(options: Options, size_key: str, **features: Any) -> MoEConfig:
+    num_experts = options.count("num_experts", options.take("num_local_experts"))
+    top_k = options.count("num_experts_per_tok")
+    if top_k > num_experts:
+        raise ValueError(f"The config's num_experts_per_tok, {top_k}, is more than its {num_experts} experts.")
+    return MoEConfig(num_experts, top_k, options.count(size_key), **features)
+
+
 def read_decoder(
     options: Options,
     family: str,
     mixers: tuple[MixerConfig, ...],
     max_length: int,
     *,
-    mlp_bias: bool = False,
+    feed_forwards: Sequence[MLPConfig | MoEConfig] | None = None,
     norm_offset: float = 0.0,
 ) -> ModelConfig:
     return ModelConfig(
@@ -53,7 +73,7 @@ def read_decoder(
         hidden_size=options.count("hidden_size"),
         max_model_len=max_length,
         mixers=mixers,
-        feed_forward=MLPConfig(options.count("intermediate_size"), mlp_bias),
+        feed_forwards=tuple(feed_forwards or [read_mlp(options)] * len(mixers)),
         norm=NormConfig(options.number("rms_norm_eps", 1e-6), norm_offset),
         tied_head=options.flag("tie_word_embeddings"),
         stop_token_ids=tuple(sorted(set(options.items("eos_token_id", int)))),

@@ -12,14 +12,16 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
     "mlp_only_layers": ([],),
-    **dict.fromkeys(["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"], (1,)),
+    **dict.fromkeys(
+        ["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"], (1,)
+    ),
     **dict.fromkeys(
         [
             *("add_cross_attention", "alibi", "attention_bias", "attention_chunk_size", "attention_multiplier"),
             *("attn_logit_softcapping", "attn_output_gate", "clip_qkv", "compression_config"),
             *("dual_chunk_attention_config", "final_logit_softcapping", "is_encoder_decoder", "mlp_bias"),
             *("no_rope_layers", "num_experts", "num_local_experts", "per_layer_config", "pruned_heads"),
-            *("quantization", "quantization_config", "rope_interleaved", "sliding_window"),
+            *("quantization", "quantization_config", "rope_interleaved", "scale_depth", "sliding_window"),
             *("use_bidirectional_attention", "use_mrope", "use_qk_norm", "use_sliding_window"),
         ],
         (False, {}, []),
@@ -32,6 +34,7 @@ _IRRELEVANT = {
     *("gradient_checkpointing", "image_token_id", "initializer_range", "is_decoder", "is_llama_config", "label2id"),
     *("language_model_only", "model_name", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
     *("output_attentions", "output_hidden_states", "pad_token_id", "pretraining_tp", "problem_type", "return_dict"),
+    *("output_router_logits", "router_aux_loss_coef"),
     *("torch_dtype", "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version"),
     *("use_cache", "video_token_id", "vision_config", "vision_end_token_id", "vision_start_token_id"),
 }

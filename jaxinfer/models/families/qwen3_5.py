@@ -1,14 +1,35 @@
-"""Dense Qwen3.5 and 3.6: Gated DeltaNet layers, with gated attention in every fourth."""
+"""Qwen3.5, 3.6 and Qwen3-Next: Gated DeltaNet layers, with gated attention in every fourth."""
 
 from jaxinfer.cache.tiles import TILE_WIDTH
-from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.config import MixerConfig, ModelConfig
 from jaxinfer.models.families.common import check_divides, read_attention, read_decoder, read_mixers
 from jaxinfer.models.families.options import Options
+from jaxinfer.models.families.qwen import read_sparse_layers
 from jaxinfer.models.gated_delta_net import GatedDeltaConfig
 
 
-def read(options: Options) -> ModelConfig:
+def read_dense(options: Options) -> ModelConfig:
     options.lift("text_config")
+    return read_decoder(options, "qwen3_5", *_read_mixers(options), norm_offset=1.0)
+
+
+def read_moe(options: Options) -> ModelConfig:
+    options.lift("text_config")
+    options.require("norm_topk_prob", True)
+    return _read_sparse(options, "qwen3_5_moe", renormalise=True)
+
+
+def read_next(options: Options) -> ModelConfig:
+    return _read_sparse(options, "qwen3_next", renormalise=options.flag("norm_topk_prob", True))
+
+
+def _read_sparse(options: Options, family: str, renormalise: bool) -> ModelConfig:
+    shared_size = options.count("shared_expert_intermediate_size")
+    feed_forwards = read_sparse_layers(options, renormalise=renormalise, shared_size=shared_size)
+    return read_decoder(options, family, *_read_mixers(options), feed_forwards=feed_forwards, norm_offset=1.0)
+
+
+def _read_mixers(options: Options) -> tuple[tuple[MixerConfig, ...], int]:
     options.require("attn_output_gate", True)
     options.require("output_gate_type", "swish", "silu")  # DeltaNet's gate; attention's is always a sigmoid
     options.require("mamba_ssm_dtype", "float32")
@@ -29,5 +50,4 @@ def read(options: Options) -> ModelConfig:
         raise ValueError(f"The config's linear_conv_kernel_dim is {delta.conv_taps}; it must be 2 to {TILE_WIDTH}.")
 
     pattern = ["linear_attention"] * (options.count("full_attention_interval", 4) - 1) + ["full_attention"]
-    mixers = read_mixers(options, {"linear_attention": delta, "full_attention": attention}, pattern)
-    return read_decoder(options, "qwen3_5", mixers, max_length, norm_offset=1.0)
+    return read_mixers(options, {"linear_attention": delta, "full_attention": attention}, pattern), max_length

@@ -18,6 +18,8 @@ def read_rope(options: Options, head_dim: int, *, partial: float | None = None) 
     max_length = options.count("max_position_embeddings")
 
     theta = rope.number("rope_theta", 10000.0)
+    if theta <= 1:
+        raise ValueError(f"The config's rope_theta is {theta}; it must be above 1.")
     if partial is None:
         rope.require("partial_rotary_factor", 1)
     dim = int(head_dim * rope.number("partial_rotary_factor", partial or 1))
@@ -57,5 +59,5 @@ def _yarn_gain(rope: Options, factor: float) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
-    over, under = rope.take("mscale"), rope.take("mscale_all_dim")
+    over, under = (rope.take(key) and rope.number(key) for key in ("mscale", "mscale_all_dim"))
     return rope.number("attention_factor", gain(over) / gain(under) if over and under else gain(1))

@@ -1,0 +1,42 @@
+"""Reads a weight from a checkpoint straight onto its shards."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from jaxinfer.checkpoint.tensors import StoredTensor
+from jaxinfer.models.weights import WeightSpec
+
+
+def read_weight(spec: WeightSpec, tensors: dict[str, StoredTensor], dtype: jnp.dtype, mesh: Mesh | None) -> jax.Array:
+    def read_shard(index: tuple[slice, ...] | None) -> np.ndarray:
+        shard = spec
+        for axis, run in enumerate(index or ()):
+            start, stop, _ = run.indices(spec.shape[axis])
+            shard = shard.run(axis, start, stop - start)
+        array = _aligned_empty(shard.shape, spec.dtype(dtype))
+        for piece in shard.pieces:
+            source = _box(piece.tensor_start, piece.shape)[-len(piece.tensor_shape) :]
+            array[_box(piece.start, piece.shape)] = tensors[piece.tensor].read(source)
+        return array
+
+    if mesh is None:
+        weight = jax.device_put(read_shard(None))
+    else:
+        weight = jax.make_array_from_callback(spec.shape, NamedSharding(mesh, spec.partition), read_shard)
+    return weight.block_until_ready()  # or host copies would queue up behind the transfers
+
+
+def _box(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:
+    """XLA's CPU device adopts a buffer that is aligned to 64 bytes, and copies any other."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,78 @@
+"""Runs a function of a model on the model's mesh.
+
+The whole function goes under one `shard_map`. Weights and pools are split, everything else is replicated, and every
+collective is one that a layer wrote. XLA's partitioner has no say, so it cannot gather a weight or a pool, and it makes
+no difference whether the mesh's axes are Auto or Explicit.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from jaxinfer.cache.groups import Cache, cache_partition
+from jaxinfer.devices import default_device, device_of
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.decoder import Model, model_specs
+from jaxinfer.parallel.mesh import mesh_shape
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+WHOLE = PartitionSpec()
+
+
+def on_mesh(function: Function) -> Function:
+    """For `function(model, *arrays, **static)`. If its first array is a Cache, so is its first result."""
+
+    @functools.wraps(function)
+    def wrapper(model: Model, *arrays: Any, **static: Any) -> Any:
+        if model.mesh is None:
+            return function(model, *arrays, **static)
+        in_specs = [cache_partition(array) if isinstance(array, Cache) else WHOLE for array in arrays]
+        has_cache = isinstance(arrays[0], Cache)
+        if AxisType.Explicit in model.mesh.axis_types:  # there, shard_map does not move its inputs
+            whole = NamedSharding(model.mesh, WHOLE)
+            arrays = tuple(array if isinstance(array, Cache) else jax.device_put(array, whole) for array in arrays)
+
+        def per_device(*arguments: Any) -> tuple[Any, Any]:
+            result = function(*arguments, **static)
+            return (result[0], result[1:]) if has_cache else (None, result)
+
+        cache, rest = jax.shard_map(
+            per_device,
+            mesh=model.mesh,
+            in_specs=(_weight_partition(model.config, model.mesh), *in_specs),
+            out_specs=(in_specs[0] if has_cache else None, WHOLE),
+            check_vma=False,  # kernels that update a pool in place need this
+        )(model, *arrays)
+        return (cache, *rest) if has_cache else rest
+
+    return cast(Function, wrapper)
+
+
+def placed_specs(config: ModelConfig, mesh: Mesh | None, stored: Any = ()) -> Model:
+    return dataclasses.replace(model_specs(config, mesh_shape(mesh), stored), mesh=mesh)
+
+
+def sharding_on(mesh: Mesh | None, partition: PartitionSpec) -> Sharding | None:
+    return None if mesh is None else NamedSharding(mesh, partition)
+
+
+def model_sharding(model: Model, partition: PartitionSpec = WHOLE) -> Sharding:
+    return sharding_on(model.mesh, partition) or SingleDeviceSharding(device_of(model.embedding))
+
+
+def local_devices(mesh: Mesh | None) -> list[Any]:
+    return [default_device()] if mesh is None else mesh.local_devices
+
+
+def model_devices(model: Model) -> list[Any]:
+    """Those of this host."""
+    return [device_of(model.embedding)] if model.mesh is None else model.mesh.local_devices
+
+
+@functools.lru_cache(maxsize=16)
+def _weight_partition(config: ModelConfig, mesh: Mesh) -> Model:
+    return jax.tree.map(lambda spec: spec.partition, placed_specs(config, mesh))

@@ -1,0 +1,1 @@
+"""Meshes, the rules that split arrays over them, DCP attention, and EP dispatch and combine."""

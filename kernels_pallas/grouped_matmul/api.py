@@ -1,0 +1,42 @@
+"""The entry point of grouped matmul, and the choice of its back end."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.backend import Backend, Choice, choose, half_precision_obstacle
+from kernels_pallas.grouped_matmul import plain
+
+
+def select(request: str, device: Any, *, dtype: DTypeLike, inputs: int, outputs: int) -> Choice:
+    """The back end for these shapes on `device`. Raises if `request` names one that cannot run."""
+    obstacle = half_precision_obstacle(dtype)
+    if inputs % 64 or outputs % 64:
+        obstacle = f"the kernel takes sizes that are multiples of 64, not {inputs} and {outputs}"
+    return choose("grouped_matmul", request, device, obstacle)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def grouped_matmul(
+    rows: Float[Array, "rows inputs"],
+    matrices: Float[Array, "groups outputs inputs"],
+    group_sizes: Int[Array, " groups"],
+    *,
+    backend: Backend = "plain",
+) -> Float[Array, "rows outputs"]:
+    """The first `group_sizes[0]` rows times `matrices[0].T`, and so on. Rows after the last group give 0.
+
+    The plain version is differentiable.
+    """
+    rows, group_sizes = rows.astype(matrices.dtype), group_sizes.astype(jnp.int32)
+    if not len(rows):
+        return jnp.zeros((0, matrices.shape[1]), rows.dtype)
+    if backend == "plain":
+        return plain.multiply(rows, matrices, group_sizes)
+    from kernels_pallas.grouped_matmul import mosaic_gpu  # slow to import, and needs a recent JAX
+
+    return mosaic_gpu.multiply(rows, matrices, group_sizes, interpret=backend == "interpret")

@@ -1,0 +1,67 @@
+"""Grouped matmul in plain JAX: a loop over the tiles that hold rows, so it reads only the matrices in use.
+
+`lax.ragged_dot` expands to a masked product with every matrix. A loop of dynamic length has no gradient of its own,
+so it is written out here, as two more such loops.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from kernels_pallas.grouped_matmul.tiling import RowTiles, cut_groups, tile_height
+from kernels_pallas.numerics import gather_rows, project
+
+MAX_TILE_ROWS = 256
+
+
+@jax.custom_vjp
+def multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    """See `api.grouped_matmul`."""
+    return _multiply(rows, matrices, group_sizes, transposed=False)
+
+
+def _multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, transposed: bool) -> jax.Array:
+    tiles, height = _tiles(len(rows), group_sizes)
+    padded = _pad(rows, height)
+
+    def run_tile(tile: jax.Array, result: jax.Array) -> jax.Array:
+        matrix = gather_rows(matrices, tiles.group[tile])
+        product = project(_read_tile(padded, tiles, tile, height), matrix.T if transposed else matrix)
+        # A short tile runs over into the next group's rows, which a later tile then writes.
+        return lax.dynamic_update_slice_in_dim(result, product, tiles.start[tile], axis=0)
+
+    zeros = jnp.zeros((len(padded), matrices.shape[2 if transposed else 1]), jnp.float32)
+    result = lax.fori_loop(jnp.int32(0), tiles.num_used, run_tile, zeros)[: len(rows)]
+    return jnp.where(jnp.arange(len(rows))[:, None] < group_sizes.sum(), result, 0).astype(rows.dtype)
+
+
+def _backward(inputs: tuple[jax.Array, jax.Array, jax.Array], cotangent: jax.Array) -> tuple[Any, ...]:
+    rows, matrices, group_sizes = inputs
+    tiles, height = _tiles(len(rows), group_sizes)
+    padded = _pad(cotangent, height), _pad(rows, height)
+
+    def add_tile(tile: jax.Array, gradient: jax.Array) -> jax.Array:
+        left, right = (_read_tile(x, tiles, tile, height) for x in padded)
+        return gradient.at[tiles.group[tile]].add(project(left.T, right.T))
+
+    gradient = lax.fori_loop(jnp.int32(0), tiles.num_used, add_tile, jnp.zeros(matrices.shape, jnp.float32))
+    return _multiply(cotangent, matrices, group_sizes, transposed=True), gradient.astype(matrices.dtype), None
+
+
+multiply.defvjp(lambda *inputs: (multiply(*inputs), inputs), _backward)
+
+
+def _tiles(num_rows: int, group_sizes: jax.Array) -> tuple[RowTiles, int]:
+    height = tile_height(num_rows, len(group_sizes), 1, MAX_TILE_ROWS)
+    return cut_groups(group_sizes, num_rows, height), height
+
+
+def _pad(rows: jax.Array, height: int) -> jax.Array:
+    return jnp.pad(rows, ((0, height - 1), (0, 0)))  # or a slice near the end would be moved back to fit
+
+
+def _read_tile(padded: jax.Array, tiles: RowTiles, tile: jax.Array, height: int) -> jax.Array:
+    block = lax.dynamic_slice_in_dim(padded, tiles.start[tile], height)
+    return block if height == 1 else jnp.where(jnp.arange(height)[:, None] < tiles.size[tile], block, 0)

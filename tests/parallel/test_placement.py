@@ -1,0 +1,65 @@
+import json
+import subprocess
+import sys
+
+import jax
+import pytest
+
+import jaxinfer as ji
+from tests.tiny import CONFIGS
+
+
+def held(tree):
+    return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize("sizes", [{}, {"ep": 2, "tp": 2, "dcp": 2}, {"dcp": 3}], ids=str)
+def test_the_report_gives_the_bytes_of_the_real_arrays(sharded, sizes):
+    model = sharded(**sizes)
+    groups = ji.init_cache(model, num_seqs=5, max_model_len=64, num_pages=7).groups
+    report = ji.plan_placement(CONFIGS["qwen3_5_moe"], **sizes, dtype="float32", max_num_seqs=5, num_pages=7)
+    expected = held(model), held(groups["full_attention"].pools), held(groups["recurrent"].pools)
+    assert (report.weight_bytes, report.page_bytes, report.state_bytes) == expected
+    assert report.max_tokens == 7 * 64 * sizes.get("dcp", 1) and report.fits
+
+
+def test_it_says_what_is_replicated_and_what_fits():
+    report = ji.plan_placement(CONFIGS["llama"], dcp=4, device_memory=1e6)
+    copies = {entry.name: (entry.copies, entry.reason) for entry in report.replicated}
+    assert copies["self_attn.o_proj"] == (4, "6 attention heads do not divide over dcp=4")
+    assert not any("mlp" in name or "cache" in name for name in copies)
+    page = report.page_bytes / report.num_pages
+    assert 0 <= 0.9e6 - report.weight_bytes - report.page_bytes < page
+    assert "does not fit" in repr(ji.plan_placement("Qwen3.5-397B-A17B", ep=8))
+
+
+COMPILE_FROM_SHAPES = """
+import json, jax
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 32)
+import jaxinfer as ji
+from jaxinfer.models.presets import PRESETS
+from jaxinfer.checkpoint.random_weights import find_config
+from jaxinfer.models.spmd import placed_specs
+
+config, sizes = PRESETS["Qwen3.5-397B-A17B"] | {"num_hidden_layers": LAYERS}, {"ep": 8, "tp": 2, "dcp": 2}
+mesh = ji.make_mesh(**sizes)
+model = jax.tree.map(
+    lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype("bfloat16"), sharding=jax.NamedSharding(mesh, w.partition)),
+    placed_specs(find_config(config), mesh),
+)
+make_cache = jax.jit(lambda model: ji.init_cache(model, num_seqs=64, max_model_len=8192, num_pages=4096))
+cache = make_cache.lower(model).compile().out_info
+step = jax.jit(ji.decode_step, donate_argnums=1).lower(model, cache, jax.ShapeDtypeStruct((64,), "int32"))
+memory = step.compile().memory_analysis()
+report = ji.plan_placement(config, **sizes, max_num_seqs=64, num_pages=4096)
+planned = report.weight_bytes + report.page_bytes + report.state_bytes
+print(json.dumps([memory.argument_size_in_bytes, memory.temp_size_in_bytes, planned]))
+"""
+
+
+def test_the_largest_model_compiles_from_shapes_in_the_memory_planned():
+    script = COMPILE_FROM_SHAPES.replace("LAYERS", "4")
+    arguments, temporary, planned = json.loads(subprocess.check_output([sys.executable, "-c", script]))
+    assert arguments == pytest.approx(planned, rel=1e-3)
+    assert temporary < 0.1 * planned  # the share that the report keeps free
