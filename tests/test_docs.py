@@ -4,6 +4,11 @@ import json
 import re
 from pathlib import Path
 
+import jax
+import pytest
+
+import jaxinfer as ji
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -22,3 +27,10 @@ def test_quick_start_notebook(smollm, capsys):
     cells = json.loads((ROOT / "notebooks" / "quick_start.ipynb").read_text(encoding="utf-8"))["cells"]
     exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
     assert "Paris" in capsys.readouterr().out
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_dispatch_example(capsys):
+    page = (ROOT / "docs" / "parallelism.md").read_text(encoding="utf-8")
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], {"jax": jax, "ji": ji})
+    assert capsys.readouterr().out == "[[4.0], [2.0]]\n"

@@ -27,7 +27,7 @@ class Launch:
 
 def _launch(tiles: int, outputs: int, inputs: int) -> Launch:
     if tiles * outputs <= 64 * 512:  # too few for wide strips to fill the card
-        return Launch(64, 128 if inputs % 128 == 0 else 64, stages=4)
+        return Launch(64, 128 if inputs % 128 == 0 else 64, stages=6)
     return Launch(128 if outputs % 128 == 0 else 64, 64, stages=4)
 
 
