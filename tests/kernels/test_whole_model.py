@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
+from jaxinfer.models.presets import PRESETS
 from tests.kernels.backends import BACKENDS, relative_error
 from tests.tiny import CONFIGS, random_tokens
 
@@ -35,8 +36,11 @@ def test_tiny_hybrid(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS[2:])
 def test_published_shape_is_as_near_float32_as_the_plain_path(backend):
-    """Twenty-four layers amplify any rounding, so both paths are measured against the same weights in float32."""
-    model = ji.random_model("Qwen3.5-0.8B", dtype="bfloat16")
+    """Both paths are measured against the same weights in float32.
+
+    One period of four layers: random layers amplify rounding, and more of them would drown a kernel's fault in it.
+    """
+    model = ji.random_model(PRESETS["Qwen3.5-0.8B"] | {"num_hidden_layers": 4}, dtype="bfloat16")
     tokens, lengths = random_tokens(4, 1500), [1500, 1, 64, 777]
     exact, _ = run(jax.tree.map(lambda x: x.astype("float32"), model), tokens, lengths, "plain")
     plain, _ = run(model, tokens, lengths, "plain")
