@@ -110,5 +110,5 @@ class Options:
 
 def not_implemented(key: str, value: Any, implemented: Any = None) -> ValueError:
     shown = repr(value) if len(repr(value)) < 80 else repr(value)[:77] + "..."
-    way_out = f"jaxinfer implements {implemented!r}" if implemented else "use a checkpoint without it"
+    way_out = f"jaxinfer implements {implemented}" if implemented else "use a checkpoint without it"
     return ValueError(f"The config option {key}={shown} is not implemented; {way_out}.")
