@@ -158,7 +158,7 @@ def plan(
     tp: Tp = 1,
     dcp: Dcp = 1,
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "bfloat16",
-    device_gb: Annotated[float, typer.Option(help="One device's memory.")] = 80,
+    device_gb: Annotated[float, typer.Option(min=0.001, help="One device's memory.")] = 80,
     max_num_seqs: int = 64,
     as_json: AsJson = False,
 ) -> None:

@@ -80,7 +80,7 @@ def explicit_dtype(dtype: Any) -> jnp.dtype:
             return jnp.dtype(dtype)
     except TypeError:
         pass
-    raise ValueError(f"dtype={dtype!r} is not one of auto, {', '.join(_DTYPES)}.")
+    raise ValueError(f"dtype={dtype!r} is not one of {', '.join(_DTYPES)}.")
 
 
 def warn_if_gpu_is_unused() -> None:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import numbers
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +22,7 @@ from jaxinfer.parallel.rules import AXES, MeshShape, Split
 from jaxinfer.validation import check_count
 
 USABLE_SHARE = 0.9  # of a device's memory; the rest is for activations and the runtime
+JAX_SHARE = 0.96  # what JAX must be allowed, to have room for those activations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Placement:
     dispatch_bytes: int  # for the largest step
     num_pages: int
     max_tokens: int  # that the pages hold, over all sequences
-    fits: bool
+    fits: bool  # with at least a page for each sequence
     replicated: tuple[Replicated, ...]
 
     def __repr__(self) -> str:
@@ -55,10 +57,13 @@ class Placement:
             "dispatch buffers": self.dispatch_bytes,
         }
         verdict = f"{self.max_tokens:,} tokens fit, in {self.num_pages:,} pages on each device."
+        verdict += f"\nTo use them, pass that num_pages and, on GPUs, set XLA_PYTHON_CLIENT_MEM_FRACTION={JAX_SHARE}."
         lines = [
             f"{self.mesh}; {self.dtype}; on each device of {format_bytes(self.device_memory)}:",
             *(f"  {name:<17}{format_bytes(size):>10}" for name, size in sizes.items()),
-            verdict if self.fits else f"This does not fit in {USABLE_SHARE:.0%} of a device. Use more devices.",
+            verdict
+            if self.fits
+            else f"This does not fit in {USABLE_SHARE:.0%} of a device. Use more devices, or fewer sequences.",
             *(["Replicated:"] if self.replicated else []),
             *(f"  {r.name}: {r.copies} copies of {format_bytes(r.bytes)}; {r.reason}" for r in self.replicated),
         ]
@@ -66,7 +71,7 @@ class Placement:
 
 
 def plan_placement(
-    config: ConfigSource | Model,
+    config: ConfigSource,
     *,
     ep: int = 1,
     tp: int = 1,
@@ -79,13 +84,13 @@ def plan_placement(
     page_size: int = PAGE_SIZE,
     num_pages: int | None = None,
 ) -> Placement:
-    """Needs no devices and no weights. `config` is a Model, or whatever `random_model` takes.
+    """Needs no devices and no weights. `config` is whatever `random_model` takes.
 
     Unless `num_pages` is given, pages fill what is left of 90% of `device_memory` bytes.
     """
-    if not (isinstance(device_memory, int | float) and 0 < device_memory < 2**62):
+    if not (isinstance(device_memory, numbers.Real) and 0 < float(device_memory) < 2**62):
         raise ValueError(f"device_memory={device_memory!r} must be a positive number of bytes, such as 80e9.")
-    model = config.config if isinstance(config, Model) else find_config(config)
+    model = find_config(config)
     mesh, dtype = MeshShape(ep, tp, dcp), explicit_dtype(dtype)
     options = StepOptions(model.hidden_size, dtype, "gpu", mesh, page_size)
     specs = model_specs(model, mesh)
@@ -109,7 +114,7 @@ def plan_placement(
         dispatch_bytes=dispatch,
         num_pages=num_pages,
         max_tokens=num_pages * page_size * dcp,
-        fits=num_pages > 0 and num_pages * page <= spare,
+        fits=num_pages >= max_num_seqs and num_pages * page <= spare,
         replicated=_replicated(specs, dataclasses.replace(layout, num_pages=num_pages), dtype),
     )
 
@@ -142,4 +147,7 @@ def _reason(splits: list[Split], mesh: MeshShape) -> str:
         return "every device needs them whole"
     unused = [axis for axis in AXES if mesh.ways([axis]) > 1 and not any(axis in split.axes for split in splits)]
     split = splits[-1]
-    return f"{split.count} {split.name} do not divide {'further ' if split.axes else ''}over {mesh.describe(unused)}"
+    what = f"{split.count} {'key heads' if split.of_keys else split.name}"
+    if any(split.local % mesh.ways([axis]) == 0 for axis in unused):
+        return f"over {mesh.describe(unused)}, its {what} would not fall into whole groups of a key head"
+    return f"{what} do not divide {'further ' if split.axes else ''}over {mesh.describe(unused)}"

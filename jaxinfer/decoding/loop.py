@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxinfer.cache.groups import Cache
-from jaxinfer.decoding.packing import PackedSampling
+from jaxinfer.decoding.packing import NO_TOKEN, PackedSampling
 from jaxinfer.decoding.sampling import History, sample
 from jaxinfer.decoding.steps import append_runs, append_token
 from jaxinfer.kernels import KernelReport
@@ -114,7 +114,8 @@ def _append(rows: Rows, tokens: Int[Array, " rows"], model_stops: tuple[int, ...
         tokens=history.tokens.at[jnp.arange(num_rows), column].set(tokens, mode="drop"),
         lengths=history.lengths + rows.running,
     )
-    is_eos = (tokens[:, None] == np.array(model_stops, np.int32)[None]).any(axis=1)
+    # Never an empty array: as an input of shard_map, that crashes the compiler of JAX 0.11.
+    is_eos = (tokens[:, None] == np.array([[*model_stops, NO_TOKEN]], np.int32)).any(axis=1)
     stops = (is_eos & ~sampling.ignore_eos) | (tokens[:, None] == sampling.stop_token_ids).any(axis=1)
     full = (history.lengths >= max_length) | (history.lengths - history.prompt_lengths >= sampling.max_tokens)
     return dataclasses.replace(

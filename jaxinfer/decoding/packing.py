@@ -84,6 +84,8 @@ def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:
         if given.size and (not fits or (xp is np and dtype is np.int32 and (given != given.astype(dtype)).any())):
             raise ValueError(f"sampling.{name}={value!r} does not fit {np.dtype(dtype).name}.")
         array = given.astype(dtype)
+        if name == "stop_token_ids" and array.shape[-1:] == (0,):
+            array = np.full(1, NO_TOKEN, dtype)
         shape = (batch, *(array.shape[-1:] or (1,))) if name == "stop_token_ids" else (batch,)
         if array.shape not in (shape, (1, *shape[1:]), shape[1:]):
             raise ValueError(f"sampling.{name} has shape {list(array.shape)}; these prompts need {list(shape)}.")

@@ -51,6 +51,8 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
     requests = kernels if isinstance(kernels, Mapping) else dict.fromkeys(selectors, kernels)
     for op in requests.keys() - selectors.keys():
         raise ValueError(f"kernels names the op {op!r}, and this model's ops are: {', '.join(selectors)}.")
+    if "interpret" in requests.values() and options.mesh.size > 1:
+        raise ValueError("Pallas's interpreter cannot run these kernels on several devices. Use kernels='plain'.")
     device = model_devices(model)[0]
     return KernelReport(tuple(select(requests.get(op, "auto"), device) for op, select in selectors.items()))
 
@@ -118,7 +120,8 @@ def check_decode_capacity(config: ModelConfig, options: StepOptions, num_seqs: i
         share = capacity_for(num_seqs, options.mesh.ep)
         raise ValueError(
             f"Decoding {num_seqs} sequences with ep={options.mesh.ep} dispatches {share} tokens on a rank, and "
-            f"{CAPACITY}={capacity}. Raise it to {share}, or decode at most {limit} sequences at once."
+            f"{CAPACITY}={capacity}. Raise it to {share}, "
+            f"or decode at most {limit} sequences at once (max_num_seqs, in LLM)."
         )
 
 

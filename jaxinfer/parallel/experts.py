@@ -77,6 +77,8 @@ def combine(
 
     `expert_outputs` has a row for each of `dispatched.tokens`. Those past the real ones may hold anything.
     """
+    if not isinstance(dispatched, Dispatched) or not jnp.issubdtype(jnp.result_type(expert_outputs), jnp.floating):
+        raise ValueError("combine takes the experts' floating-point outputs, the weights, and what dispatch returned.")
     ranks, capacity, top_k = dispatched.row_of_choice.shape
     expert_outputs, weights = jnp.asarray(expert_outputs), jnp.asarray(weights)
     _check_capacity("combine", len(weights), capacity)

@@ -16,7 +16,9 @@ def make_mesh(*, ep: int = 1, tp: int = 1, dcp: int = 1, devices: Sequence[Any] 
     `ep` splits experts and `dcp` splits the tokens of full attention. Everything else is split over all three axes.
     """
     shape = MeshShape(ep, tp, dcp)
-    devices = list(jax.devices() if devices is None else devices)
+    devices = jax.devices() if devices is None else np.ravel(np.array(devices, object)).tolist()
+    if not all(hasattr(device, "platform") for device in devices) or len(set(devices)) < len(devices):
+        raise ValueError(f"devices must be a list of different JAX devices, such as jax.devices(), not {devices!r}.")
     if shape.size > len(devices):
         raise ValueError(
             f"{shape.describe()} needs {shape.size} devices, and there are {len(devices)}. Make ep * tp * dcp at most "

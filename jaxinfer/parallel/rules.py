@@ -38,6 +38,7 @@ class Split:
     count: int
     axes: tuple[str, ...] = ()
     ways: int = 1
+    of_keys: bool = False  # whether these are the key heads among `name`
 
     @property
     def local(self) -> int:
@@ -122,7 +123,7 @@ class MeshShape:
             return heads % ways == 0 and (key_heads % ways == 0 or ways % key_heads == 0)
 
         axes = next(axes for axes in self._subsets(RULES[name]) if suits(self.ways(axes)))
-        keys = self._widest(Split(name, key_heads), axes)
+        keys = self._widest(Split(name, key_heads, of_keys=True), axes)
         ordered = keys.axes + tuple(axis for axis in axes if axis not in keys.axes)
         return HeadSplit(Split(name, heads, ordered, self.ways(axes)), keys)
 

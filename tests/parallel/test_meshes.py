@@ -13,11 +13,12 @@ from tests.tiny import CONFIGS, assert_close, random_tokens
 
 TOKENS, LENGTHS = random_tokens(3, 70), np.array([70, 1, 21])
 SAMPLING = [ji.SamplingParams(temperature=0), ji.SamplingParams(seed=1, top_k=5), ji.SamplingParams(temperature=0)]
+KEY = jax.random.key(0)
 ALL_THREE = {"ep": 2, "tp": 2, "dcp": 2}
 
 
 def complete(model, **options):
-    return ji.generate(model, TOKENS, LENGTHS, jax.random.key(0), max_new_tokens=24, sampling=SAMPLING, **options)
+    return ji.generate(model, TOKENS, LENGTHS, KEY, max_new_tokens=24, sampling=SAMPLING, **options)
 
 
 def assert_same_output(got, expected):
@@ -38,6 +39,7 @@ def test_logits_and_tokens_of_one_device(moe, sharded, sizes):
     [
         ("llama3-rope", {"tp": 2, "dcp": 3}),  # biases, and six heads that the whole mesh divides
         ("granitemoe", {"ep": 2, "dcp": 4}),  # heads that dcp does not divide
+        ("qwen3_5_moe", {"ep": 4, "tp": 2}),  # the axis that divides the key heads is not the first
         ("qwen3_next", {"tp": 6}),  # three devices to a key head, and no axis that divides the key heads
     ],
 )
@@ -136,6 +138,7 @@ def test_bad_meshes_give_values_that_would_work(moe, sharded, no_compilation):
     with no_compilation():
         for message, call in {
             "needs 16 devices, and there are 8.*jax_num_cpu_devices": lambda: ji.make_mesh(ep=4, dcp=4),
+            "different JAX devices": lambda: ji.make_mesh(devices="cpu"),
             "tp=0": lambda: ji.make_mesh(tp=0),
             "ep=3 does not divide the 8 experts. ep can be 1, 2, 4, 8": lambda: sharded(ep=3),
             "an axis 'data'": lambda: ji.LLM(moe, mesh=jax.make_mesh((2,), ("data",))),

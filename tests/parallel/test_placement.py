@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 import jaxinfer as ji
@@ -31,6 +32,23 @@ def test_it_says_what_is_replicated_and_what_fits():
     page = report.page_bytes / report.num_pages
     assert 0 <= 0.9e6 - report.weight_bytes - report.page_bytes < page
     assert "does not fit" in repr(ji.plan_placement("Qwen3.5-397B-A17B", ep=8))
+
+
+def test_dispatch_bytes_are_those_of_the_buffers():
+    report = ji.plan_placement(CONFIGS["qwen3_5_moe"], ep=4, max_dispatch_tokens_per_rank=20)
+    tokens, ids, whole = np.ones((20, 48), "bfloat16"), np.ones((20, 3), int), jax.P()
+
+    def rows(tokens, ids):
+        return ji.dispatch(tokens, ids, num_experts=8, max_dispatch_tokens_per_rank=20).tokens
+
+    on_rank = jax.shard_map(rows, mesh=ji.make_mesh(ep=4), in_specs=whole, out_specs=whole, check_vma=False)
+    assert report.dispatch_bytes == 2 * jax.jit(on_rank)(tokens, ids).nbytes + 2 * 4 * tokens.nbytes
+
+
+def test_heads_that_divide_but_would_straddle_groups():
+    reasons = {entry.name: entry.reason for entry in ji.plan_placement("Qwen3.5-27B", tp=6).replicated}
+    assert "24 attention heads would not fall into whole groups" in reasons["self_attn.o_proj"]
+    assert reasons["full_attention cache"] == "4 key heads do not divide over tp=6"
 
 
 COMPILE_FROM_SHAPES = """
