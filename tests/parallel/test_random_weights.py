@@ -23,7 +23,7 @@ def test_both_drivers_on_a_model_with_no_stop_token():
 
 @needs_mosaic
 def test_every_kernel_lowers_for_cuda_under_a_mesh(monkeypatch):
-    config = CONFIG | {"num_experts": 4, "moe_intermediate_size": 128}
+    config = CONFIG | {"num_experts": 4, "moe_intermediate_size": 128, "num_attention_heads": 4}
     model = ji.random_model(config, dtype="bfloat16", mesh=ji.make_mesh(ep=2, dcp=2))
     with pytest.raises(ValueError, match="several devices"):
         ji.select_kernels(model, kernels="interpret")
