@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jaxinfer.cache.groups import Cache, cache_partition
 from jaxinfer.devices import default_device, device_of
@@ -61,7 +61,7 @@ def sharding_on(mesh: Mesh | None, partition: PartitionSpec) -> Sharding | None:
 
 
 def model_sharding(model: Model, partition: PartitionSpec = WHOLE) -> Sharding:
-    return sharding_on(model.mesh, partition) or SingleDeviceSharding(device_of(model.embedding))
+    return sharding_on(model.mesh, partition) or make_single_device_sharding(device_of(model.embedding))
 
 
 def local_devices(mesh: Mesh | None) -> list[Any]:

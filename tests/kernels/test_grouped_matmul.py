@@ -61,7 +61,9 @@ def test_memory_follows_the_rows_and_not_the_matrices(rows, dtype):
         return jax.lax.fori_loop(0, 3, lambda step, x: grouped_matmul(x, w, jnp.roll(sizes, step)), x)
 
     shape = jax.ShapeDtypeStruct
-    program = jax.jit(three_steps).lower(shape((rows, 512), dtype), shape((256, 512, 512), dtype), shape((256,), int))
+    program = jax.jit(three_steps).lower(
+        shape((rows, 512), dtype), shape((256, 512, 512), dtype), shape((256,), jnp.int32)
+    )
     assert program.compile().memory_analysis().temp_size_in_bytes < 4 * 512 * (4 * rows + 4 * 512)
 
 
