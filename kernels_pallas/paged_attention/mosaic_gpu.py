@@ -211,5 +211,7 @@ def _matmul(left: Any, right: Any) -> jax.Array:
 def _accumulate(start: jax.Array, left: jax.Array, right: Any, interpret: bool) -> jax.Array:
     """start + left @ right, with `left` in registers and `right` in shared memory."""
     if interpret:  # JAX 0.11's interpreter has neither run_state nor a left operand in registers
-        return start + jnp.dot(left.astype(jnp.float32), right[...].astype(jnp.float32))
+        total = start + jnp.dot(left.astype(jnp.float32), right[...].astype(jnp.float32))
+        plgpu.commit_smem()  # orders this plain read before the copy that refills the buffer
+        return total
     return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, left, right))(plgpu.ACC.init(start))
