@@ -34,7 +34,7 @@ def integer_array(name: str, value: Any, axes: tuple[str, ...]) -> Any:
     return array
 
 
-def check_token_ids(tokens: Any, vocab_size: int, *, name: str = "tokens", used: Any = True) -> None:
+def check_token_ids(tokens: Any, vocab_size: int, *, used: Any) -> None:
     """Checks the ids where `used` is set."""
     if is_traced((tokens, used)):
         return
@@ -42,7 +42,7 @@ def check_token_ids(tokens: Any, vocab_size: int, *, name: str = "tokens", used:
     bad = np.argwhere(((tokens < 0) | (tokens >= vocab_size)) & used)
     if len(bad):
         raise ValueError(
-            f"Token id {tokens[tuple(bad[0])]} at {name}{bad[0].tolist()} is outside the vocabulary, "
+            f"Token id {tokens[tuple(bad[0])]} at tokens{bad[0].tolist()} is outside the vocabulary, "
             f"0 to {vocab_size - 1}. Use the tokenizer that belongs to this model."
         )
 

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
+from kernels_pallas.ragged import locate_pieces
+
 TILE_WIDTH = 64  # suits the chunked delta rule and the attention kernel
 
 
@@ -35,14 +37,7 @@ def one_tile_each(cached: Int[Array, " seqs"], counts: Int[Array, " seqs"], widt
     return Tiles(jnp.arange(len(cached), dtype=jnp.int32), cached, counts, width, chained=False)
 
 
-def tiles_needed(counts: Int[Array, " seqs"], width: int) -> Int[Array, " seqs"]:
-    return (counts + width - 1) // width
-
-
 def cut_tiles(cached: Int[Array, " seqs"], counts: Int[Array, " seqs"], width: int, indices: jax.Array) -> Tiles:
     """Cuts each sequence's `counts` new tokens into tiles, and takes those at `indices`, empty past the end."""
-    per_seq = tiles_needed(counts, width)
-    ends = jnp.cumsum(per_seq)
-    seq = (indices[:, None] >= ends[:-1]).sum(axis=1, dtype=jnp.int32)
-    offset = (indices - (ends - per_seq)[seq]) * width
+    seq, offset = locate_pieces(counts, width, indices)
     return Tiles(seq, cached[seq] + offset, jnp.clip(counts[seq] - offset, 0, width), width, chained=True)

@@ -58,8 +58,10 @@ class Source:
                 raise ValueError(f"{self.name} has no {filename}.")
             return None
         try:
-            # Given bytes, the json module tells the UTF encodings apart, with or without a byte-order mark.
-            return path.read_text(encoding=json.detect_encoding(path.read_bytes()))
+            # From the first bytes, the json module tells the UTF encodings apart, with or without a byte-order mark.
+            with path.open("rb") as file:
+                encoding = json.detect_encoding(file.read(4))
+            return path.read_text(encoding=encoding)
         except (OSError, UnicodeDecodeError) as error:
             raise ValueError(f"Cannot read {filename} of {self.name}: {error}") from error
 

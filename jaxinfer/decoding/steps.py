@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.cache.groups import Cache, sequence_mask
 from jaxinfer.cache.planner import grant, plan_blocks
-from jaxinfer.cache.tiles import TILE_WIDTH, Tiles, cut_tiles, one_tile_each, tiles_needed
+from jaxinfer.cache.tiles import TILE_WIDTH, Tiles, cut_tiles, one_tile_each
 from jaxinfer.cache.view import layer_caches, with_pools_of
 from jaxinfer.decoding.setup import check_cache_suits, check_decode_capacity, chunk_budget, select_kernels
 from jaxinfer.kernels import KernelReport, KernelRequest
@@ -21,6 +21,7 @@ from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits, no_load, 
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.status import Status, first_failure
 from jaxinfer.validation import as_token_ids, check_token_ids, integer_array, is_traced, padded_tokens
+from kernels_pallas.ragged import count_pieces
 
 _Progress = tuple[Cache, jax.Array, ExpertLoad]
 
@@ -138,7 +139,7 @@ def append_runs(
         last_hidden = last_hidden.at[jnp.where(is_last, tiles.seq, num_seqs)].set(tile_last, mode="drop")
         return cache, last_hidden, load_so_far + load
 
-    num_chunks = -(-tiles_needed(counts, width).sum(dtype=jnp.int32) // chunk_tiles)
+    num_chunks = -(-count_pieces(counts, width).sum(dtype=jnp.int32) // chunk_tiles)
     no_hidden = jnp.zeros((num_seqs, model.config.hidden_size), model.dtype)
     cache, last_hidden, load = lax.fori_loop(jnp.int32(0), num_chunks, run_chunk, (cache, no_hidden, no_load(model)))
     return cache, last_hidden, status, load

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from kernels_pallas.ragged import count_pieces, locate_pieces
+
 
 class RowTiles(NamedTuple):
     """The arrays are long enough for any group sizes. Only the first `num_used` tiles hold rows."""
@@ -23,9 +25,8 @@ def tile_height(rows: int, groups: int, smallest: int, largest: int) -> int:
 def cut_groups(group_sizes: Int[Array, " groups"], rows: int, height: int) -> RowTiles:
     occupied = min(len(group_sizes), rows)
     index = jnp.arange(occupied + (rows - occupied) // height, dtype=jnp.int32)
-    per_group = (group_sizes + height - 1) // height
-    ends = jnp.cumsum(per_group)
-    group = (index[:, None] >= ends[:-1]).sum(axis=1, dtype=jnp.int32)
-    offset = (index - (ends - per_group)[group]) * height
+    group, offset = locate_pieces(group_sizes, height, index)
     start = (jnp.cumsum(group_sizes) - group_sizes)[group] + offset
-    return RowTiles(group, start, jnp.clip(group_sizes[group] - offset, 0, height), ends[-1])
+    return RowTiles(
+        group, start, jnp.clip(group_sizes[group] - offset, 0, height), count_pieces(group_sizes, height).sum()
+    )

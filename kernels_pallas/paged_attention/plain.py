@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from kernels_pallas.numerics import product
+from kernels_pallas.ragged import count_pieces, locate_pieces
 
 SPAN_TOKENS = 128
 MIN_SPANS_ON_ACCELERATOR = 32  # per iteration, so that one long sequence still fills the device
@@ -32,18 +33,15 @@ def attend(
     batch = tiles if jax.default_backend() == "cpu" else max(tiles, MIN_SPANS_ON_ACCELERATOR)
 
     tile_tokens = visible.max(axis=1)
-    tile_spans = -(-tile_tokens // span_tokens)
-    span_ends = jnp.cumsum(tile_spans)
+    num_spans = count_pieces(tile_tokens, span_tokens).sum()
 
     def fold_spans(iteration: jax.Array, softmax: _Softmax) -> _Softmax:
         weighted, top, total = softmax
-        span = iteration * batch + jnp.arange(batch)
-        # Spans past the last one fall to the last tile, where they lie beyond its tokens and are masked.
-        tile = (span[:, None] >= span_ends[:-1]).sum(axis=1)
-        span_in_tile = span - (span_ends - tile_spans)[tile]
-        columns = jnp.minimum(span_in_tile[:, None] * span_pages + jnp.arange(span_pages), table.shape[1] - 1)
+        # Spans past the last one lie beyond the last tile's tokens, and are masked.
+        tile, offset = locate_pieces(tile_tokens, span_tokens, iteration * batch + jnp.arange(batch))
+        columns = jnp.minimum(offset[:, None] // page_size + jnp.arange(span_pages), table.shape[1] - 1)
         page = jnp.maximum(table[tile[:, None], columns], 0)
-        token = span_in_tile[:, None] * span_tokens + jnp.arange(span_tokens)  # [batch, span_tokens]
+        token = offset[:, None] + jnp.arange(span_tokens)  # [batch, span_tokens]
 
         def gather(half: int) -> jax.Array:  # [batch, kv_heads, span_tokens, dim]
             entries = pages[page[:, None, :], half, jnp.arange(kv_heads)[:, None]]
@@ -69,5 +67,5 @@ def attend(
         jnp.full((tiles, kv_heads, rows), jnp.finfo(jnp.float32).min, jnp.float32),
         jnp.zeros((tiles, kv_heads, rows), jnp.float32),
     )
-    weighted, top, total = lax.fori_loop(0, -(-span_ends[-1] // batch), fold_spans, empty)
+    weighted, top, total = lax.fori_loop(0, -(-num_spans // batch), fold_spans, empty)
     return (weighted / jnp.maximum(total, 1)[..., None]).astype(queries.dtype), top + jnp.log(total)
