@@ -6,13 +6,15 @@ from jaxinfer.cache.planner import BlockPlan, plan_blocks
 from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.checkpoint.tokenizer import Tokenizer, load_tokenizer
-from jaxinfer.decoding.generate import GenerateOutput, generate
+from jaxinfer.decoding.drafter import DraftContext, Drafter
+from jaxinfer.decoding.generate import GenerateOutput
 from jaxinfer.decoding.packing import PackedSampling, pack_sampling
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.decoding.setup import init_cache, select_kernels
 from jaxinfer.decoding.steps import StepOutput, decode_step, prefill
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.request import Completion
+from jaxinfer.generation import Generation, generate, generation_step, start_generation
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.scoring import forward, token_logprobs
 from jaxinfer.parallel.experts import Dispatched, combine, dispatch
@@ -28,7 +30,10 @@ __all__ = [
     "Cache",
     "Completion",
     "Dispatched",
+    "DraftContext",
+    "Drafter",
     "GenerateOutput",
+    "Generation",
     "Model",
     "PackedSampling",
     "Placement",
@@ -42,6 +47,7 @@ __all__ = [
     "dispatch",
     "forward",
     "generate",
+    "generation_step",
     "init_cache",
     "load",
     "load_tokenizer",
@@ -53,5 +59,6 @@ __all__ = [
     "random_model",
     "release_sequences",
     "select_kernels",
+    "start_generation",
     "token_logprobs",
 ]

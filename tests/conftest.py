@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import shutil
 
 import jax
 import pytest
@@ -25,6 +26,24 @@ def checkpoint(tmp_path_factory):
         return folder
 
     return build
+
+
+@pytest.fixture(scope="session")
+def with_mtp(checkpoint, tmp_path_factory):
+    """Like `checkpoint`, with a random MTP head."""
+
+    @functools.cache
+    def build(name="qwen3_5_moe", **options):
+        folder = shutil.copytree(checkpoint(name), tmp_path_factory.mktemp("mtp"), dirs_exist_ok=True)
+        return tiny.add_mtp_head(folder, **options)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def drafting(with_mtp):
+    """The hybrid MoE with a head."""
+    return ji.load(with_mtp(), dtype="float32")
 
 
 @pytest.fixture(scope="session")

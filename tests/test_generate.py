@@ -56,15 +56,15 @@ def test_stop_tokens(hybrid, greedy):
 
 
 def test_the_loop_ends_when_every_row_has(hybrid, monkeypatch):
-    from jaxinfer.decoding import loop
+    from jaxinfer.decoding import acceptance
 
-    steps, sample = [], loop.sample
+    steps, sample = [], acceptance.sample
 
     def counting(logits, *arguments):
-        jax.debug.callback(lambda _: steps.append(1), logits[0, 0])
+        jax.debug.callback(lambda _: steps.append(1), logits[0, 0, 0])
         return sample(logits, *arguments)
 
-    monkeypatch.setattr(loop, "sample", counting)
+    monkeypatch.setattr(acceptance, "sample", counting)
     ji.generate(hybrid, [[1]], [1], KEY, max_new_tokens=99, sampling=SamplingParams(max_tokens=3)).tokens.tolist()
     jax.effects_barrier()
     assert len(steps) == 3

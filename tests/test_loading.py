@@ -112,7 +112,7 @@ def test_rope_scaling_in_the_older_layout(rope):
 
 def test_a_stored_head_is_used_only_if_it_differs(folder):
     embedding = np.asarray(ji.load(folder).embedding)
-    edit_tensors(folder, {"lm_head.weight": embedding, "mtp.fc.weight": embedding})
+    edit_tensors(folder, {"lm_head.weight": embedding})
     assert ji.load(folder).head is None
     edit_tensors(folder, {"lm_head.weight": embedding + 1})
     np.testing.assert_array_equal(ji.load(folder).head, embedding + 1)

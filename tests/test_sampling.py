@@ -1,13 +1,14 @@
 """The sampler against transformers' logits processors, and its draws against the intended distribution."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
 
 import jaxinfer as ji
-from jaxinfer.decoding.sampling import History, sample, sample_keys, shape_logits
+from jaxinfer.decoding.sampling import Ahead, History, sample, sample_keys, shape_logits
 
 HISTORY, PROMPT_LENGTH = [3, 3, 5, 1, 1, 1, 3], 3
 SETTINGS = [
@@ -41,6 +42,12 @@ def intended(logits, params, history=(0,), prompt_length=1):
     return scipy.special.softmax(scores[0].numpy())
 
 
+@jax.jit
+def draw(logits, sampling, history, keys):
+    here = Ahead(history.tokens[:, :0], np.zeros(1, np.int32))
+    return sample(jnp.tile(logits, (len(keys), 1, 1)), sampling, history, here, keys, np.ones(len(keys), bool))[:, 0]
+
+
 def assert_frequencies(tokens, probabilities):
     counts = np.bincount(tokens, minlength=len(probabilities))
     allowed = probabilities > 0
@@ -55,7 +62,7 @@ def test_frequencies(settings):
     history = History(np.tile([*HISTORY, 8], (draws, 1)), np.full(draws, len(HISTORY)), np.full(draws, PROMPT_LENGTH))
     keys = sample_keys(np.zeros((draws, 2), np.uint32), np.arange(draws))
     sampling = jax.tree.map(lambda x: x.repeat(draws, axis=0), ji.pack_sampling(params))
-    tokens = jax.jit(sample)(np.tile(logits, (draws, 1)), sampling, history, keys, np.ones(draws, bool))
+    tokens = draw(logits, sampling, history, keys)
     assert_frequencies(tokens, intended(logits, params, HISTORY, PROMPT_LENGTH))
 
 
@@ -121,7 +128,7 @@ def test_draws_at_neighbouring_positions_are_independent():
 
     def draw(length):
         history = History(np.zeros((draws, 4), np.int32), np.full(draws, length), np.full(draws, 1))
-        return jax.jit(sample)(np.tile(logits, (draws, 1)), sampling, history, keys, np.ones(draws, bool))
+        return draw(logits, sampling, history, keys)
 
     probabilities = scipy.special.softmax(logits.astype(float))
     assert_frequencies(3 * draw(2) + draw(3), np.outer(probabilities, probabilities).ravel())

@@ -13,7 +13,10 @@ ORDER = [
         f"jaxinfer.{part}"
         for part in ("validation", "status", "devices", "kernels", "parallel", "options", "cache", "models", "decoding")
     ),
-    *(f"jaxinfer.{part}" for part in ("checkpoint", "engine", "placement", "bench", "compilation_cache", "cli")),
+    *(
+        f"jaxinfer.{part}"
+        for part in ("checkpoint", "generation", "engine", "training", "placement", "bench", "compilation_cache", "cli")
+    ),
 ]
 FILE_LIBRARIES = {"huggingface_hub", "safetensors", "tokenizers", "jinja2"}
 

@@ -5,8 +5,11 @@ axis or a missed `1 + weight` changes the logits.
 """
 
 import copy
+import functools
+import json
 
 import numpy as np
+import safetensors.numpy
 
 VOCAB = 211
 _COMMON = {
@@ -86,6 +89,31 @@ def save_checkpoint(name, folder):
     model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3_5" else "1GB")
 
 
+def add_mtp_head(folder, *, fuse_experts=False):
+    """Gives a hybrid checkpoint a random head, with the tensors of its attention layer under `mtp.`."""
+    rng, tensors = np.random.default_rng(1), {}
+    files = sorted(folder.glob("*.safetensors"))
+    for name, tensor in (item for file in files for item in safetensors.numpy.load_file(file).items()):
+        if ".layers.1." in name:
+            tensors["mtp.layers.0." + name.partition(".layers.1.")[2]] = tensor.shape
+    tensors |= {f"mtp.{name}.weight": (48,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    for name, shape in sorted((tensors | {"mtp.fc.weight": (48, 96)}).items()):
+        tensors[name] = rng.normal(0, shape[-1] ** -0.5 if len(shape) > 1 else 0.3, shape).astype(np.float32)
+    experts = "mtp.layers.0.mlp.experts"
+    if fuse_experts:
+        gate, up, down = (
+            np.stack([tensors.pop(f"{experts}.{index}.{part}_proj.weight") for index in range(8)])
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{experts}.gate_up_proj": np.concatenate([gate, up], axis=1), f"{experts}.down_proj": down}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(files[0]) | tensors, files[0], {"format": "pt"})
+    if (index := folder / "model.safetensors.index.json").exists():
+        listing = json.loads(index.read_text())
+        listing["weight_map"] |= dict.fromkeys(tensors, files[0].name)
+        index.write_text(json.dumps(listing))
+    return folder
+
+
 class Reference:
     """transformers in float32."""
 
@@ -99,6 +127,27 @@ class Reference:
     def logits(self, tokens):
         with self.torch.no_grad():
             return self.model(self.torch.tensor(np.asarray(tokens)).long()).logits.numpy()
+
+    @functools.cached_property
+    def head(self):
+        import transformers
+
+        model = copy.deepcopy(self.model)
+        del model.model.layers[2]  # it copies the classes of the last layer, which must be the attention
+        model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
+        return transformers.modeling_layers.MtpModel.from_pretrained(model, device_map={"": "cpu"}).eval()
+
+    def draft_logits(self, sequence, drafts):
+        """For each of `drafts` after `sequence`, the head's logits given the ones before it. Nothing is cached."""
+        torch, ids, logits = self.torch, list(map(int, sequence)), []
+        with torch.no_grad():
+            hidden = self.model(torch.tensor([ids[:-1]]), output_hidden_states=True).hidden_states[-1]
+            for draft in drafts:
+                positions = torch.arange(len(ids) - 1)[None]
+                guess = self.head.forward_layer(0, hidden, positions, None, input_ids=torch.tensor([ids[1:]]))[:, -1:]
+                logits.append(self.model.lm_head(guess)[0, 0].numpy())
+                hidden, ids = torch.cat([hidden, guess], dim=1), [*ids, int(draft)]
+        return np.stack(logits)
 
     def greedy(self, prompt, count, **options):
         ids = self.torch.tensor(np.asarray([prompt])).long()

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 
 from jaxinfer.bench.timing import read_bandwidth, short_and_extra
-from jaxinfer.decoding.generate import GenerateOutput, generate
+from jaxinfer.decoding.generate import GenerateOutput
 from jaxinfer.decoding.packing import pack_sampling
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.decoding.setup import cache_layout, check_cache_fits, step_options
+from jaxinfer.generation import generate
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.moe import MoE
 from jaxinfer.models.spmd import model_sharding
@@ -72,7 +73,7 @@ def _weight_bytes_per_step(model: Model, batch: int) -> float:
     def size(tree: Any) -> int:
         return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
 
-    unread: float = 0 if model.head is None else size(model.embedding)
+    unread: float = size(model.mtp) + (0 if model.head is None else size(model.embedding))
     for layer in (layer.feed_forward for layer in model.layers):
         if isinstance(layer, MoE):
             unread += size((layer.gate_up, layer.down)) * (1 - layer.config.top_k / layer.config.num_experts) ** batch

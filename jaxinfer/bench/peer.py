@@ -3,12 +3,14 @@
 import importlib.util
 import json
 import os
+import statistics
 import subprocess
 import sys
+import time
+import types
 from typing import Any
 
 from jaxinfer.bench.decoding import random_prompts
-from jaxinfer.bench.timing import short_and_extra
 
 
 def check_installed() -> None:
@@ -33,11 +35,15 @@ def _time_transformers(
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=dtype).to(device)
     prompts = torch.tensor(random_prompts(model.config.get_text_config().vocab_size, batch, context)).long().to(device)
 
-    def run(count: int) -> list:
-        limits = {"min_new_tokens": count, "max_new_tokens": count}
-        return model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=False, **limits).tolist()
+    def run() -> float:
+        """From the first new token to the last. The prefill's time would drown a difference between two runs."""
+        times: list[float] = []
+        clock = types.SimpleNamespace(put=lambda _: times.append(time.perf_counter()), end=lambda: None)
+        limits = {"min_new_tokens": steps + 1, "max_new_tokens": steps + 1}
+        model.generate(prompts, attention_mask=torch.ones_like(prompts), do_sample=False, streamer=clock, **limits)
+        return times[-1] - times[-1 - steps]
 
-    return batch * steps / short_and_extra(lambda: run(1), lambda: run(steps + 1), repeats)[1]
+    return batch * steps / statistics.median(run() for _ in range(repeats))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Works out every block that a step will write, before it writes any."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -27,17 +28,24 @@ class BlockPlan:
 def plan_blocks(cache: Cache, num_new_tokens: Any, *, lookahead: Any = 0) -> BlockPlan:
     """Plans for `num_new_tokens` more tokens, and for `lookahead` positions after them that may be written.
 
-    Both are one number or one per sequence. The lookahead always counts, even with no new token, and is capped at
-    the maximum length. Free blocks go to the sequences in order, and a sequence gets all it lacks or nothing.
+    Both are one number or one per sequence, and `lookahead` may also be a dict of those by group name. The lookahead
+    always counts, even with no new token, and is capped at the maximum length. Free blocks go to the sequences in
+    order, and a sequence gets all it lacks or nothing.
     """
     check_is_cache(cache)
     new = _per_sequence("num_new_tokens", num_new_tokens, cache)
-    ahead = _per_sequence("lookahead", lookahead, cache)
+    lookaheads = lookahead if isinstance(lookahead, Mapping) else dict.fromkeys(cache.groups, lookahead)
+    for name in lookaheads.keys() - cache.groups.keys():
+        raise ValueError(f"lookahead names the group {name!r}, and this cache's are: {', '.join(cache.groups)}.")
     room = cache.max_model_len - cache.lengths
-    invalid, too_long = (new < 0) | (ahead < 0), new > room
-    reach = cache.lengths + jnp.minimum(jnp.clip(new, 0, room) + jnp.clip(ahead, 0, room), room)
+    invalid, too_long = new < 0, new > room
 
-    needed = {name: group.spec.blocks_for(reach).astype(jnp.int32) for name, group in cache.groups.items()}
+    needed = {}
+    for name, group in cache.groups.items():
+        ahead = _per_sequence("lookahead", lookaheads.get(name, 0), cache)
+        invalid |= ahead < 0
+        reach = cache.lengths + jnp.minimum(jnp.clip(new, 0, room) + jnp.clip(ahead, 0, room), room)
+        needed[name] = group.spec.blocks_for(reach).astype(jnp.int32)
     missing = {name: jnp.maximum(needed[name] - group.blocks.num_held, 0) for name, group in cache.groups.items()}
     # A sequence that could not be served even alone must not hold up those behind it.
     hopeless = invalid | too_long

@@ -98,6 +98,13 @@ class PagedAttentionSpec(GroupSpec):
 
 
 @dataclasses.dataclass(frozen=True)
+class DraftAttentionSpec(PagedAttentionSpec):
+    """Keys and values of an MTP head. They run ahead of the model's, so they have a table of their own."""
+
+    name: ClassVar[str] = "draft_attention"
+
+
+@dataclasses.dataclass(frozen=True)
 class RecurrentSpec(GroupSpec):
     """A recurrent state and the last inputs of its convolution, in f32. A block is a slot for one sequence.
 

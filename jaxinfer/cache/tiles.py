@@ -18,6 +18,8 @@ class Tiles:
     width: int = struct.field(pytree_node=False)
     # Whether a sequence may have several tiles. They are then adjacent and in order, and all but the last are full.
     chained: bool = struct.field(pytree_node=False)
+    # Whether the tokens are drafts under verification, of which a commit keeps the first few.
+    tentative: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def positions(self) -> Int[Array, "tiles width"]:
@@ -33,8 +35,8 @@ class Tiles:
         return (self.seq == jnp.roll(self.seq, 1)).at[0].set(False) & (self.count > 0)
 
 
-def one_tile_each(cached: Int[Array, " seqs"], counts: Int[Array, " seqs"], width: int) -> Tiles:
-    return Tiles(jnp.arange(len(cached), dtype=jnp.int32), cached, counts, width, chained=False)
+def one_tile_each(cached: jax.Array, counts: jax.Array, width: int, *, tentative: bool = False) -> Tiles:
+    return Tiles(jnp.arange(len(cached), dtype=jnp.int32), cached, counts, width, chained=False, tentative=tentative)
 
 
 def cut_tiles(cached: Int[Array, " seqs"], counts: Int[Array, " seqs"], width: int, indices: jax.Array) -> Tiles:

@@ -1,6 +1,8 @@
 """What one layer sees of the cache during a step."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,39 +24,51 @@ class LayerCache:
     tiles: Tiles
     spec: GroupSpec = struct.field(pytree_node=False)
     kernels: KernelReport = struct.field(pytree_node=False)
+    pending: Any = None  # what a layer that has seen tentative tiles keeps for their commit
 
     def updated(self, **arrays: jax.Array) -> "LayerCache":
         return dataclasses.replace(self, pool=self.pool | arrays)
 
+    def cut_to(self, counts: Int[Array, " tiles"]) -> "LayerCache":
+        """The view of each tile's first `counts` tokens, which are no longer tentative."""
+        tiles = dataclasses.replace(self.tiles, count=counts, tentative=False)
+        return dataclasses.replace(self, tiles=tiles, table=jnp.where(counts[:, None] > 0, self.table, NO_BLOCK))
 
-def layer_caches(cache: Cache, tiles: Tiles, kernels: KernelReport) -> list[LayerCache]:
+
+def layer_caches(cache: Cache, layers: Sequence[int], tiles: Tiles, kernels: KernelReport) -> list[LayerCache]:
     views: dict[int, LayerCache] = {}
     for group in cache.groups.values():
         table = jnp.where(tiles.count[:, None] > 0, group.blocks.table[tiles.seq], NO_BLOCK)
         views |= {layer: LayerCache(pool, table, tiles, group.spec, kernels) for layer, pool in group.pools.items()}
-    return [views[layer] for layer in range(len(views))]
+    return [views[layer] for layer in layers]
 
 
-def with_pools_of(cache: Cache, views: list[LayerCache]) -> Cache:
+def with_pools_of(cache: Cache, layers: Sequence[int], views: Sequence[LayerCache]) -> Cache:
+    pools = {layer: view.pool for layer, view in zip(layers, views, strict=True)}
     groups = {
-        name: dataclasses.replace(group, pools={layer: views[layer].pool for layer in group.pools})
+        name: dataclasses.replace(group, pools={layer: pools.get(layer, pool) for layer, pool in group.pools.items()})
         for name, group in cache.groups.items()
     }
     return dataclasses.replace(cache, groups=groups)
 
 
-def slide_window(
+def prepend_window(
     inputs: Float[Array, "tiles width channels"], view: LayerCache
-) -> tuple[Float[Array, "tiles extended channels"], LayerCache]:
-    """Puts before each tile the inputs that precede it, and stores each sequence's last real ones."""
-    windows, slots, tiles = view.pool["windows"], view.table[:, 0], view.tiles
-    num_slots, size, _ = windows.shape
-    before = jnp.where((tiles.start == 0)[:, None, None], 0, windows[jnp.maximum(slots, 0)])
+) -> Float[Array, "tiles extended channels"]:
+    """Puts before each tile the inputs that precede it."""
+    windows, tiles = view.pool["windows"], view.tiles
+    before = jnp.where((tiles.start == 0)[:, None, None], 0, windows[jnp.maximum(view.table[:, 0], 0)])
     if tiles.chained:
-        tails = jnp.concatenate([before, inputs], axis=1)[:, -size:]
+        tails = jnp.concatenate([before, inputs], axis=1)[:, -windows.shape[1] :]
         before = jnp.where(tiles.follows_previous[:, None, None], jnp.roll(tails, 1, axis=0), before)
     # Without the barrier XLA reads the pool again for each user of `before`, and copies it to allow that.
-    extended = lax.optimization_barrier(jnp.concatenate([before, inputs], axis=1))
+    return lax.optimization_barrier(jnp.concatenate([before, inputs], axis=1))
+
+
+def store_window(extended: Float[Array, "tiles extended channels"], view: LayerCache) -> LayerCache:
+    """Keeps each sequence's last real inputs."""
+    windows, slots, tiles = view.pool["windows"], view.table[:, 0], view.tiles
+    num_slots, size, _ = windows.shape
     last = jnp.take_along_axis(extended, (tiles.count[:, None] + jnp.arange(size))[..., None], axis=1, mode="clip")
     stores = (slots != NO_BLOCK) & ~jnp.roll(tiles.follows_previous, -1)
-    return extended, view.updated(windows=windows.at[jnp.where(stores, slots, num_slots)].set(last, mode="drop"))
+    return view.updated(windows=windows.at[jnp.where(stores, slots, num_slots)].set(last, mode="drop"))

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import warnings
 from typing import Any
 
 import jax
@@ -23,28 +24,33 @@ from jaxinfer.models.families.options import Options
 from jaxinfer.models.spmd import local_devices, placed_specs
 from jaxinfer.models.weights import device_bytes
 
-# Tensors that plain text generation has no use for: the image encoder, the draft head and a buffer of old exports.
-_UNUSED = re.compile(r"(model\.)?(language_model\.)?visual\..*|(model\.)?mtp\..*|.*\.rotary_emb\.inv_freq")
+# Tensors that text generation has no use for: the image encoder and a buffer of old exports.
+_UNUSED = re.compile(r"(model\.)?(language_model\.)?visual\..*|.*\.rotary_emb\.inv_freq")
+_MTP = re.compile(r"(model\.)?mtp\..*")
 _HEAD = "lm_head.weight"
 
 
-def load(path: str | os.PathLike[str], *, dtype: Any = "auto", mesh: Mesh | None = None) -> Model:
+def load(path: str | os.PathLike[str], *, dtype: Any = "auto", mesh: Mesh | None = None, mtp: bool = True) -> Model:
     """Loads a Hugging Face checkpoint, given its Hub id or its folder. On a mesh, each host reads only its own shards.
 
     `dtype="auto"` is float32 on CPUs and on GPUs without bfloat16, memory permitting, and bfloat16 elsewhere.
+    `mtp=False` leaves out the checkpoint's MTP head, which only speculative decoding uses.
     """
-    return load_source(Source(path), dtype, mesh)
+    return load_source(Source(path), dtype, mesh, mtp)
 
 
-def load_source(source: Source, dtype: Any, mesh: Mesh | None) -> Model:
-    config = _read_configs(source)
+def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool = True) -> Model:
+    config = dataclasses.replace(_read_configs(source), mtp=None)
     dtype = dtype_that_fits(config, dtype, mesh)
     tensors = list_tensors(source)
     if config.tied_head and _HEAD in tensors:
         config = _settle_stored_head(config, tensors)
-    specs = placed_specs(config, mesh, tensors)
-    _check_tensors(specs, tensors, source.name)
-    return jax.tree.map(lambda spec: read_weight(spec, tensors, dtype, mesh), specs)
+    of_mtp = {name: tensor for name, tensor in tensors.items() if _MTP.fullmatch(name)}
+    of_model = {name: tensor for name, tensor in tensors.items() if name not in of_mtp}
+    check_tensors(placed_specs(config, mesh, tensors), of_model, source.name)
+    if mtp and of_mtp:
+        config = _settle_mtp(config, dtype, mesh, of_mtp, source.name)
+    return jax.tree.map(lambda spec: read_weight(spec, tensors, dtype, mesh), placed_specs(config, mesh, tensors))
 
 
 def dtype_that_fits(config: ModelConfig, dtype: Any, mesh: Mesh | None) -> jnp.dtype:
@@ -81,7 +87,20 @@ def _settle_stored_head(config: ModelConfig, tensors: dict[str, StoredTensor]) -
     return dataclasses.replace(config, tied_head=False)
 
 
-def _check_tensors(specs: Model, tensors: dict[str, StoredTensor], checkpoint: str) -> None:
+def _settle_mtp(
+    config: ModelConfig, dtype: jnp.dtype, mesh: Mesh | None, tensors: dict[str, StoredTensor], checkpoint: str
+) -> ModelConfig:
+    """Configs do not tell whether there is a head, so its tensors do. The model is whole without one."""
+    try:
+        check_tensors(placed_specs(config.with_mtp(), mesh, tensors).mtp, tensors, checkpoint)
+        dtype_that_fits(config.with_mtp(), dtype, mesh)
+    except ValueError as error:
+        warnings.warn(f"The checkpoint's MTP head is left out. {error}", stacklevel=4)
+        return config
+    return config.with_mtp()
+
+
+def check_tensors(specs: Any, tensors: dict[str, StoredTensor], checkpoint: str) -> None:
     expected = {piece.tensor: piece.tensor_shape for spec in jax.tree.leaves(specs) for piece in spec.pieces}
     if missing := [name for name in expected if name not in tensors]:
         raise ValueError(f"{checkpoint} lacks the tensor {_first_of(missing)}, which its config calls for.")

@@ -1,6 +1,7 @@
-"""Reads a weight from a checkpoint straight onto its shards."""
+"""Reads a weight from a checkpoint straight onto its shards, and turns weights back into tensors."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,17 @@ def read_weight(spec: WeightSpec, tensors: dict[str, StoredTensor], dtype: jnp.d
     else:
         weight = jax.make_array_from_callback(spec.shape, NamedSharding(mesh, spec.partition), read_shard)
     return weight.block_until_ready()  # or host copies would queue up behind the transfers
+
+
+def as_tensors(specs: Any, weights: Any) -> dict[str, np.ndarray]:
+    """The tensors from which `read_weight` would give these weights."""
+    tensors: dict[str, np.ndarray] = {}
+    for spec, weight in zip(jax.tree.leaves(specs), jax.tree.leaves(weights), strict=True):
+        array = np.asarray(weight)
+        for piece in spec.pieces:
+            tensor = tensors.setdefault(piece.tensor, np.empty(piece.tensor_shape, array.dtype))
+            tensor[_box(piece.tensor_start, piece.shape)[-tensor.ndim :]] = array[_box(piece.start, piece.shape)]
+    return tensors
 
 
 def _box(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:

@@ -44,7 +44,7 @@ def list_tensors(source: Source) -> dict[str, StoredTensor]:
         path = source.weight_files([_SINGLE_FILE]).get(_SINGLE_FILE)
         if path is None:
             raise ValueError(f"{source.name} has neither {_SINGLE_FILE} nor {_INDEX}. Only safetensors can be loaded.")
-        return _list_file(path)
+        return list_file(path)
 
     file_of = index.get("weight_map")
     if not isinstance(file_of, dict) or not all(isinstance(filename, str) for filename in file_of.values()):
@@ -56,13 +56,11 @@ def list_tensors(source: Source) -> dict[str, StoredTensor]:
         path = paths.get(filename)
         if path is None:
             raise ValueError(f"{source.name} lacks {filename}, which holds {example}. Download it again.")
-        tensors |= {
-            name: stored for name, stored in _list_file(path).items() if file_of.get(name, filename) == filename
-        }
+        tensors |= {name: stored for name, stored in list_file(path).items() if file_of.get(name, filename) == filename}
     return tensors
 
 
-def _list_file(path: Path) -> dict[str, StoredTensor]:
+def list_file(path: Path) -> dict[str, StoredTensor]:
     try:
         with safe_open(path, framework="numpy") as file:
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is not iterable)

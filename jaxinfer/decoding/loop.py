@@ -1,128 +1,127 @@
-"""The decoding loop that both drivers run: `generate` once, and the engine a few steps at a time."""
+"""The decoding step and loop that both drivers run: `generate` once, and the engine a few steps at a time."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, UInt32
+from jaxtyping import Array, Int
 
 from jaxinfer.cache.groups import Cache
-from jaxinfer.decoding.packing import NO_TOKEN, PackedSampling
-from jaxinfer.decoding.sampling import History, sample
-from jaxinfer.decoding.steps import append_runs, append_token
+from jaxinfer.cache.tiles import one_tile_each
+from jaxinfer.decoding.acceptance import accept, count_leading
+from jaxinfer.decoding.drafter import DraftContext, Drafter
+from jaxinfer.decoding.mtp_drafter import MTPDrafter, lookahead_by_group, run_head
+from jaxinfer.decoding.packing import NO_TOKEN
+from jaxinfer.decoding.passes import Chunk, Runs, append_runs, commit, reserve, run_tiles
+from jaxinfer.decoding.rows import Emitted, Rows, put_runs, where_rows
 from jaxinfer.kernels import KernelReport
-from jaxinfer.models.decoder import ExpertLoad, Model, no_load
-from jaxinfer.status import Status, first_failure
-
-
-@struct.dataclass
-class Rows:
-    """Sequences in mid-generation. The cache holds all of a running row's history but the last token."""
-
-    history: History
-    sampling: PackedSampling
-    keys: UInt32[Array, "rows 2"]
-    running: Bool[Array, " rows"]
-    stopped: Bool[Array, " rows"]  # ended on a stop token
-    status: Int[Array, " rows"]
-
-
-@struct.dataclass
-class Emitted:
-    """What each row produced in one run of the loop, padded with zeros."""
-
-    tokens: Int[Array, "rows steps"]
-    logprobs: Float[Array, "rows steps"]
-    top_tokens: Int[Array, "rows steps top"]
-    top_logprobs: Float[Array, "rows steps top"]
-
+from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits, no_load
 
 _Progress = tuple[jax.Array, Cache, Rows, Emitted, ExpertLoad]
 
 
 def catch_up(
-    model: Model, cache: Cache, rows: Rows, budget: int, kernels: KernelReport, max_length: int | None = None
+    model: Model,
+    cache: Cache,
+    rows: Rows,
+    drafter: Drafter | None,
+    counts: Int[Array, " rows"],
+    *,
+    max_count: int,
+    budget: int,
+    kernels: KernelReport,
 ) -> tuple[Cache, Rows, ExpertLoad]:
-    """Prefills the running rows that have nothing cached, none of which is longer than `max_length`.
+    """Prefills the next `counts` tokens of each row's history, but never its last.
 
-    A row's last token is left to the first decode step, so prefill needs no logits and there is one sampler.
+    That one is left to the first decode step, so prefill needs no logits, there is one sampler, and an MTP head always
+    knows the token that follows.
     """
-    lengths = jnp.where(rows.running & (cache.lengths == 0), rows.history.lengths - 1, 0)
-    cache, _, status, load = append_runs(model, cache, rows.history.tokens[:, :max_length], lengths, budget, kernels)
-    return cache, _with_failures(rows, status), load
+
+    def visit(cache: Cache, chunk: Chunk, notes: None) -> tuple[Cache, None]:
+        return (run_head(model, cache, chunk, kernels)[1] if isinstance(drafter, MTPDrafter) else cache), notes
+
+    runs = Runs(rows.history.tokens, cache.lengths, counts, max_count)
+    cache, _, status, load = append_runs(model, cache, runs, budget, kernels, visit, None)
+    return cache, rows.with_failures(status), load
 
 
 def decode(
-    model: Model, cache: Cache, rows: Rows, steps: int, kernels: KernelReport
+    model: Model,
+    cache: Cache,
+    rows: Rows,
+    drafter: Drafter | None,
+    emitted: Emitted,
+    origin: Int[Array, " rows"],
+    max_steps: Any,
+    kernels: KernelReport,
 ) -> tuple[Cache, Rows, Emitted, ExpertLoad]:
-    """Runs until no row is running, for at most `steps` steps."""
-    num_rows, first = len(rows.running), rows.history.lengths
-    top = (num_rows, steps, rows.sampling.logprobs)
-    nothing = Emitted(
-        jnp.zeros(top[:2], jnp.int32),
-        jnp.zeros(top[:2], jnp.float32),
-        jnp.zeros(top, jnp.int32),
-        jnp.zeros(top, jnp.float32),
-    )
+    """Steps until no row is running. The token at position `origin` goes to the first column of `emitted`."""
 
     def step(carry: _Progress) -> _Progress:
         count, cache, before, emitted, load_so_far = carry
-        cache, rows, new, load = _advance(model, cache, before, kernels)
-        column = jnp.where(rows.history.lengths > before.history.lengths, before.history.lengths - first, steps)
-        emitted = jax.tree.map(lambda old, x: old.at[jnp.arange(num_rows), column].set(x, mode="drop"), emitted, new)
+        cache, rows, new, load = _advance(model, cache, before, drafter, kernels)
+        starts, counts = before.history.lengths - origin, rows.history.lengths - before.history.lengths
+        emitted = jax.tree.map(lambda old, values: put_runs(old, starts, counts, values), emitted, new)
         return count + 1, cache, rows, emitted, load_so_far + load
 
-    _, cache, rows, emitted, load = lax.while_loop(
-        lambda carry: (carry[0] < steps) & carry[2].running.any(),
-        step,
-        (jnp.int32(0), cache, rows, nothing, no_load(model)),
-    )
-    return cache, rows, emitted, load
+    start = (jnp.int32(0), cache, rows, emitted, no_load(model))
+    return lax.while_loop(lambda carry: (carry[0] < max_steps) & carry[2].running.any(), step, start)[1:]
 
 
-def _advance(model: Model, cache: Cache, rows: Rows, kernels: KernelReport) -> tuple[Cache, Rows, Emitted, ExpertLoad]:
-    """One token for each running row. The Emitted that it returns has no `steps` axis."""
-    history, row = rows.history, jnp.arange(len(rows.running))
-    last = history.tokens[row, jnp.maximum(history.lengths - 1, 0)]
-    cache, output = append_token(model, cache, last, rows.running, kernels)
-    logits = output.logits
-    normaliser = jax.nn.logsumexp(logits, axis=1)
-    status = first_failure(
-        (output.status != Status.OK, output.status), (~jnp.isfinite(normaliser), Status.NON_FINITE_LOGITS)
-    )
-    rows = _with_failures(rows, status)
+def _advance(
+    model: Model, cache: Cache, rows: Rows, drafter: Drafter | None, kernels: KernelReport
+) -> tuple[Cache, Rows, Emitted, ExpertLoad]:
+    """Plans and allocates, verifies the drafts, commits the accepted ones, and drafts again."""
+    history, most = rows.history, rows.drafts.shape[1]
+    last = history.tokens[jnp.arange(len(rows.running)), jnp.maximum(history.lengths - 1, 0)]
+    # The token after the drafts must fit too.
+    counts = jnp.where(rows.running, jnp.minimum(1 + count_leading(rows.drafts != NO_TOKEN), rows.room), 0)
+    lookahead: Any = 0
+    if isinstance(drafter, MTPDrafter):
+        lookahead = lookahead_by_group(most, jnp.where(rows.running, rows.room - counts, 0))
+    cache, counts, status = reserve(cache, counts, max(1, 2 * most), lookahead)
 
-    tokens = sample(logits, rows.sampling, history, rows.keys, rows.running)
-    if rows.sampling.logprobs:
-        top_logits, top_tokens = lax.top_k(logits, rows.sampling.logprobs)
+    tiles = one_tile_each(cache.lengths, counts, most + 1, tentative=most > 0)
+    done = run_tiles(model, cache, jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles, kernels)
+    logits = compute_logits(model, done.hidden)
+    rows, emitted, kept, spoiled = accept(model.config, rows.with_failures(status), logits, jnp.maximum(counts - 1, 0))
+    cache = commit(model, cache, done, kept)
+    if drafter is not None:
+        cache, rows = _draft(drafter, DraftContext(done.hidden, kept, rows, model, kernels), cache, spoiled)
+    return cache, rows, emitted, done.load
+
+
+def _draft(drafter: Drafter, context: DraftContext, cache: Cache, spoiled: jax.Array) -> tuple[Cache, Rows]:
+    rows, advanced = context._rows, context.num_new > 0
+    assert rows.speculation is not None
+    state = rows.speculation.drafter_state
+    if isinstance(drafter, MTPDrafter):
+        drafts, cache = drafter.propose(context, cache)
     else:
-        top_logits, top_tokens = logits[:, :0], tokens[:, None][:, :0]
-    model_stops = tuple(token for token in model.config.stop_token_ids if 0 <= token < model.config.vocab_size)
-    emitted = Emitted(tokens, logits[row, tokens] - normaliser, top_tokens, top_logits - normaliser[:, None])
-    return cache, _append(rows, tokens, model_stops), emitted, output.tokens_per_expert
+        drafts, new_state = _checked_proposal(drafter.propose(context, state), rows)
+        state = where_rows(advanced, new_state, state)
+    drafts = where_rows(advanced, drafts, rows.drafts)
+    usable = (drafts >= 0) & (drafts < context._model.config.vocab_size) & ~spoiled[:, None]
+    speculation = dataclasses.replace(rows.speculation, drafts=jnp.where(usable, drafts, NO_TOKEN), drafter_state=state)
+    return cache, dataclasses.replace(rows, speculation=speculation)
 
 
-def _append(rows: Rows, tokens: Int[Array, " rows"], model_stops: tuple[int, ...]) -> Rows:
-    history, sampling = rows.history, rows.sampling
-    num_rows, max_length = history.tokens.shape
-    column = jnp.where(rows.running, history.lengths, max_length)
-    history = dataclasses.replace(
-        history,
-        tokens=history.tokens.at[jnp.arange(num_rows), column].set(tokens, mode="drop"),
-        lengths=history.lengths + rows.running,
+def _checked_proposal(proposal: Any, rows: Rows) -> tuple[jax.Array, Any]:
+    if not isinstance(proposal, tuple) or len(proposal) != 2:
+        raise ValueError(f"A drafter's propose must return (drafts, state), not a {type(proposal).__name__}.")
+    drafts, state = jnp.asarray(proposal[0]), proposal[1]
+    if drafts.shape != rows.drafts.shape or not jnp.issubdtype(drafts.dtype, jnp.integer):
+        raise ValueError(
+            f"A drafter must propose integers of shape {list(rows.drafts.shape)}, [rows, num_speculative_tokens], "
+            f"not {drafts.dtype} of shape {list(drafts.shape)}."
+        )
+    assert rows.speculation is not None
+    before, after = (
+        jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", tree)
+        for tree in (rows.speculation.drafter_state, state)
     )
-    # Never an empty array: as an input of shard_map, that crashes the compiler of JAX 0.11.
-    is_eos = (tokens[:, None] == np.array([[*model_stops, NO_TOKEN]], np.int32)).any(axis=1)
-    stops = (is_eos & ~sampling.ignore_eos) | (tokens[:, None] == sampling.stop_token_ids).any(axis=1)
-    full = (history.lengths >= max_length) | (history.lengths - history.prompt_lengths >= sampling.max_tokens)
-    return dataclasses.replace(
-        rows, history=history, running=rows.running & ~stops & ~full, stopped=rows.stopped | (rows.running & stops)
-    )
-
-
-def _with_failures(rows: Rows, status: Int[Array, " rows"]) -> Rows:
-    failed = rows.running & (status != Status.OK)
-    return dataclasses.replace(rows, running=rows.running & ~failed, status=jnp.where(failed, status, rows.status))
+    if before != after:
+        raise ValueError(f"A drafter's propose must return a state like that of its init_state, {before}, not {after}.")
+    return drafts.astype(jnp.int32), state

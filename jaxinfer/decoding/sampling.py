@@ -1,6 +1,7 @@
 """Chooses each row's next token. A stage that no running row uses is skipped for the whole batch."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,21 +24,34 @@ class History:
     prompt_lengths: Int[Array, " rows"]
 
 
+class Ahead(NamedTuple):
+    """Places past the end of the history. The w-th follows a row's first `offsets[w]` drafts."""
+
+    drafts: Int[Array, "rows drafts"]
+    offsets: Int[Array, " width"]
+
+
 def sample(
-    logits: Logits, sampling: PackedSampling, history: History, keys: UInt32[Array, "rows 2"], running: jax.Array
-) -> Int[Array, " rows"]:
-    """A row's draw depends on its own key and on its length alone."""
+    logits: Float[Array, "rows width vocab"],
+    sampling: PackedSampling,
+    history: History,
+    ahead: Ahead,
+    keys: UInt32[Array, "rows 2"],
+    running: Bool[Array, " rows"],
+) -> Int[Array, "rows width"]:
+    """The noise of a draw depends on the row's key and on the position alone, whatever is drafted around it."""
+    rows, width, vocab = logits.shape
     penalised = (sampling.repetition_penalty != 1) | (sampling.presence_penalty != 0)
     penalised = running & (penalised | (sampling.frequency_penalty != 0))
     random = running & (sampling.temperature > 0)
 
-    def draw(logits: Logits) -> jax.Array:
-        position_keys = jax.vmap(jax.random.fold_in)(_as_keys(keys), history.lengths)
-        noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))(position_keys)
-        return _argmax(jnp.where(random[:, None], shape_logits(logits, sampling, random) + noise, logits))
+    def draw(logits: jax.Array) -> jax.Array:
+        each = jax.tree.map(lambda x: jnp.repeat(x, width, axis=0), (sampling, keys, random))
+        positions = (history.lengths[:, None] + ahead.offsets).reshape(-1)
+        return _draw(logits.reshape(-1, vocab), positions, *each).reshape(rows, width)
 
-    def adjust_and_choose(logits: Logits) -> jax.Array:
-        logits = _if_any(penalised, lambda x: penalise(x, sampling, history), logits)
+    def adjust_and_choose(logits: jax.Array) -> jax.Array:
+        logits = _if_any(penalised, lambda x: penalise(x, sampling, history, ahead), logits)
         return lax.cond(random.any(), draw, _argmax, logits)
 
     # On a GPU each condition is a round trip to the host, so plain greedy decoding passes only one.
@@ -48,21 +62,37 @@ def sample_keys(seeds: UInt32[Array, "rows 2"], sample_indices: Int[Array, " row
     return jax.random.key_data(jax.vmap(jax.random.fold_in)(_as_keys(seeds), sample_indices))
 
 
-def penalise(logits: Logits, sampling: PackedSampling, history: History) -> Logits:
-    rows, vocab = logits.shape
+def penalise(
+    logits: Float[Array, "rows width vocab"], sampling: PackedSampling, history: History, ahead: Ahead
+) -> Float[Array, "rows width vocab"]:
+    rows, _, vocab = logits.shape
     position = jnp.arange(history.tokens.shape[1])
     written = position < history.lengths[:, None]
 
-    def occurrences(counted: jax.Array) -> jax.Array:
-        index = jnp.arange(rows)[:, None], jnp.where(counted, history.tokens, vocab)
-        return jnp.zeros_like(logits).at[index].add(1, mode="drop")
+    def occurrences(tokens: jax.Array, counted: jax.Array) -> jax.Array:  # [rows, 1 or width, length] -> [..., vocab]
+        index = (
+            jnp.arange(rows)[:, None, None],
+            jnp.arange(counted.shape[1])[:, None],
+            jnp.where(counted, tokens, vocab),
+        )
+        return jnp.zeros((rows, counted.shape[1], vocab), logits.dtype).at[index].add(1, mode="drop")
 
-    factor = jnp.where(occurrences(written) > 0, sampling.repetition_penalty[:, None], 1)
+    drafts, tokens = ahead.drafts[:, None], history.tokens[:, None]
+    drafted = occurrences(drafts, (jnp.arange(drafts.shape[2]) < ahead.offsets[:, None]) & (drafts >= 0))
+    seen = drafted + occurrences(tokens, written[:, None])
+    generated = drafted + occurrences(tokens, (written & (position >= history.prompt_lengths[:, None]))[:, None])
+    factor = jnp.where(seen > 0, sampling.repetition_penalty[:, None, None], 1)
     logits = jnp.where(logits > 0, logits / factor, logits * factor)
-    generated = occurrences(written & (position >= history.prompt_lengths[:, None]))
-    return (
-        logits - sampling.frequency_penalty[:, None] * generated - sampling.presence_penalty[:, None] * (generated > 0)
-    )
+    logits -= sampling.frequency_penalty[:, None, None] * generated
+    return logits - sampling.presence_penalty[:, None, None] * (generated > 0)
+
+
+def _draw(
+    logits: Logits, positions: jax.Array, sampling: PackedSampling, keys: jax.Array, random: jax.Array
+) -> jax.Array:
+    position_keys = jax.vmap(jax.random.fold_in)(_as_keys(keys), positions)
+    noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))(position_keys)
+    return _argmax(jnp.where(random[:, None], shape_logits(logits, sampling, random) + noise, logits))
 
 
 def shape_logits(logits: Logits, sampling: PackedSampling, rows: Bool[Array, " rows"]) -> Logits:
@@ -105,8 +135,8 @@ def _if_any(rows: jax.Array, stage: Callable[[jax.Array], jax.Array], x: jax.Arr
     return lax.cond(rows.any(), stage, lambda x: x, x)
 
 
-def _argmax(logits: Logits) -> jax.Array:
-    return lax.argmax(logits, 1, jnp.int32)
+def _argmax(logits: jax.Array) -> jax.Array:
+    return lax.argmax(logits, logits.ndim - 1, jnp.int32)
 
 
 def _as_keys(data: jax.Array) -> jax.Array:

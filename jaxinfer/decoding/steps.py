@@ -1,6 +1,5 @@
-"""The two pure steps. Each plans its blocks, allocates them and only then writes."""
+"""`prefill` and `decode_step`, for stepping a cache by hand."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -8,22 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.cache.groups import Cache, sequence_mask
-from jaxinfer.cache.planner import grant, plan_blocks
-from jaxinfer.cache.tiles import TILE_WIDTH, Tiles, cut_tiles, one_tile_each
-from jaxinfer.cache.view import layer_caches, with_pools_of
+from jaxinfer.cache.tiles import one_tile_each
+from jaxinfer.decoding.passes import Chunk, Runs, append_runs, commit, reserve, run_tiles, token_status
 from jaxinfer.decoding.setup import check_cache_suits, check_decode_capacity, chunk_budget, select_kernels
 from jaxinfer.kernels import KernelReport, KernelRequest
-from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits, no_load, run_decoder
+from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits
 from jaxinfer.models.spmd import on_mesh
-from jaxinfer.status import Status, first_failure
+from jaxinfer.status import Status
 from jaxinfer.validation import as_token_ids, check_token_ids, integer_array, is_traced, padded_tokens
-from kernels_pallas.ragged import count_pieces
-
-_Progress = tuple[Cache, jax.Array, ExpertLoad]
 
 
 @struct.dataclass
@@ -110,81 +104,31 @@ def _check_one_row_each(tokens: Any, cache: Cache) -> None:
 def _prefill(
     model: Model, cache: Cache, tokens: jax.Array, lengths: jax.Array, *, budget: int, kernels: KernelReport
 ) -> tuple[Cache, StepOutput]:
-    cache, last_hidden, status, load = append_runs(model, cache, tokens, lengths, budget, kernels)
-    return cache, _step_output(model, last_hidden, lengths > 0, status, load, kernels)
-
-
-def append_runs(
-    model: Model,
-    cache: Cache,
-    tokens: Int[Array, "seqs length"],
-    lengths: Int[Array, " seqs"],
-    budget: int,
-    kernels: KernelReport,
-) -> tuple[Cache, Float[Array, "seqs hidden"], Int[Array, " seqs"], ExpertLoad]:
-    """Prefill with no logits: returns the cache, each sequence's last hidden state, the statuses and the load."""
-    num_seqs, max_length = tokens.shape
-    cached = cache.lengths
-    cache, counts, status = _reserve(model, cache, tokens, lengths)
-    width = min(TILE_WIDTH, budget, max_length)
-    chunk_tiles = min(budget // width, num_seqs * -(-max_length // width))
-
-    def run_chunk(chunk: jax.Array, carry: _Progress) -> _Progress:
-        cache, last_hidden, load_so_far = carry
-        tiles = cut_tiles(cached, counts, width, chunk * chunk_tiles + jnp.arange(chunk_tiles, dtype=jnp.int32))
-        columns = jnp.clip(tiles.positions - cached[tiles.seq, None], 0, max_length - 1)
-        hidden, cache, load = _run_tiles(model, cache, tokens[tiles.seq[:, None], columns], tiles, kernels)
+    def keep_last_hidden(cache: Cache, chunk: Chunk, last_hidden: jax.Array) -> tuple[Cache, jax.Array]:
+        tiles = chunk.tiles
         is_last = (tiles.count > 0) & (tiles.start + tiles.count == cache.lengths[tiles.seq])
-        tile_last = hidden[jnp.arange(chunk_tiles), jnp.maximum(tiles.count - 1, 0)]
-        last_hidden = last_hidden.at[jnp.where(is_last, tiles.seq, num_seqs)].set(tile_last, mode="drop")
-        return cache, last_hidden, load_so_far + load
+        tile_last = chunk.hidden[jnp.arange(len(is_last)), jnp.maximum(tiles.count - 1, 0)]
+        return cache, last_hidden.at[jnp.where(is_last, tiles.seq, len(tokens))].set(tile_last, mode="drop")
 
-    num_chunks = -(-count_pieces(counts, width).sum(dtype=jnp.int32) // chunk_tiles)
-    no_hidden = jnp.zeros((num_seqs, model.config.hidden_size), model.dtype)
-    cache, last_hidden, load = lax.fori_loop(jnp.int32(0), num_chunks, run_chunk, (cache, no_hidden, no_load(model)))
-    return cache, last_hidden, status, load
+    checked = token_status(model, tokens, lengths)
+    runs = Runs(tokens, jnp.zeros_like(lengths), jnp.where(checked == Status.OK, lengths, 0), tokens.shape[1])
+    no_hidden = jnp.zeros((len(tokens), model.config.hidden_size), model.dtype)
+    cache, hidden, planned, load = append_runs(model, cache, runs, budget, kernels, keep_last_hidden, no_hidden)
+    return cache, StepOutput(compute_logits(model, hidden), _either_failure(checked, planned), load, kernels)
 
 
-def append_token(
-    model: Model, cache: Cache, tokens: Int[Array, " seqs"], active: jax.Array, kernels: KernelReport
+@functools.partial(jax.jit, static_argnames="kernels")
+@on_mesh
+def _decode_step(
+    model: Model, cache: Cache, tokens: jax.Array, active: jax.Array, *, kernels: KernelReport
 ) -> tuple[Cache, StepOutput]:
-    """`decode_step` behind its checks."""
-    cached = cache.lengths
-    cache, counts, status = _reserve(model, cache, tokens[:, None], active.astype(jnp.int32))
-    hidden, cache, load = _run_tiles(model, cache, tokens[:, None], one_tile_each(cached, counts, 1), kernels)
-    return cache, _step_output(model, hidden[:, 0], active, status, load, kernels)
+    counts = active.astype(jnp.int32)
+    checked = token_status(model, tokens[:, None], counts)
+    cache, counts, planned = reserve(cache, jnp.where(checked == Status.OK, counts, 0), max_growth=1)
+    done = run_tiles(model, cache, tokens[:, None], one_tile_each(cache.lengths, counts, 1), kernels)
+    logits = compute_logits(model, jnp.where(counts[:, None] > 0, done.hidden[:, 0], 0))
+    return commit(model, cache, done, counts), StepOutput(logits, _either_failure(checked, planned), done.load, kernels)
 
 
-_decode_step = jax.jit(on_mesh(append_token), static_argnames="kernels")
-
-
-def token_status(model: Model, tokens: Int[Array, "seqs length"], lengths: Int[Array, " seqs"]) -> jax.Array:
-    used = jnp.arange(tokens.shape[1]) < lengths[:, None]
-    return first_failure(
-        ((lengths < 0) | (lengths > tokens.shape[1]), Status.INVALID_LENGTH),
-        ((used & ((tokens < 0) | (tokens >= model.config.vocab_size))).any(axis=1), Status.INVALID_TOKEN),
-    )
-
-
-def _reserve(model: Model, cache: Cache, tokens: jax.Array, lengths: jax.Array) -> tuple[Cache, jax.Array, jax.Array]:
-    """Makes room for the new tokens. Returns the cache, the count that each sequence takes, and the statuses."""
-    status = token_status(model, tokens, lengths)
-    plan = plan_blocks(cache, jnp.where(status == Status.OK, lengths, 0))
-    status = jnp.where(status == Status.OK, plan.status, status)
-    counts = jnp.where(status == Status.OK, lengths, 0)
-    cache = grant(cache, plan, max_growth=tokens.shape[1])
-    return dataclasses.replace(cache, lengths=cache.lengths + counts), counts, status
-
-
-def _run_tiles(
-    model: Model, cache: Cache, tokens: Int[Array, "tiles width"], tiles: Tiles, kernels: KernelReport
-) -> tuple[Float[Array, "tiles width hidden"], Cache, ExpertLoad]:
-    hidden, views, load = run_decoder(model, tokens, tiles.positions, layer_caches(cache, tiles, kernels))
-    return hidden, with_pools_of(cache, views), load
-
-
-def _step_output(
-    model: Model, hidden: jax.Array, active: jax.Array, status: jax.Array, load: ExpertLoad, kernels: KernelReport
-) -> StepOutput:
-    advanced = active & (status == Status.OK)
-    return StepOutput(compute_logits(model, jnp.where(advanced[:, None], hidden, 0)), status, load, kernels)
+def _either_failure(checked: jax.Array, planned: jax.Array) -> jax.Array:
+    return jnp.where(checked == Status.OK, planned, checked)

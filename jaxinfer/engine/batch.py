@@ -14,6 +14,7 @@ from jaxinfer.cache.tiles import TILE_WIDTH
 from jaxinfer.decoding import loop
 from jaxinfer.decoding.packing import NO_TOKEN, pack_sampling, seed_words, stop_columns
 from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.decoding.rows import Emitted, Rows
 from jaxinfer.decoding.sampling import History, sample_keys
 from jaxinfer.decoding.steps import length_bucket
 from jaxinfer.engine.request import FinishReason, Request
@@ -24,8 +25,20 @@ from jaxinfer.status import Status
 
 ROUND_STEPS = 16  # decode steps per round trip to the host
 
-_catch_up = jax.jit(on_mesh(loop.catch_up), static_argnames=("budget", "kernels"), donate_argnums=(1, 2))
-_decode = jax.jit(on_mesh(loop.decode), static_argnames=("steps", "kernels"), donate_argnums=(1, 2))
+
+@functools.partial(jax.jit, static_argnames=("budget", "kernels"), donate_argnums=(1, 2))
+@on_mesh
+def _catch_up(model: Model, cache: Cache, rows: Rows, *, budget: int, kernels: KernelReport) -> Any:
+    counts = jnp.where(rows.running & (cache.lengths == 0), rows.history.lengths - 1, 0)
+    return loop.catch_up(
+        model, cache, rows, None, counts, max_count=cache.max_model_len, budget=budget, kernels=kernels
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("steps", "kernels"), donate_argnums=(1, 2))
+@on_mesh
+def _decode(model: Model, cache: Cache, rows: Rows, *, steps: int, kernels: KernelReport) -> Any:
+    return loop.decode(model, cache, rows, None, Emitted.nothing(rows, steps), rows.history.lengths, steps, kernels)
 
 
 class Batch:
@@ -81,7 +94,7 @@ class Batch:
             size *= 4
         return min(size * TILE_WIDTH, self._budget)
 
-    def _pack(self, requests: dict[int, Request], width: int) -> loop.Rows:
+    def _pack(self, requests: dict[int, Request], width: int) -> Rows:
         """Host arrays for every row. A row with no request is idle."""
         tokens = np.zeros((self._num_rows, width), np.int32)
         lengths, prompt_lengths, status = np.zeros((3, self._num_rows), np.int32)
@@ -96,13 +109,13 @@ class Batch:
         sampling = dataclasses.replace(sampling, stop_token_ids=stops, logprobs=self._num_top)
         history: Any = (tokens, lengths, prompt_lengths)
         fields: Any = (np.zeros((self._num_rows, 2), np.uint32), lengths > 0, np.zeros(self._num_rows, bool), status)
-        return loop.Rows(History(*history), sampling, *fields)
+        return Rows(History(*history), sampling, *fields)
 
 
 @functools.partial(jax.jit, donate_argnames=("cache", "rows"))
 def _replace_rows(
-    cache: Cache, rows: loop.Rows, arrivals: loop.Rows, changed: jax.Array, sample_indices: jax.Array
-) -> tuple[Cache, loop.Rows]:
+    cache: Cache, rows: Rows, arrivals: Rows, changed: jax.Array, sample_indices: jax.Array
+) -> tuple[Cache, Rows]:
     tokens = arrivals.history.tokens
     tokens = jnp.pad(tokens, ((0, 0), (0, cache.max_model_len - tokens.shape[1])))
     arrivals = dataclasses.replace(

@@ -27,14 +27,18 @@ def check_prompt(prompt: list[int], index: int, vocab_size: int, max_model_len: 
             f"Prompt {index} has {len(prompt)} tokens, which leaves no room to generate within "
             f"max_model_len={max_model_len}. Shorten it{way_out}."
         )
-    for token in (min(prompt), max(prompt)):
+    check_vocabulary(prompt, f"Prompt {index}", vocab_size)
+
+
+def check_vocabulary(tokens: list[int], what: str, vocab_size: int) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocab_size:
-            raise ValueError(f"Prompt {index} has the token id {token}, outside the vocabulary, 0 to {vocab_size - 1}.")
+            raise ValueError(f"{what} has the token id {token}, outside the vocabulary, 0 to {vocab_size - 1}.")
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
     if tokenizer is None:
-        raise ValueError(f"{purpose} needs a tokenizer. Pass LLM(model, tokenizer=...), or work with token ids.")
+        raise ValueError(f"{purpose} needs a tokenizer. Pass tokenizer=..., or work with token ids.")
     return tokenizer
 
 

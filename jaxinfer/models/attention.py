@@ -83,6 +83,19 @@ class Attention:
     def __call__(
         self, x: jax.Array, positions: jax.Array, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
+        queries, keys, values, gate = self.project(x, positions)
+        if cache is None:
+            mixed = self.heads.own(_attend_whole(queries, keys, values, self.config.scale), axis=2)
+        else:
+            mixed, cache = self._attend_paged(queries, keys, values, positions, cache)
+        return self.join_heads(mixed, gate), cache
+
+    def commit(self, cache: LayerCache) -> LayerCache:
+        """The rejected tokens lie past the sequence's length, where nothing reads them."""
+        return cache
+
+    def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+        """The queries, keys and values of the `cached` heads, and the gates of this device's own."""
         config, tokens = self.config, positions.shape
         queries, keys_values = jnp.split(self.qkv(x), [self.heads.local * config.query_dim], axis=-1)
         queries, gate = jnp.split(queries.reshape(*tokens, -1, config.query_dim), [config.head_dim], axis=-1)
@@ -90,16 +103,13 @@ class Attention:
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys = config.rotary(queries, positions), config.rotary(keys, positions)
-        queries = self.heads.gather(queries, axis=2)
         keys, values = (self.cached.keys_in_use(self.kv_heads.gather(x, axis=2), axis=2) for x in (keys, values))
+        return self.heads.gather(queries, axis=2), keys, values, gate
 
-        if cache is None:
-            mixed = self.heads.own(_attend_whole(queries, keys, values, config.scale), axis=2)
-        else:
-            mixed, cache = self._attend_paged(queries, keys, values, positions, cache)
-        if config.gated:
+    def join_heads(self, mixed: Float[Array, "tiles width heads dim"], gate: jax.Array) -> jax.Array:
+        if self.config.gated:
             mixed = mixed * jax.nn.sigmoid(gate.astype(jnp.float32))
-        return self.output(mixed.reshape(*tokens, -1)), cache
+        return self.output(mixed.reshape(*mixed.shape[:2], -1))
 
     def _attend_paged(
         self, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array, cache: LayerCache

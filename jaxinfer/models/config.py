@@ -8,6 +8,7 @@ import jax
 from jaxinfer.cache.specs import GroupSpec
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.kernels import KernelSelectors
+from jaxinfer.models.attention import AttentionConfig
 from jaxinfer.models.layers import NormConfig
 from jaxinfer.models.mlp import MLPConfig
 from jaxinfer.models.moe import MoEConfig
@@ -22,6 +23,9 @@ class Mixer(Protocol):
         self, x: jax.Array, positions: jax.Array, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
         """`x` is `[tiles, width, hidden]`. With no cache each tile is a whole sequence, and gradients work."""
+
+    def commit(self, cache: LayerCache) -> LayerCache:
+        """Given the cache that a call on tentative tiles returned, cut to the tokens to keep, makes those stay."""
 
 
 class MixerConfig(Protocol):
@@ -45,6 +49,14 @@ class Multipliers:
 
 
 @dataclasses.dataclass(frozen=True)
+class MTPConfig:
+    """The one layer of an MTP head."""
+
+    attention: AttentionConfig
+    feed_forward: MLPConfig | MoEConfig
+
+
+@dataclasses.dataclass(frozen=True)
 class ModelConfig:
     family: str
     vocab_size: int
@@ -58,6 +70,20 @@ class ModelConfig:
     stop_token_ids: tuple[int, ...] = ()
     # The sampling entries of generation_config.json, with each value as JSON text. None if there is no such file.
     generation_config: tuple[tuple[str, str], ...] | None = None
+    mtp: MTPConfig | None = dataclasses.field(default=None, repr=False)
+
+    def with_mtp(self, mlp_size: int | None = None) -> "ModelConfig":
+        """With an MTP head shaped like the model's last layers, or with a dense MLP of `mlp_size` in it."""
+        if not self.attentions:
+            raise ValueError("An MTP head takes its shape from the model's full attention, and this model has none.")
+        feed_forward = self.feed_forwards[-1]
+        if mlp_size is not None:
+            feed_forward = MLPConfig(mlp_size, bias=isinstance(feed_forward, MLPConfig) and feed_forward.bias)
+        return dataclasses.replace(self, mtp=MTPConfig(self.attentions[-1], feed_forward))
+
+    @property
+    def attentions(self) -> list[AttentionConfig]:
+        return [mixer for mixer in self.mixers if isinstance(mixer, AttentionConfig)]
 
     @property
     def mixtures(self) -> list[MoEConfig]:

@@ -3,7 +3,6 @@
 On a mesh the decoder runs under `shard_map` (see `spmd`), and sees one device's part of each array.
 """
 
-import functools
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
@@ -14,24 +13,16 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.cache.view import LayerCache
-from jaxinfer.models.config import Mixer, ModelConfig
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.decoder_layer import Layer
 from jaxinfer.models.layers import RMSNorm, embed
-from jaxinfer.models.mlp import MLP
-from jaxinfer.models.moe import MoE
+from jaxinfer.models.mtp import MTPHead
 from jaxinfer.models.weights import Site, count_parameters, tensor
 from jaxinfer.parallel.rules import MeshShape, Split
 from kernels_pallas.numerics import project
 
 MaybeCache = TypeVar("MaybeCache", LayerCache, None)
 ExpertLoad = Int[Array, "moe_layers experts"]  # real tokens routed to each expert
-
-
-@struct.dataclass
-class Layer:
-    mixer_norm: RMSNorm
-    mixer: Mixer
-    feed_forward_norm: RMSNorm
-    feed_forward: MLP | MoE
 
 
 @struct.dataclass
@@ -42,6 +33,7 @@ class Model:
     layers: tuple[Layer, ...]  # unrolled: stacked under a loop, they are copied out on every step
     final_norm: RMSNorm
     head: Float[Array, "vocab hidden"] | None  # None when tied to the embedding
+    mtp: MTPHead | None
     config: ModelConfig = struct.field(pytree_node=False)
     vocab: Split = struct.field(pytree_node=False)
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)
@@ -52,7 +44,12 @@ class Model:
 
     @property
     def num_parameters(self) -> int:
-        return count_parameters(self)
+        """Without the MTP head."""
+        return count_parameters(self) - count_parameters(self.mtp)
+
+    @property
+    def has_mtp_head(self) -> bool:
+        return self.mtp is not None
 
     def __repr__(self) -> str:
         return f"Model({self.config.family}, {len(self.layers)} layers, hidden size {self.config.hidden_size})"
@@ -74,19 +71,15 @@ def model_specs(config: ModelConfig, mesh: MeshShape, stored: Collection[str] = 
     vocab = mesh.split("vocabulary entries", config.vocab_size)
 
     def layer(index: int) -> Layer:
-        site = root.child(f"layers.{index}")
-        return Layer(
-            mixer_norm=norm.specs(site, "input_layernorm", hidden),
-            mixer=config.mixers[index].specs(site, norm),
-            feed_forward_norm=norm.specs(site, "post_attention_layernorm", hidden),
-            feed_forward=config.feed_forwards[index].specs(site),
-        )
+        return Layer.specs(root.child(f"layers.{index}"), config.mixers[index], config.feed_forwards[index], norm)
 
+    mtp_site = Site("model.mtp" if "model.mtp.fc.weight" in stored else "mtp", hidden, mesh, stored)
     return Model(
         embedding=root.tensor("embed_tokens.weight", config.vocab_size, hidden).split(0, vocab),
         layers=tuple(map(layer, range(len(config.mixers)))),
         final_norm=norm.specs(root, "norm", hidden),
         head=None if config.tied_head else tensor("lm_head.weight", config.vocab_size, hidden).split(0, vocab),
+        mtp=MTPHead.specs(mtp_site, config.mtp, config) if config.mtp else None,
         config=config,
         vocab=vocab,
     )
@@ -101,7 +94,7 @@ def run_decoder(
     x = embed(model.embedding, tokens, model.vocab) * multipliers.embedding
     updated, loads = [], []
     for layer, cache in zip(model.layers, caches, strict=True):
-        x, cache, load = _run_layer(layer, x, positions, cache, multipliers.residual)
+        x, cache, load = layer(x, positions, cache, multipliers.residual)
         updated.append(cache)
         loads += [] if load is None else [load]
     return model.final_norm(x), updated, jnp.stack(loads) if loads else no_load(model)
@@ -110,16 +103,6 @@ def run_decoder(
 def no_load(model: Model) -> ExpertLoad:
     mixtures = model.config.mixtures
     return jnp.zeros((len(mixtures), mixtures[0].num_experts if mixtures else 0), jnp.int32)
-
-
-@functools.partial(jax.jit, static_argnames="residual")  # so that layers of one kind are traced and lowered once
-def _run_layer(
-    layer: Layer, x: jax.Array, positions: jax.Array, cache: LayerCache | None, residual: float
-) -> tuple[jax.Array, LayerCache | None, jax.Array | None]:
-    mixed, cache = layer.mixer(layer.mixer_norm(x), positions, cache)
-    x += mixed * residual
-    fed, load = layer.feed_forward(layer.feed_forward_norm(x), positions >= 0, cache.kernels if cache else None)
-    return x + fed * residual, cache, load
 
 
 def compute_logits(model: Model, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:

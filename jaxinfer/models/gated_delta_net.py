@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxinfer.cache.specs import RecurrentSpec
-from jaxinfer.cache.view import LayerCache, slide_window
+from jaxinfer.cache.view import LayerCache, prepend_window, store_window
 from jaxinfer.kernels import KernelSelectors
 from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection, RMSNorm
 from jaxinfer.models.weights import Sections, Site, concatenate
@@ -101,15 +101,24 @@ class GatedDeltaNet:
         if cache is None:
             extended = jnp.pad(unmixed, ((0, 0), (config.conv_taps - 1, 0), (0, 0)))
         else:
-            extended, cache = slide_window(unmixed, cache)
+            extended = prepend_window(unmixed, cache)
         inputs = self._delta_inputs(extended, step_size, strength, real=positions >= 0)
 
         precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.HIGH
         if cache is None:
             mixed = gated_delta.delta_rule_sequences(inputs, precision=precision)
+        elif cache.tiles.chained:
+            mixed, states = gated_delta.delta_rule_chunks(inputs, *_stored_states(cache), precision=precision)
+            cache = store_window(extended, cache).updated(states=states)
         else:
-            mixed, cache = _fold_into_cache(inputs, cache, precision)
+            mixed, cache = _step(extended, inputs, cache)
         return self.output(self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate)), cache
+
+    def commit(self, cache: LayerCache) -> LayerCache:
+        """A state cannot be rolled back, so the kept tokens are folded in again from their saved inputs."""
+        extended, inputs = cache.pending
+        kept = cache.tiles.positions >= 0
+        return _step(extended, jax.tree.map(lambda x: jnp.where(kept.T, x.T, 0).T, inputs), cache)[1]
 
     def _delta_inputs(
         self, extended: jax.Array, step_size: jax.Array, strength: jax.Array, real: jax.Array
@@ -130,13 +139,13 @@ class GatedDeltaNet:
         )
 
 
-def _fold_into_cache(
-    inputs: gated_delta.DeltaInputs, cache: LayerCache, precision: lax.Precision
-) -> tuple[jax.Array, LayerCache]:
-    place = (cache.pool["states"], cache.table[:, 0], cache.tiles.start == 0)
-    if cache.tiles.chained or cache.tiles.width > 1:
-        mixed, states = gated_delta.delta_rule_chunks(inputs, *place, precision=precision)
-        return mixed, cache.updated(states=states)
-    backend = cache.kernels["gated_delta_step"].backend
-    mixed, states = gated_delta.delta_rule_step(jax.tree.map(lambda x: x[:, 0], inputs), *place, backend=backend)
-    return mixed[:, None], cache.updated(states=states)
+def _step(extended: jax.Array, inputs: gated_delta.DeltaInputs, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
+    tentative, backend = cache.tiles.tentative, cache.kernels["gated_delta_step"].backend
+    mixed, states = gated_delta.delta_rule_step(inputs, *_stored_states(cache), store=not tentative, backend=backend)
+    cache = cache.updated(states=states)
+    return mixed, dataclasses.replace(cache, pending=(extended, inputs)) if tentative else store_window(extended, cache)
+
+
+def _stored_states(cache: LayerCache) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The pool, each tile's slot, and whether it starts from zero."""
+    return cache.pool["states"], cache.table[:, 0], cache.tiles.start == 0

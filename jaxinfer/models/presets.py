@@ -18,6 +18,7 @@ def _qwen3_5(hidden: int, layers: int, heads: int, kv_heads: int, delta_heads: i
         "tie_word_embeddings": tied,
         "max_position_embeddings": 262144,
         "rope_theta": 1e7,
+        "mtp_num_hidden_layers": 1,
         "eos_token_id": [248044, 248046],
     }
 

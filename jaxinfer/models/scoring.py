@@ -20,7 +20,7 @@ def forward(model: Model, tokens: Any) -> Float[Array, "batch length vocab"]:
     Attention is causal, so padding on the right changes nothing before it. A traced id outside the vocabulary makes
     its row NaN from there on.
     """
-    return _forward(model, _checked(model, tokens))
+    return _forward(model, checked_tokens(model, tokens))
 
 
 def token_logprobs(model: Model, tokens: Any) -> Float[Array, "batch length"]:
@@ -28,10 +28,10 @@ def token_logprobs(model: Model, tokens: Any) -> Float[Array, "batch length"]:
 
     Neither it nor its gradient holds all the logits at once.
     """
-    return _token_logprobs(model, _checked(model, tokens))
+    return _token_logprobs(model, checked_tokens(model, tokens))
 
 
-def _checked(model: Model, tokens: Any) -> Any:
+def checked_tokens(model: Model, tokens: Any) -> Any:
     check_model(model)
     config = model.config
     tokens, _ = padded_tokens(tokens, None, vocab_size=config.vocab_size, max_length=config.max_model_len)
@@ -40,19 +40,19 @@ def _checked(model: Model, tokens: Any) -> Any:
     return tokens
 
 
-def _hidden_states(model: Model, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length hidden"]:
+def hidden_states(model: Model, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length hidden"]:
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     return run_decoder(model, tokens, positions, [None] * len(model.layers))[0]
 
 
-def _spoiled(model: Model, tokens: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
+def spoiled(model: Model, tokens: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
     return jnp.cumsum((tokens < 0) | (tokens >= model.config.vocab_size), axis=1) > 0
 
 
 @jax.jit
 @on_mesh
 def _forward(model: Model, tokens: jax.Array) -> jax.Array:
-    return jnp.where(_spoiled(model, tokens)[..., None], jnp.nan, compute_logits(model, _hidden_states(model, tokens)))
+    return jnp.where(spoiled(model, tokens)[..., None], jnp.nan, compute_logits(model, hidden_states(model, tokens)))
 
 
 @jax.jit
@@ -64,6 +64,6 @@ def _token_logprobs(model: Model, tokens: jax.Array) -> jax.Array:
         logits = compute_logits(model, hidden)
         return logits.at[next_token].get(mode="clip") - jax.nn.logsumexp(logits)
 
-    pairs = _hidden_states(model, tokens).reshape(tokens.size, -1), jnp.roll(tokens, -1, axis=1).reshape(-1)
+    pairs = hidden_states(model, tokens).reshape(tokens.size, -1), jnp.roll(tokens, -1, axis=1).reshape(-1)
     of_next = lax.map(score, pairs, batch_size=min(LOGIT_ROWS, tokens.size)).reshape(tokens.shape)
-    return jnp.where(_spoiled(model, tokens), jnp.nan, jnp.pad(of_next[:, :-1], ((0, 0), (1, 0))))
+    return jnp.where(spoiled(model, tokens), jnp.nan, jnp.pad(of_next[:, :-1], ((0, 0), (1, 0))))

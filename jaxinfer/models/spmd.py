@@ -68,6 +68,11 @@ def local_devices(mesh: Mesh | None) -> list[Any]:
     return [default_device()] if mesh is None else mesh.local_devices
 
 
+def check_one_host(mesh: Mesh | None, what: str) -> None:
+    if mesh is not None and mesh_shape(mesh).size > len(mesh.local_devices):
+        raise ValueError(f"{what} on one host. On a mesh of several, use ji.load and ji.generate.")
+
+
 def model_devices(model: Model) -> list[Any]:
     """Those of this host."""
     return [device_of(model.embedding)] if model.mesh is None else model.mesh.local_devices

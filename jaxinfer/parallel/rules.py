@@ -18,6 +18,7 @@ AXES = ("ep", "tp", "dcp")
 RULES: dict[str, tuple[str, ...]] = {
     "vocabulary entries": AXES,
     "MLP units": AXES,
+    "draft inputs": AXES,
     "attention heads": AXES,
     "recurrent heads": AXES,  # a state has no token axis, so to it dcp is one more tensor axis
     "cached heads": ("ep", "tp"),

@@ -1,4 +1,6 @@
-"""The delta rule's decoding step for Hopper GPUs, in Mosaic GPU: each state is read once and written once, in place.
+"""The delta rule's decoding step for Hopper GPUs, in Mosaic GPU.
+
+Each state is read once and written once, in place, however many tokens it takes.
 
 The rows of a state (its value dimension) do not interact, so a thread block takes 64 of them, and both sums over the
 key dimension stay inside a warp.
@@ -18,11 +20,11 @@ ROWS = 64
 
 
 def step(
-    inputs: DeltaInputs, states: jax.Array, slots: jax.Array, fresh: jax.Array, *, interpret: bool = False
+    inputs: DeltaInputs, states: jax.Array, slots: jax.Array, fresh: jax.Array, store: bool, *, interpret: bool = False
 ) -> tuple[jax.Array, jax.Array]:
     """See `api.delta_rule_step`."""
-    batch, heads, value_dim = inputs.values.shape
-    key_heads, key_dim = inputs.keys.shape[1:]
+    batch, width, heads, value_dim = inputs.values.shape
+    key_heads, key_dim = inputs.keys.shape[2:]
     pool = jax.new_ref(states)
 
     def kernel(
@@ -55,19 +57,29 @@ def step(
         def load(ref: Any, axis: int) -> jax.Array:
             return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
-        key = spread(load(keys.at[row, key_head], 1), 1)
-        query = spread(load(queries.at[row, key_head], 1), 1)
-        value = load(values.at[row, head, rows], 0)
-        head_decay, head_beta = decay[row, head], beta[row, head]
-        pl.when(resume)(lambda: plgpu.barrier_wait(state_ready))
+        def load_token(token: int) -> tuple[jax.Array, ...]:
+            key, query = (load(ref.at[row, token, key_head], 1) for ref in (keys, queries))
+            value = load(values.at[row, token, head, rows], 0)
+            return key, query, value, decay[row, token, head], beta[row, token, head]
 
-        state = plgpu.load(state_smem, layout=plgpu.Layout.WGMMA) * head_decay
-        state = state + spread(head_beta * (value - (state * key).sum(axis=1)), 0) * key
-        state_smem[...] = state
-        output_smem[...] = (state * query).sum(axis=1)
+        upcoming = load_token(0)
+        pl.when(resume)(lambda: plgpu.barrier_wait(state_ready))
+        state = plgpu.load(state_smem, layout=plgpu.Layout.WGMMA)
+        for token in range(width):
+            key, query, value, token_decay, token_beta = upcoming
+            if token + 1 < width:
+                upcoming = load_token(token + 1)
+            state = state * token_decay
+            state = state + spread(token_beta * (value - (state * spread(key, 1)).sum(axis=1)), 0) * spread(key, 1)
+            output_smem[token] = (state * spread(query, 1)).sum(axis=1)
+
+        if store:
+            state_smem[...] = state
         plgpu.commit_smem()
-        pl.when(slot >= 0)(lambda: plgpu.copy_smem_to_gmem(state_smem, stored))
-        plgpu.copy_smem_to_gmem(output_smem, outputs.at[row, head, rows])
+        if store:
+            pl.when(slot >= 0)(lambda: plgpu.copy_smem_to_gmem(state_smem, stored))
+        for token in range(width):
+            plgpu.copy_smem_to_gmem(output_smem.at[token], outputs.at[row, token, head, rows])
         plgpu.wait_smem_to_gmem(0)
 
     swizzled = (plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128))
@@ -76,7 +88,7 @@ def step(
         out_type=jax.ShapeDtypeStruct(inputs.values.shape, jnp.float32),
         scratch_types=[
             plgpu.SMEM((ROWS, key_dim), jnp.float32, transforms=swizzled),
-            plgpu.SMEM((ROWS,), jnp.float32),
+            plgpu.SMEM((width, ROWS), jnp.float32),
             plgpu.Barrier(),
         ],
         grid=(batch, heads, value_dim // ROWS),

@@ -14,15 +14,23 @@ from kernels_pallas.gated_delta.inputs import DeltaInputs
 CHUNK = 64
 
 
-def step(inputs: DeltaInputs, states: jax.Array, slots: jax.Array, fresh: jax.Array) -> tuple[jax.Array, jax.Array]:
+def step(
+    inputs: DeltaInputs, states: jax.Array, slots: jax.Array, fresh: jax.Array, store: bool
+) -> tuple[jax.Array, jax.Array]:
     """See `api.delta_rule_step`."""
-    queries, keys, values, log_decay, beta = _per_value_head(inputs)
+
+    def fold_token(state: jax.Array, token: DeltaInputs) -> tuple[jax.Array, jax.Array]:
+        queries, keys, values, log_decay, beta = token
+        state = state * jnp.exp(log_decay)[..., None, None]
+        update = beta[..., None] * (values - (state * keys[..., None, :]).sum(axis=-1))
+        state = state + update[..., None] * keys[..., None, :]
+        return state, (state * queries[..., None, :]).sum(axis=-1)
+
     state = jnp.where((fresh | (slots < 0))[:, None, None, None], 0, states[jnp.maximum(slots, 0)])
-    state = state * jnp.exp(log_decay)[..., None, None]
-    update = beta[..., None] * (values - (state * keys[..., None, :]).sum(axis=-1))
-    state = state + update[..., None] * keys[..., None, :]
-    output = (state * queries[..., None, :]).sum(axis=-1)
-    return output, states.at[jnp.where(slots < 0, len(states), slots)].set(state, mode="drop")
+    state, outputs = lax.scan(fold_token, state, jax.tree.map(lambda x: x.swapaxes(0, 1), _per_value_head(inputs)))
+    if store:
+        states = states.at[jnp.where(slots < 0, len(states), slots)].set(state, mode="drop")
+    return outputs.swapaxes(0, 1), states
 
 
 def delta_rule_chunks(

@@ -41,20 +41,24 @@ def take(inputs, index):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (64, 192)])
-def test_step_updates_its_slots_and_no_others(key_dim, value_dim, backend):
-    inputs = random_inputs((4,), key_dim=key_dim, value_dim=value_dim)
+@pytest.mark.parametrize(
+    ("key_dim", "value_dim", "width", "store"),
+    [(128, 128, 1, True), (64, 192, 1, True), (128, 64, 4, True), (128, 64, 9, False)],
+)
+def test_step_updates_its_slots_and_no_others(key_dim, value_dim, width, store, backend):
+    inputs = random_inputs((4, width), key_dim=key_dim, value_dim=value_dim)
     states = np.random.default_rng(1).standard_normal((5, 4, value_dim, key_dim)).astype(np.float32)
     states[1] = np.nan
     slots, fresh = np.array([3, -1, 1, 0], np.int32), np.array([False, False, True, False])
 
-    outputs, updated = delta_rule_step(inputs, jnp.array(states), slots, fresh, backend=backend)
+    outputs, updated = delta_rule_step(inputs, jnp.array(states), slots, fresh, store=store, backend=backend)
 
     for row, slot in enumerate(slots):
-        output, state = token_by_token(take(inputs, [row]), None if fresh[row] or slot < 0 else states[slot])
-        assert relative_error(outputs[row], output[0]) < 1e-5
-        assert slot < 0 or relative_error(updated[slot], state) < 1e-5
-    np.testing.assert_array_equal(np.asarray(updated)[[2, 4]], states[[2, 4]])
+        output, state = token_by_token(take(inputs, row), None if fresh[row] or slot < 0 else states[slot])
+        assert relative_error(outputs[row], output) < 1e-5
+        assert slot < 0 or not store or relative_error(updated[slot], state) < 1e-5
+    untouched = [2, 4] if store else slice(None)
+    np.testing.assert_array_equal(np.asarray(updated)[untouched], states[untouched])
 
 
 @pytest.mark.parametrize("width", [1, 5, 64])
@@ -86,7 +90,7 @@ def test_sequences_match_the_recurrence_with_finite_gradients(length, decay):
 
 @needs_mosaic
 def test_lowers_for_cuda():
-    inputs = random_inputs((2,), key_dim=128, value_dim=128)
+    inputs = random_inputs((2, 4), key_dim=128, value_dim=128)
     traced = jax.jit(functools.partial(delta_rule_step, backend="mosaic_gpu")).trace(
         inputs, jnp.zeros((3, 4, 128, 128)), jnp.zeros(2, jnp.int32), jnp.zeros(2, bool)
     )

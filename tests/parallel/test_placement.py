@@ -68,7 +68,8 @@ model = jax.tree.map(
 )
 make_cache = jax.jit(lambda model: ji.init_cache(model, num_seqs=64, max_model_len=8192, num_pages=4096))
 cache = make_cache.lower(model).compile().out_info
-step = jax.jit(ji.decode_step, donate_argnums=1).lower(model, cache, jax.ShapeDtypeStruct((64,), "int32"))
+step = jax.jit(ji.decode_step, donate_argnums=1, keep_unused=True)  # the MTP head is held, and not used here
+step = step.lower(model, cache, jax.ShapeDtypeStruct((64,), "int32"))
 memory = step.compile().memory_analysis()
 report = ji.plan_placement(config, **sizes, max_num_seqs=64, num_pages=4096)
 planned = report.weight_bytes + report.page_bytes + report.state_bytes

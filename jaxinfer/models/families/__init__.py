@@ -36,5 +36,6 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
     if any(name.startswith("AutoModel") for name in options.section("auto_map")):
         raise ValueError("The config's auto_map names model code of its own, which jaxinfer does not run.")
     config = FAMILIES[model_type](options)
+    has_head = options.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors
     options.account_for_the_rest()
-    return config
+    return config.with_mtp() if has_head else config

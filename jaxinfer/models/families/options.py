@@ -28,11 +28,11 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     ),
 }
 
-# Entries that have no bearing on generating text: training, bookkeeping, images and the draft head.
+# Entries that have no bearing on generating text: training, bookkeeping and images.
 _IRRELEVANT = {
     *("attention_dropout", "bos_token_id", "chunk_size_feed_forward", "dtype", "finetuning_task", "id2label"),
     *("gradient_checkpointing", "image_token_id", "initializer_range", "is_decoder", "is_llama_config", "label2id"),
-    *("language_model_only", "model_name", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
+    *("language_model_only", "model_name", "mtp_use_dedicated_embeddings"),
     *("output_attentions", "output_hidden_states", "pad_token_id", "pretraining_tp", "problem_type", "return_dict"),
     *("output_router_logits", "router_aux_loss_coef"),
     *("torch_dtype", "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version"),

@@ -1,0 +1,141 @@
+"""An MTP head in a folder of its own, apart from the model that it was made for.
+
+Format version 1 is one file, `mtp.safetensors`. Its tensors have the names that Qwen3.5 gives them, and `fingerprint`
+holds a few rows of the model's embedding. Its metadata has `format`, `version`, `model` (a description) and, unless the
+head has the model's own experts, `mlp_size`.
+"""
+
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from jaxinfer.checkpoint.loader import check_tensors
+from jaxinfer.checkpoint.shards import as_tensors, read_weight
+from jaxinfer.checkpoint.tensors import StoredTensor, list_file
+from jaxinfer.decoding.drafter import Drafter
+from jaxinfer.decoding.setup import DRAFTER_NAMES, select_drafter
+from jaxinfer.models.decoder import Model, check_model
+from jaxinfer.models.layers import embed
+from jaxinfer.models.mlp import MLPConfig
+from jaxinfer.models.spmd import on_mesh, placed_specs
+from jaxinfer.validation import is_traced
+
+FILE = "mtp.safetensors"
+FORMAT, VERSION = "jaxinfer-mtp-head", 1
+FINGERPRINT_ROWS = 32
+MIN_SIMILARITY = 0.9  # a fine-tuned model stays near 1, and an unrelated one of the same shape falls near 0
+
+
+def save_head(model: Model, folder: str | os.PathLike[str]) -> None:
+    """Writes the model's MTP head to `mtp.safetensors` in `folder`, in the place of any that is there."""
+    check_model(model)
+    if model.config.mtp is None:
+        raise ValueError("This model has no MTP head to save. Train one with jaxinfer.training.train_head.")
+    tensors = as_tensors(placed_specs(model.config, model.mesh).mtp, model.mtp) | {"fingerprint": _fingerprint(model)}
+    metadata = {"format": FORMAT, "version": str(VERSION), "model": _describe(model)}
+    if isinstance(mlp := model.config.mtp.feed_forward, MLPConfig):
+        metadata["mlp_size"] = str(mlp.size)
+    path = _file_in(folder)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # an interrupted save keeps the old head
+            (Path(scratch) / FILE).write_bytes(safetensors.numpy.save(tensors, metadata))
+            (Path(scratch) / FILE).replace(path)
+    except OSError as error:
+        raise ValueError(f"Cannot write {path}: {error}") from error
+
+
+def load_head(model: Model, folder: str | os.PathLike[str]) -> Model:
+    """The model with the head that `save_head` wrote, in the model's dtype and on its mesh."""
+    check_model(model)
+    path = _file_in(folder)
+    if not path.is_file():
+        raise ValueError(f"There is no {path}. Give the folder that jaxinfer.training.save_head wrote.")
+    tensors = list_file(path)
+    metadata = _read_metadata(path, tensors)
+    another = f"The head in {path.parent} was made for another model"
+    if metadata.get("model") != _describe(model):
+        raise ValueError(f"{another}: {metadata.get('model')}. This one is {_describe(model)}. Train a head for it.")
+    fingerprint = tensors.pop("fingerprint")
+    fingerprint.check((FINGERPRINT_ROWS, model.config.hidden_size))
+    config = model.config.with_mtp(int(metadata["mlp_size"]) if "mlp_size" in metadata else None)
+    specs = placed_specs(config, model.mesh, tensors).mtp
+    try:
+        check_tensors(specs, tensors, str(path))
+    except ValueError as error:
+        raise ValueError(f"{another}, or is damaged. {error}") from error
+    # Under jit the model's values are unknown, so only the shapes can be checked.
+    if not is_traced(model.embedding) and not _similarity(fingerprint.read(), _fingerprint(model)) >= MIN_SIMILARITY:
+        raise ValueError(f"{another}, of the same shape but with other weights. Train a head for this one.")
+    with jax.ensure_compile_time_eval():
+        head = jax.tree.map(lambda spec: read_weight(spec, tensors, model.dtype, model.mesh), specs)
+    return dataclasses.replace(model, mtp=head, config=config)
+
+
+def with_drafter(model: Model, drafter: Any, num_drafts: int) -> tuple[Model, Drafter | None]:
+    """Resolves the `drafter` option. A folder's head goes on the model."""
+    if names_a_folder(drafter):
+        if not _file_in(drafter).parent.exists():
+            raise ValueError(
+                f"drafter={os.fspath(drafter)!r} is neither a folder nor one of {', '.join(DRAFTER_NAMES)}."
+            )
+        model, drafter = load_head(model, drafter), "mtp"
+    return model, select_drafter(model, drafter, num_drafts)
+
+
+def names_a_folder(drafter: Any) -> bool:
+    return isinstance(drafter, os.PathLike) or (isinstance(drafter, str) and drafter not in DRAFTER_NAMES)
+
+
+def _file_in(folder: Any) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise ValueError(f"Expected the path of a folder, not {folder!r}.")
+    if (path := Path(os.path.expanduser(folder))).is_file():
+        raise ValueError(f"{path} is a file. Give a folder; the head is the {FILE} in it.")
+    return path / FILE
+
+
+def _read_metadata(path: Path, tensors: dict[str, StoredTensor]) -> dict[str, str]:
+    with safetensors.safe_open(path, framework="numpy") as file:
+        metadata = file.metadata() or {}
+    if metadata.get("format") == FORMAT and metadata.get("version") != str(VERSION):
+        raise ValueError(
+            f"{path} has format version {metadata.get('version')}, and this jaxinfer reads {VERSION}. Upgrade it."
+        )
+    if (
+        metadata.get("format") != FORMAT
+        or "fingerprint" not in tensors
+        or not metadata.get("mlp_size", "1").isdecimal()
+    ):
+        raise ValueError(f"{path} was not written by save_head. A checkpoint's own head comes with ji.load.")
+    return metadata
+
+
+def _describe(model: Model) -> str:
+    """A part of the format: `load_head` compares it."""
+    config = model.config
+    return f"{len(config.mixers)} layers, hidden size {config.hidden_size}, vocabulary {config.vocab_size}"
+
+
+def _fingerprint(model: Model) -> np.ndarray:
+    rows = np.arange(FINGERPRINT_ROWS) * model.config.vocab_size // FINGERPRINT_ROWS
+    with jax.ensure_compile_time_eval():
+        return np.asarray(_embed(model, rows), np.float32)
+
+
+@jax.jit
+@on_mesh
+def _embed(model: Model, tokens: jax.Array) -> jax.Array:
+    return embed(model.embedding, tokens, model.vocab)
+
+
+def _similarity(first: np.ndarray, second: np.ndarray) -> float:
+    """The cosine, once each set of rows has lost its mean, which trained embeddings are full of."""
+    first, second = (rows.astype(np.float64) - rows.mean(axis=0) for rows in (first, second))
+    return float((first * second).sum() / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-30))

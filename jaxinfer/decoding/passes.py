@@ -1,0 +1,107 @@
+"""Passes of the model over a cache. Each plans its blocks, allocates them and only then writes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.cache.groups import Cache
+from jaxinfer.cache.planner import grant, plan_blocks
+from jaxinfer.cache.tiles import TILE_WIDTH, Tiles, cut_tiles
+from jaxinfer.cache.view import LayerCache, layer_caches, with_pools_of
+from jaxinfer.kernels import KernelReport
+from jaxinfer.models.decoder import ExpertLoad, Model, no_load, run_decoder
+from jaxinfer.status import Status, first_failure
+from kernels_pallas.ragged import count_pieces
+
+Notes = TypeVar("Notes")
+
+
+class Pass(NamedTuple):
+    """The model's run over some tiles, before the cache has taken it in."""
+
+    hidden: Float[Array, "tiles width hidden"]
+    views: list[LayerCache]
+    load: ExpertLoad
+
+
+class Runs(NamedTuple):
+    """For each sequence, `tokens[first : first + count]`."""
+
+    tokens: Int[Array, "seqs length"]
+    first: Int[Array, " seqs"]
+    counts: Int[Array, " seqs"]
+    max_count: int
+
+
+class Chunk(NamedTuple):
+    """A part of a prefill, once the model has run over it."""
+
+    tiles: Tiles
+    hidden: Float[Array, "tiles width hidden"]
+    next_tokens: Int[Array, "tiles width"]  # the one after each, where the array of tokens has it
+
+
+def token_status(model: Model, tokens: Int[Array, "seqs length"], lengths: Int[Array, " seqs"]) -> jax.Array:
+    used = jnp.arange(tokens.shape[1]) < lengths[:, None]
+    return first_failure(
+        ((lengths < 0) | (lengths > tokens.shape[1]), Status.INVALID_LENGTH),
+        ((used & ((tokens < 0) | (tokens >= model.config.vocab_size))).any(axis=1), Status.INVALID_TOKEN),
+    )
+
+
+def reserve(cache: Cache, counts: jax.Array, max_growth: int, lookahead: Any = 0) -> tuple[Cache, jax.Array, jax.Array]:
+    """Allocates for the new tokens. Returns the cache, the count that each sequence may write, and the statuses."""
+    plan = plan_blocks(cache, counts, lookahead=lookahead)
+    return grant(cache, plan, max_growth), jnp.where(plan.status == Status.OK, counts, 0), plan.status
+
+
+def run_tiles(
+    model: Model, cache: Cache, tokens: Int[Array, "tiles width"], tiles: Tiles, kernels: KernelReport
+) -> Pass:
+    views = layer_caches(cache, range(len(model.layers)), tiles, kernels)
+    return Pass(*run_decoder(model, tokens, tiles.positions, views))
+
+
+def commit(model: Model, cache: Cache, done: Pass, counts: Int[Array, " tiles"]) -> Cache:
+    """Adds each tile's first `counts` tokens to its sequence. Only a tentative tile may keep fewer than it has."""
+    views, tiles = done.views, done.views[0].tiles
+    if tiles.tentative:
+        views = [layer.mixer.commit(view.cut_to(counts)) for layer, view in zip(model.layers, views, strict=True)]
+    cache = with_pools_of(cache, range(len(views)), views)
+    return dataclasses.replace(
+        cache, lengths=cache.lengths.at[tiles.seq].add(counts) if tiles.chained else cache.lengths + counts
+    )
+
+
+def append_runs(
+    model: Model,
+    cache: Cache,
+    runs: Runs,
+    budget: int,
+    kernels: KernelReport,
+    visit: Callable[[Cache, Chunk, Notes], tuple[Cache, Notes]],
+    notes: Notes,
+) -> tuple[Cache, Notes, Int[Array, " seqs"], ExpertLoad]:
+    """Prefills in chunks of at most `budget` tokens, and shows each to `visit`. Also returns statuses and the load."""
+    cached = cache.lengths
+    cache, counts, status = reserve(cache, runs.counts, runs.max_count)
+    width = min(TILE_WIDTH, budget, runs.max_count)
+    chunk_tiles = min(budget // width, len(cached) * -(-runs.max_count // width))
+
+    def run_chunk(chunk: jax.Array, carry: tuple[Cache, Notes, ExpertLoad]) -> tuple[Cache, Notes, ExpertLoad]:
+        cache, notes, load = carry
+        tiles = cut_tiles(cached, counts, width, chunk * chunk_tiles + jnp.arange(chunk_tiles, dtype=jnp.int32))
+        columns = (tiles.start + (runs.first - cached)[tiles.seq])[:, None] + jnp.arange(width + 1)
+        tokens = runs.tokens.at[tiles.seq[:, None], columns].get(mode="clip")
+        done = run_tiles(model, cache, tokens[:, :-1], tiles, kernels)
+        cache, notes = visit(commit(model, cache, done, tiles.count), Chunk(tiles, done.hidden, tokens[:, 1:]), notes)
+        return cache, notes, load + done.load
+
+    num_chunks = -(-count_pieces(counts, width).sum(dtype=jnp.int32) // chunk_tiles)
+    cache, notes, load = lax.fori_loop(jnp.int32(0), num_chunks, run_chunk, (cache, notes, no_load(model)))
+    return cache, notes, status, load

@@ -1,0 +1,39 @@
+"""The sequences that a head learns from: the user's texts, and the model's own generations."""
+
+from typing import Any
+
+from jaxinfer.checkpoint.tokenizer import Tokenizer
+from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.engine.llm import LLM
+from jaxinfer.engine.prompts import check_vocabulary, encode_prompts
+from jaxinfer.models.decoder import Model
+from jaxinfer.training.batches import Example
+
+DEFAULT_SAMPLING = SamplingParams(temperature=0.5, max_tokens=160)
+ROWS = 64  # a CPU too generates fastest in a wide batch
+
+
+def gather_examples(
+    model: Model,
+    texts: Any,
+    prompts: Any,
+    tokenizer: Tokenizer | None,
+    sampling: SamplingParams,
+    seed: int,
+    progress: bool,
+) -> list[Example]:
+    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+        raise ValueError(f"tokenizer must come from ji.load_tokenizer, not be a {type(tokenizer).__name__}.")
+    examples = [Example(tokens, 0) for tokens in encode_prompts([] if texts is None else texts, tokenizer)]
+    for index, example in enumerate(examples):
+        check_vocabulary(example.tokens, f"Text {index}", model.config.vocab_size)
+    if encoded := encode_prompts([] if prompts is None else prompts, tokenizer):
+        if not isinstance(sampling, SamplingParams) or sampling.max_tokens is None:
+            raise ValueError(f"sampling must be a SamplingParams with max_tokens, not {sampling!r}.")
+        length = min(max(map(len, encoded)) + sampling.max_tokens, model.config.max_model_len)
+        with LLM(model, tokenizer=tokenizer, seed=seed, max_model_len=length, max_num_seqs=ROWS) as llm:
+            completions = llm.generate(encoded, sampling, progress=progress)
+        examples += [
+            Example(each.prompt_token_ids + each.token_ids, len(each.prompt_token_ids)) for each in completions
+        ]
+    return examples

@@ -1,0 +1,34 @@
+"""An untrained MTP head for a loaded model."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jaxinfer.decoding.params import check_seed
+from jaxinfer.models.decoder import Model, check_model
+from jaxinfer.models.moe import MoEConfig
+from jaxinfer.models.spmd import placed_specs, sharding_on
+from jaxinfer.models.weights import WeightSpec
+
+
+def attach_head(model: Model, *, seed: int = 0) -> Model:
+    """The model with a new, untrained head in the place of any that it has. The head's feed-forward is always dense."""
+    check_model(model)
+    check_seed(seed)
+    last = model.config.feed_forwards[-1]
+    config = model.config.with_mtp(
+        last.top_k * last.size + last.shared_size if isinstance(last, MoEConfig) else last.size
+    )
+    rng = np.random.default_rng(seed)
+
+    def draw(spec: WeightSpec) -> jax.Array:
+        values = np.full(spec.shape, spec.random_mean, np.float32)  # a norm starts as a scale of 1, and a bias as 0
+        if len(spec.shape) > 1:
+            values = rng.standard_normal(spec.shape, np.float32) * (0.5 * spec.shape[-1] ** -0.5)
+        return jax.device_put(values.astype(spec.dtype(model.dtype)), sharding_on(model.mesh, spec.partition))
+
+    head = jax.tree.map(draw, placed_specs(config, model.mesh).mtp)
+    # The output matrix expects the scale that the model's own last norm gives.
+    head = dataclasses.replace(head, final_norm=jax.tree.map(lambda weight: weight.copy(), model.final_norm))
+    return dataclasses.replace(model, mtp=head, config=config)
