@@ -13,7 +13,7 @@ from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.decoding.setup import init_cache, select_kernels
 from jaxinfer.decoding.steps import StepOutput, decode_step, prefill
 from jaxinfer.engine.llm import LLM
-from jaxinfer.engine.request import Completion
+from jaxinfer.engine.results import Completion, Likelihood, Stats
 from jaxinfer.generation import Generation, generate, generation_step, start_generation
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.scoring import forward, token_logprobs
@@ -34,10 +34,12 @@ __all__ = [
     "Drafter",
     "GenerateOutput",
     "Generation",
+    "Likelihood",
     "Model",
     "PackedSampling",
     "Placement",
     "SamplingParams",
+    "Stats",
     "Status",
     "StepOutput",
     "Tokenizer",

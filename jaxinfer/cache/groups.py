@@ -52,9 +52,10 @@ class CacheLayout:
     max_model_len: int
     options: StepOptions
     num_pages: int | None = None  # None: enough for every sequence at the maximum length
+    num_snapshots: int = 0  # recurrent states kept for the prefix cache
 
     def pool_size(self, spec: GroupSpec) -> int:
-        return spec.pool_size(self.num_seqs, self.max_model_len, self.num_pages)
+        return spec.pool_size(self.num_seqs, self.max_model_len, self.num_pages, self.num_snapshots)
 
     @property
     def device_bytes(self) -> int:
@@ -86,17 +87,6 @@ def cache_partition(cache: Cache) -> Cache:
         for pool in group.pools.values():
             pool.update({name: partition((None, *splits)) for name, splits in group.spec.block_splits().items()})
     return whole
-
-
-def emptied(cache: Cache, num_seqs: int) -> Cache:
-    """An empty cache for `num_seqs` sequences on the same pools. What the pools hold is never read again."""
-    groups = {
-        name: dataclasses.replace(
-            group, blocks=allocator.all_free(num_seqs, group.blocks.table.shape[1], len(group.blocks.ref_counts))
-        )
-        for name, group in cache.groups.items()
-    }
-    return dataclasses.replace(cache, groups=groups, lengths=jnp.zeros(num_seqs, jnp.int32))
 
 
 def sequence_mask(name: str, mask: Any, cache: Cache) -> Any:

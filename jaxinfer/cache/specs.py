@@ -19,6 +19,12 @@ class GroupSpec(abc.ABC):
     """Layers with equal specs form a group, and share its block table."""
 
     name: ClassVar[str]
+    next_tokens: ClassVar[int] = 0  # how many tokens after a position its entry depends on
+
+    @property
+    @abc.abstractmethod
+    def block_tokens(self) -> int | None:
+        """The tokens in a block, or None if one block sums up a whole sequence."""
 
     @property
     @abc.abstractmethod
@@ -42,7 +48,7 @@ class GroupSpec(abc.ABC):
         """The splits whose parts differ, for the placement report. Over the other mesh axes a block is repeated."""
 
     @abc.abstractmethod
-    def pool_size(self, num_seqs: int, max_model_len: int, num_pages: int | None) -> int:
+    def pool_size(self, num_seqs: int, max_model_len: int, num_pages: int | None, num_snapshots: int) -> int:
         """The blocks in the pool."""
 
     @abc.abstractmethod
@@ -68,16 +74,19 @@ class PagedAttentionSpec(GroupSpec):
         return self.options.mesh.dcp
 
     @property
+    def block_tokens(self) -> int:
+        return self.options.page_size * self.dcp_size
+
+    @property
     def ranks(self) -> Split:
-        return self.options.mesh.split("page tokens", self.options.page_size * self.dcp_size)
+        return self.options.mesh.split("page tokens", self.block_tokens)
 
     @property
     def token_split(self) -> TokenSplit:
         return TokenSplit(self.dcp_size, self.options.dcp_interleave)
 
     def blocks_for(self, length: Length) -> Length:
-        block_tokens = self.options.page_size * self.dcp_size
-        return (length + block_tokens - 1) // block_tokens
+        return (length + self.block_tokens - 1) // self.block_tokens
 
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         shape = (2, self.heads.local_keys, self.options.page_size, self.head_dim)
@@ -90,7 +99,7 @@ class PagedAttentionSpec(GroupSpec):
         keys, ways = self.heads.keys, self.heads.keys.count // self.heads.local_keys
         return [self.ranks, dataclasses.replace(keys, ways=ways)]
 
-    def pool_size(self, num_seqs: int, max_model_len: int, num_pages: int | None) -> int:
+    def pool_size(self, num_seqs: int, max_model_len: int, num_pages: int | None, num_snapshots: int) -> int:
         return num_seqs * self.blocks_for(max_model_len) if num_pages is None else num_pages
 
     def bytes_per_step(self, length: int) -> int:
@@ -102,6 +111,7 @@ class DraftAttentionSpec(PagedAttentionSpec):
     """Keys and values of an MTP head. They run ahead of the model's, so they have a table of their own."""
 
     name: ClassVar[str] = "draft_attention"
+    next_tokens: ClassVar[int] = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,6 +130,10 @@ class RecurrentSpec(GroupSpec):
     def dcp_size(self) -> int:
         return 1
 
+    @property
+    def block_tokens(self) -> None:
+        return None
+
     def blocks_for(self, length: Length) -> Length:
         return (length > 0) * 1
 
@@ -135,8 +149,8 @@ class RecurrentSpec(GroupSpec):
     def distinct_splits(self) -> list[Split]:
         return [self.heads]
 
-    def pool_size(self, num_seqs: int, max_model_len: int, num_pages: int | None) -> int:
-        return num_seqs
+    def pool_size(self, num_seqs: int, max_model_len: int, num_pages: int | None, num_snapshots: int) -> int:
+        return num_seqs + num_snapshots
 
     def bytes_per_step(self, length: int) -> int:
         return 2 * self.block_bytes  # read and written

@@ -40,11 +40,16 @@ def catch_up(
     """
 
     def visit(cache: Cache, chunk: Chunk, notes: None) -> tuple[Cache, None]:
-        return (run_head(model, cache, chunk, kernels)[1] if isinstance(drafter, MTPDrafter) else cache), notes
+        return keep_drafter_up(model, cache, drafter, chunk, kernels), notes
 
     runs = Runs(rows.history.tokens, cache.lengths, counts, max_count)
     cache, _, status, load = append_runs(model, cache, runs, budget, kernels, visit, None)
     return cache, rows.with_failures(status), load
+
+
+def keep_drafter_up(model: Model, cache: Cache, drafter: Drafter | None, chunk: Chunk, kernels: KernelReport) -> Cache:
+    """An MTP head caches the prompt too."""
+    return run_head(model, cache, chunk, kernels)[1] if isinstance(drafter, MTPDrafter) else cache
 
 
 def decode(

@@ -66,10 +66,15 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
     return KernelReport(tuple(select(requests.get(op, "auto"), device) for op, select in selectors.items()))
 
 
-def select_drafter(model: Model, drafter: Any, num_drafts: Any) -> Drafter | None:
-    """None if nothing is to be drafted."""
+def check_num_drafts(num_drafts: Any) -> int:
     if not is_integer(num_drafts) or not 0 <= num_drafts <= MAX_DRAFTS:
         raise ValueError(f"num_speculative_tokens={num_drafts!r} must be an integer from 0 to {MAX_DRAFTS}.")
+    return int(num_drafts)
+
+
+def select_drafter(model: Model, drafter: Any, num_drafts: Any) -> Drafter | None:
+    """None if nothing is to be drafted."""
+    check_num_drafts(num_drafts)
     if isinstance(drafter, Drafter):
         _check_own_drafter(drafter)
     elif not isinstance(drafter, str) or drafter not in DRAFTER_NAMES:

@@ -1,4 +1,4 @@
-"""The engine's rows on the device, and the compiled programs that move them. These donate their buffers."""
+"""The engine's arrays on the device. It packs the scheduler's decisions for the programs, and reads their results."""
 
 import dataclasses
 import functools
@@ -6,132 +6,152 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.cache.groups import Cache, cache_partition, emptied, release_sequences
-from jaxinfer.cache.tiles import TILE_WIDTH
-from jaxinfer.decoding import loop
-from jaxinfer.decoding.packing import NO_TOKEN, pack_sampling, seed_words, stop_columns
+from jaxinfer.cache.groups import Cache, cache_partition
+from jaxinfer.decoding.packing import NO_TOKEN, pack_sampling
 from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.decoding.rows import Emitted, Rows
-from jaxinfer.decoding.sampling import History, sample_keys
-from jaxinfer.decoding.steps import length_bucket
-from jaxinfer.engine.request import FinishReason, Request
-from jaxinfer.kernels import KernelReport
+from jaxinfer.decoding.setup import allocate_cache
+from jaxinfer.engine import programs
+from jaxinfer.engine.compiled_sizes import DecodeSize, PrefillSize
+from jaxinfer.engine.ledger import Ledgers
+from jaxinfer.engine.request import Produced, Sample, Scoring
+from jaxinfer.engine.results import FinishReason
+from jaxinfer.engine.scheduler import ROUND_STEPS, Seat
+from jaxinfer.engine.settings import Settings
 from jaxinfer.models.decoder import Model
-from jaxinfer.models.spmd import model_sharding, on_mesh
+from jaxinfer.models.spmd import model_sharding
 from jaxinfer.status import Status
 
-ROUND_STEPS = 16  # decode steps per round trip to the host
-
-
-@functools.partial(jax.jit, static_argnames=("budget", "kernels"), donate_argnums=(1, 2))
-@on_mesh
-def _catch_up(model: Model, cache: Cache, rows: Rows, *, budget: int, kernels: KernelReport) -> Any:
-    counts = jnp.where(rows.running & (cache.lengths == 0), rows.history.lengths - 1, 0)
-    return loop.catch_up(
-        model, cache, rows, None, counts, max_count=cache.max_model_len, budget=budget, kernels=kernels
-    )
-
-
-@functools.partial(jax.jit, static_argnames=("steps", "kernels"), donate_argnums=(1, 2))
-@on_mesh
-def _decode(model: Model, cache: Cache, rows: Rows, *, steps: int, kernels: KernelReport) -> Any:
-    return loop.decode(model, cache, rows, None, Emitted.nothing(rows, steps), rows.history.lengths, steps, kernels)
+EDIT_TOKENS, EDIT_COPIES = 8192, 128  # in one call of `edit`
+_IDLE = SamplingParams()
 
 
 class Batch:
-    def __init__(
-        self, model: Model, cache: Cache, num_rows: int, requests: Sequence[Request], budget: int, kernels: KernelReport
-    ) -> None:
-        """Takes over the pools of `cache`. `requests` are all that will pass through, and fix the static sizes."""
-        self._model, self._num_rows, self._budget, self._kernels = model, num_rows, budget, kernels
-        params = [request.params for request in requests]
-        self._num_top = max(each.logprobs or 0 for each in params)
-        self._stop_columns = stop_columns(params)
-        idle = self._pack({}, cache.max_model_len)
-        cache = emptied(cache, num_rows)
+    def __init__(self, model: Model, settings: Settings) -> None:
+        layout, drafter, whole = settings.layout, settings.drafter, model_sharding(model)
+        self._settings = settings
+        self._all_rows = np.arange(layout.num_seqs)
+        cache = allocate_cache(model, layout)
         shardings = jax.tree.map(functools.partial(model_sharding, model), cache_partition(cache))
-        self.cache, self._rows = jax.device_put((cache, idle), (shardings, model_sharding(model)))
+        self.cache: Cache = jax.device_put(cache, shardings)
+        board: Any = (np.zeros((layout.num_seqs, layout.max_model_len), np.int32), None, None)
+        if drafter is not None:
+            drafts = np.full((layout.num_seqs, settings.num_drafts), NO_TOKEN, np.int32)
+            board = (board[0], drafts, jax.tree.map(np.array, drafter.init_state(layout.num_seqs)))
+        self._board, self._drafter = jax.device_put((programs.Board(*board), drafter), whole)
 
-    def swap(self, vacated: list[int], admitted: dict[int, Request]) -> None:
-        """Empties some rows, then fills and prefills others."""
-        if not vacated and not admitted:
-            return
-        longest = max((request.length for request in admitted.values()), default=1)
-        arrivals = self._pack(admitted, min(length_bucket(longest), self.cache.max_model_len))
-        changed = np.isin(np.arange(self._num_rows), [*vacated, *admitted])
-        samples = np.zeros(self._num_rows, np.int32)
-        samples[list(admitted)] = [request.sample_index for request in admitted.values()]
-        self.cache, self._rows = _replace_rows(self.cache, self._rows, arrivals, changed, samples)
-        if admitted:
-            budget = self._chunk_size(list(admitted.values()))
-            self.cache, self._rows, _ = _catch_up(
-                self._model, self.cache, self._rows, budget=budget, kernels=self._kernels
-            )
+    def close(self) -> None:
+        """Frees the memory now, though a traceback may keep this object alive."""
+        for array in jax.tree.leaves((self.cache, self._board)):
+            if isinstance(array, jax.Array) and not array.is_deleted():
+                array.delete()
 
-    def run_round(self, running: dict[int, Request]) -> None:
-        self.cache, self._rows, emitted, _ = _decode(
-            self._model, self.cache, self._rows, steps=ROUND_STEPS, kernels=self._kernels
+    def edit(self, model: Model, ledgers: Ledgers, arrivals: Sequence[Seat] = (), *, even_if_idle: bool = False) -> None:
+        """Makes the ledgers' copies, and puts the tokens of new seats on the board."""
+        arrived = np.isin(self._all_rows, [seat.row for seat in arrivals])
+        writes = np.concatenate([np.zeros((3, 0), np.int32), *map(_token_writes, arrivals)], axis=1, dtype=np.int32)
+        while even_if_idle or writes.size or any(ledger.copies for ledger in ledgers.values()):
+            tokens = np.full((3, EDIT_TOKENS), len(arrived), np.int32)
+            tokens[:, : writes.shape[1]], writes = writes[:, :EDIT_TOKENS], writes[:, EDIT_TOKENS:]
+            copies = {name: np.full((EDIT_COPIES + 1, 2), -1, np.int32) for name in ledgers}
+            for name, ledger in ledgers.items():
+                now, ledger.copies = ledger.copies[:EDIT_COPIES], ledger.copies[EDIT_COPIES:]
+                copies[name][: len(now)] = np.reshape(now, (-1, 2))
+            edits: Any = (copies, tokens, arrived)
+            cache = self._lent(ledgers, self._all_rows[:1], np.zeros(1, np.int32))
+            self.cache, self._board = programs.edit(model, cache, self._board, self._drafter, programs.Edits(*edits))
+            even_if_idle = False
+
+    def prefill(
+        self, model: Model, ledgers: Ledgers, runs: dict[Seat, int], size: PrefillSize
+    ) -> dict[Scoring, tuple[list[float], bool]]:
+        """Returns new log-probabilities of the continuations, and whether those tokens are all the greedy ones."""
+        self.edit(model, ledgers)
+        cached, counts, num_scored = np.zeros((3, len(self._all_rows)), np.int32)
+        for seat, count in runs.items():
+            cached[seat.row], counts[seat.row] = seat.cached, count
+            num_scored[seat.row] = max(0, seat.cached + count - seat.request.reusable)
+        self.cache, *results = programs.prefill(
+            model,
+            self._lent(ledgers, self._all_rows, cached),
+            self._board.tokens,
+            self._drafter,
+            counts,
+            num_scored if size.scoring else None,
+            chunk=size.chunk,
+            budget=self._settings.budget,
+            kernels=self._settings.kernels,
         )
-        rows = self._rows
-        emitted, lengths, *verdicts = jax.device_get(
-            (emitted, rows.history.lengths, rows.running, rows.stopped, rows.status)
-        )
-        for row, request in running.items():
-            new, wanted = (row, slice(lengths[row] - request.length)), slice(request.params.logprobs or 0)
-            pairs = zip(emitted.top_tokens[new].tolist(), emitted.top_logprobs[new].tolist(), strict=True)
-            top = [dict(zip(tokens[wanted], logprobs[wanted], strict=True)) for tokens, logprobs in pairs]
-            ended = _finish_reason(*(verdict[row] for verdict in verdicts))
-            request.extend(emitted.tokens[new].tolist(), emitted.logprobs[new].tolist(), top, ended)
+        scores, status = self._read(ledgers, self._all_rows, results)
+        _check_planned(status)
+        found, ends = {}, np.cumsum(num_scored)
+        for seat in runs:
+            if isinstance(seat.request, Scoring) and num_scored[seat.row]:
+                own = slice(ends[seat.row] - num_scored[seat.row], ends[seat.row])
+                found[seat.request] = (scores.logprobs[own].tolist(), bool(scores.is_greedy[own].all()))
+        return found
 
-    def _chunk_size(self, requests: list[Request]) -> int:
-        """One of a few sizes, each compiled once: the largest that the bucket of these prompts fills."""
-        tiles = length_bucket(sum(-(-request.length // TILE_WIDTH) * TILE_WIDTH for request in requests)) // TILE_WIDTH
-        size = 1
-        while size * 4 <= tiles:
-            size *= 4
-        return min(size * TILE_WIDTH, self._budget)
-
-    def _pack(self, requests: dict[int, Request], width: int) -> Rows:
-        """Host arrays for every row. A row with no request is idle."""
-        tokens = np.zeros((self._num_rows, width), np.int32)
-        lengths, prompt_lengths, status = np.zeros((3, self._num_rows), np.int32)
-        params = [SamplingParams()] * self._num_rows
-        for row, request in requests.items():
-            tokens[row, : request.length] = request.prompt + request.token_ids
-            lengths[row], prompt_lengths[row] = request.length, len(request.prompt)
-            params[row] = dataclasses.replace(request.params, stop=(), n=1)
-        sampling = pack_sampling(params)
-        spare = self._stop_columns - sampling.stop_token_ids.shape[1]
+    def decode(
+        self, model: Model, ledgers: Ledgers, seats: dict[Sample, Seat], steps: int, size: DecodeSize
+    ) -> list[Produced]:
+        self.edit(model, ledgers)
+        facts, cached = np.zeros((3, size.rows), np.int32), np.zeros(size.rows, np.int32)
+        facts[0] = len(self._all_rows)
+        for index, (sample, seat) in enumerate(seats.items()):
+            facts[:, index], cached[index] = (seat.row, sample.prompt_length, sample.sample_index), seat.cached
+        sampling = pack_sampling([sample.params for sample in seats] + [_IDLE] * (size.rows - len(seats)))
+        spare = size.stops - sampling.stop_token_ids.shape[1]
         stops: Any = np.pad(sampling.stop_token_ids, ((0, 0), (0, spare)), constant_values=NO_TOKEN)
-        sampling = dataclasses.replace(sampling, stop_token_ids=stops, logprobs=self._num_top)
-        history: Any = (tokens, lengths, prompt_lengths)
-        fields: Any = (np.zeros((self._num_rows, 2), np.uint32), lengths > 0, np.zeros(self._num_rows, bool), status)
-        return Rows(History(*history), sampling, *fields)
+        self.cache, self._board, outcome = programs.decode(
+            model,
+            self._lent(ledgers, facts[0], cached),
+            self._board,
+            self._drafter,
+            dataclasses.replace(sampling, stop_token_ids=stops, logprobs=size.top),
+            facts,
+            np.int32(steps),
+            max_steps=ROUND_STEPS,
+            kernels=self._settings.kernels,
+        )
+        outcome = self._read(ledgers, facts[0], outcome)
+        _check_planned(outcome.status)
+        return [_produced(outcome, index, sample) for index, sample in enumerate(seats)]
+
+    def _lent(self, ledgers: Ledgers, rows: np.ndarray, lengths: Any) -> Cache:
+        groups = {
+            name: dataclasses.replace(group, blocks=ledgers[name].lend(rows)) for name, group in self.cache.groups.items()
+        }
+        return dataclasses.replace(self.cache, groups=groups, lengths=lengths)
+
+    def _read(self, ledgers: Ledgers, rows: np.ndarray, results: Any) -> Any:
+        """The results and the granted blocks come to the host together."""
+        tables = {name: (group.blocks.table, group.blocks.num_held) for name, group in self.cache.groups.items()}
+        tables, results = jax.device_get((tables, results))
+        for name, ledger in ledgers.items():
+            ledger.take_back(rows, *tables[name])
+        return results
 
 
-@functools.partial(jax.jit, donate_argnames=("cache", "rows"))
-def _replace_rows(
-    cache: Cache, rows: Rows, arrivals: Rows, changed: jax.Array, sample_indices: jax.Array
-) -> tuple[Cache, Rows]:
-    tokens = arrivals.history.tokens
-    tokens = jnp.pad(tokens, ((0, 0), (0, cache.max_model_len - tokens.shape[1])))
-    arrivals = dataclasses.replace(
-        arrivals,
-        history=dataclasses.replace(arrivals.history, tokens=tokens),
-        keys=sample_keys(seed_words(arrivals.sampling), sample_indices),
-    )
-    rows = jax.tree.map(lambda new, old: jnp.where(changed, new.T, old.T).T, arrivals, rows)
-    return release_sequences(cache, changed), rows
+def _token_writes(seat: Seat) -> np.ndarray:
+    tokens = seat.request.tokens
+    return np.stack([np.full(len(tokens), seat.row), np.arange(len(tokens)), tokens])
 
 
-def _finish_reason(running: bool, stopped: bool, status: int) -> FinishReason | None:
-    if status == Status.NON_FINITE_LOGITS:
-        return "error"
-    if status != Status.OK:
-        raise RuntimeError(f"The scheduler let a row reach {Status(status).name}. Please report this.")
-    if running:
-        return None
-    return "stop" if stopped else "length"
+def _check_planned(status: np.ndarray) -> None:
+    for code in set(status.tolist()) - {Status.OK, Status.NON_FINITE_LOGITS}:
+        raise RuntimeError(f"The scheduler let a row reach {Status(code).name}. Please report this.")
+
+
+def _produced(outcome: Any, row: int, sample: Sample) -> Produced:
+    emitted, new = outcome.emitted, (row, slice(outcome.lengths[row] - len(sample.tokens)))
+    top = []
+    if sample.params.logprobs is not None:
+        wanted = (*new, slice(sample.params.logprobs))
+        pairs = zip(emitted.top_tokens[wanted].tolist(), emitted.top_logprobs[wanted].tolist(), strict=True)
+        top = [dict(zip(*pair, strict=True)) for pair in pairs]
+    ended: FinishReason | None = None
+    if not outcome.running[row]:
+        ended = "error" if outcome.status[row] != Status.OK else "stop" if outcome.stopped[row] else "length"
+    drafted, accepted = ([], []) if outcome.draft_counts is None else outcome.draft_counts[:, row].tolist()
+    return Produced(emitted.tokens[new].tolist(), emitted.logprobs[new].tolist(), top, ended, drafted, accepted)

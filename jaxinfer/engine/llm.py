@@ -1,35 +1,34 @@
 """`LLM`: text in, text out."""
 
-import dataclasses
 import os
-import random
-import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
 
 from jax.sharding import Mesh
 
-from jaxinfer.cache.groups import Cache
-from jaxinfer.checkpoint.generation_config import default_params
 from jaxinfer.checkpoint.loader import load_source
+from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
 from jaxinfer.checkpoint.source import Source
 from jaxinfer.checkpoint.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
-from jaxinfer.decoding.packing import check_against_vocabulary
-from jaxinfer.decoding.params import SamplingParams, check_seed, one_per_prompt
-from jaxinfer.decoding.setup import allocate_cache, check_decode_capacity, chunk_budget, select_kernels, step_options
+from jaxinfer.decoding.drafter import Drafter
+from jaxinfer.decoding.mtp_drafter import MTPDrafter
+from jaxinfer.decoding.params import SamplingParams, check_seed
+from jaxinfer.decoding.setup import check_decode_capacity, check_num_drafts, chunk_budget, select_kernels, step_options
 from jaxinfer.devices import explicit_dtype
-from jaxinfer.engine.batch import ROUND_STEPS, Batch
-from jaxinfer.engine.prompts import check_prompt, encode_prompts, require_tokenizer
-from jaxinfer.engine.request import Completion, Request
-from jaxinfer.engine.scheduler import Scheduler
-from jaxinfer.engine.sizing import engine_layout
+from jaxinfer.engine import calls
+from jaxinfer.engine.core import Core
+from jaxinfer.engine.intake import Intake, Params, TemplateArguments
+from jaxinfer.engine.request import Sample, Scoring
+from jaxinfer.engine.results import Completion, Likelihood, Stats
+from jaxinfer.engine.settings import Settings
+from jaxinfer.engine.sizing import SizeRequest, engine_layout
+from jaxinfer.engine.weights import Weights, check_not_donated
 from jaxinfer.kernels import KernelReport, KernelRequest
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.resharding import reshard
+from jaxinfer.models.spmd import check_one_host
 from jaxinfer.options import PAGE_SIZE
-from jaxinfer.parallel.mesh import mesh_shape
-
-Params = SamplingParams | Sequence[SamplingParams] | None
+from jaxinfer.validation import check_count
 
 
 class LLM:
@@ -49,44 +48,51 @@ class LLM:
         mesh: Mesh | None = None,
         kernels: KernelRequest = "auto",
         seed: int | None = None,
+        num_speculative_tokens: int = 0,
+        drafter: str | os.PathLike[str] | Drafter = "auto",
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
         page_size: int = PAGE_SIZE,
         num_pages: int | None = None,
         dcp_interleave: int = 1,
+        enable_prefix_caching: bool = True,
+        snapshot_interval: int = 1024,
+        num_snapshots: int | None = None,
         max_dispatch_tokens_per_rank: int | None = None,
     ) -> None:
         check_seed(seed)
-        if mesh is None and isinstance(model, Model):
-            mesh = model.mesh
-        if mesh is not None and mesh_shape(mesh).size > len(mesh.local_devices):
-            raise ValueError("LLM schedules on one host. On a mesh of several, use ji.load and ji.generate.")
-        if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-            tokenizer = load_tokenizer(tokenizer)
-        if not isinstance(model, Model):
-            source = Source(model)
-            model = load_source(source, dtype, mesh)
-            tokenizer = tokenizer or find_tokenizer(source)
-        elif dtype != "auto" and explicit_dtype(dtype) != model.dtype:
-            raise ValueError(f"dtype={dtype!r}, but this Model is {model.dtype.name}. Give the dtype to ji.load.")
-        elif mesh != model.mesh:
-            model = reshard(model, mesh)
+        num_drafts = check_num_drafts(num_speculative_tokens)
+        snapshot_interval = check_count("snapshot_interval", snapshot_interval)
+        num_snapshots = None if num_snapshots is None else check_count("num_snapshots", num_snapshots)
+        if not isinstance(enable_prefix_caching, bool):
+            raise ValueError(f"enable_prefix_caching={enable_prefix_caching!r} must be True or False.")
+        loaded, self._tokenizer = _open(model, tokenizer, dtype, mesh)
+        loaded, chosen = with_drafter(loaded, drafter, num_drafts)
+        uses_head = isinstance(chosen, MTPDrafter)
 
-        options = step_options(model, page_size, dcp_interleave)
-        self._tokenizer = tokenizer
-        self._model = model
-        self._kernels = select_kernels(model, kernels=kernels, page_size=page_size)
-        self._budget = chunk_budget(model.config, options, max_num_batched_tokens, max_dispatch_tokens_per_rank)
-        self._layout = engine_layout(model, options, max_model_len, max_num_seqs, num_pages)
-        check_decode_capacity(model.config, options, self._layout.num_seqs, max_dispatch_tokens_per_rank)
-        self._seeds = random.Random(None if seed is None else int(seed))
-        self._lock = threading.Lock()
-        self._idle_cache: Cache | None = None
+        options = step_options(loaded, page_size, dcp_interleave)
+        sizes = SizeRequest(max_model_len, max_num_seqs, num_pages, num_snapshots if enable_prefix_caching else 0)
+        layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model))
+        check_decode_capacity(loaded.config, options, layout.num_seqs, max_dispatch_tokens_per_rank, num_drafts)
+        settings = Settings(
+            layout=layout,
+            kernels=select_kernels(loaded, kernels=kernels, page_size=page_size),
+            budget=chunk_budget(loaded.config, options, max_num_batched_tokens, max_dispatch_tokens_per_rank),
+            drafter=chosen,
+            num_drafts=num_drafts,
+            lookahead=num_drafts - 1 if uses_head else 0,
+            caching=enable_prefix_caching,
+            snapshot_interval=snapshot_interval,
+        )
+        self._core = Core(Weights.of(loaded, uses_head=uses_head, own_head=names_a_folder(drafter)), settings)
+        self._intake = Intake(loaded.config, self._tokenizer, layout.max_model_len, seed)
+        self._stepper = calls.Stepper(self._core)
+        self._interrupted: Sequence[Sample | Scoring] = ()
 
     @property
     def model(self) -> Model:
-        return self._model
+        return self._core.weights.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -95,69 +101,125 @@ class LLM:
     @property
     def kernels(self) -> KernelReport:
         """Which back end runs each hot op, and why."""
-        return self._kernels
+        return self._core.settings.kernels
 
     @property
     def max_model_len(self) -> int:
         """The most tokens in a prompt and its completion together."""
-        return self._layout.max_model_len
+        return self._core.settings.layout.max_model_len
 
-    def generate(self, prompts: Any, sampling_params: Params = None) -> list[Completion]:
+    def generate(self, prompts: Any, sampling_params: Params = None, *, progress: bool = True) -> list[Completion]:
         """Continues a string or a list of token ids, or a list of those. Returns `n` completions a prompt, in order.
 
         With no `sampling_params`, the checkpoint's generation config applies.
         """
-        return self._complete(encode_prompts(prompts, self._tokenizer), sampling_params)
+        return self._run(self._intake.samples(self._intake.prompts(prompts), sampling_params, {}), progress)
 
     def chat(
-        self, messages: Any, sampling_params: Params = None, *, chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: TemplateArguments = None,
+        progress: bool = True,
     ) -> list[Completion]:
         """Answers one conversation, a list of {"role": ..., "content": ...}, or a list of conversations."""
-        tokenizer = require_tokenizer(self._tokenizer, "chat")
-        many = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
-        arguments = chat_template_kwargs or {}
-        prompts = [tokenizer.encode_chat(each, **arguments) for each in (messages if many else [messages])]
-        return self._complete(prompts, sampling_params)
+        prompts = self._intake.chats(messages, chat_template_kwargs)
+        return self._run(self._intake.samples(prompts, sampling_params, {}), progress)
 
-    def _complete(self, prompts: list[list[int]], params: Params) -> list[Completion]:
-        config = self._model.config
-        each = one_per_prompt(default_params(config.generation_config) if params is None else params, len(prompts))
-        each = [self._checked(one) for one in each]
-        for index, prompt in enumerate(prompts):
-            check_prompt(prompt, index, config.vocab_size, self.max_model_len, config.max_model_len)
+    def stream(
+        self,
+        prompt_or_messages: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: TemplateArguments = None,
+    ) -> Iterator[Completion]:
+        """Yields completions that hold only what is new. Leaving the loop aborts the request."""
+        prompts = self._intake.single(prompt_or_messages, chat_template_kwargs)
+        return calls.pieces(self._core, self._intake.samples(prompts, sampling_params, {}, streamed=True))
 
-        with self._lock:
-            requests = []
-            for index, (prompt, one) in enumerate(zip(prompts, each, strict=True)):
-                one = dataclasses.replace(one, seed=self._seeds.getrandbits(63)) if one.seed is None else one
-                requests += [Request(prompt, one, index, sample, self._tokenizer) for sample in range(one.n)]
-            if requests:
-                self._run(requests)
-        return [request.completion for request in requests if request.completion]
+    def loglikelihood(self, contexts: Any, continuations: Any, *, progress: bool = True) -> list[Likelihood]:
+        """Scores each continuation after its context, or all of them after one. Both are like `generate`'s prompts."""
+        return self._run(self._intake.scorings(contexts, continuations, {}), progress)
 
-    def _checked(self, params: SamplingParams) -> SamplingParams:
-        if params.stop:
-            require_tokenizer(self._tokenizer, "A stop string")
-        config, stop_ids = self._model.config, list(params.stop_token_ids or ())
-        check_against_vocabulary(stop_ids, params.logprobs or 0, config.vocab_size)
-        eos = self._tokenizer.eos_token_id if self._tokenizer else None  # the tokenizer may come from elsewhere
-        if eos is None or eos in config.stop_token_ids or params.ignore_eos:
-            return params
-        return dataclasses.replace(params, stop_token_ids=[*stop_ids, eos])
+    @property
+    def partial_results(self) -> list[Any]:
+        """What had finished in the last `generate`, `chat` or `loglikelihood` that was interrupted or failed."""
+        return self._core.read(lambda: [each.result() for each in self._interrupted if each.ended != "abort"])
 
-    def _run(self, requests: list[Request]) -> None:
-        num_rows = min(1 << (len(requests) - 1).bit_length(), self._layout.num_seqs)
-        scheduler = Scheduler(requests, num_rows, self._layout, ROUND_STEPS)
-        batch = Batch(self._model, self._take_cache(), num_rows, requests, self._budget, self._kernels)
-        while scheduler.has_work:
-            batch.swap(*scheduler.next_round())
-            batch.run_round(scheduler.running)
-        self._idle_cache = batch.cache
+    def add_request(
+        self,
+        prompt_or_messages: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: TemplateArguments = None,
+    ) -> int:
+        """Queues one prompt for `step`, and returns the `request_id` that its completions will have."""
+        prompts = self._intake.single(prompt_or_messages, chat_template_kwargs)
+        return self._stepper.add(self._intake.samples(prompts, sampling_params, self._stepper.inbox))
 
-    def _take_cache(self) -> Cache:
-        """The steps donate the pools, so after an interrupted call there are none and new ones are made."""
-        cache, self._idle_cache = self._idle_cache, None
-        return cache or allocate_cache(self._model, self._layout)
+    def step(self) -> list[Completion]:
+        """Prefills a chunk and decodes a few tokens. Returns all so far of each added request that has advanced."""
+        return self._stepper.step()
+
+    def abort(self, request_id: int) -> list[Completion]:
+        """Ends a request now. Returns those of its samples whose end `step` has not reported."""
+        return self._stepper.abort(request_id)
+
+    def has_unfinished_requests(self) -> bool:
+        """Whether `step` has more to report."""
+        return bool(self._stepper.open)
+
+    def update_weights(self, model: Model) -> None:
+        """Takes the weights of a model of the same architecture, in any dtype and on any mesh, and compiles nothing.
+
+        The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new weights.
+        """
+        self._core.replace_weights(self._core.weights.updated(model))
+
+    def warm_up(self, batch_sizes: Iterable[int] | None = None) -> None:
+        """Compiles now what generating would compile when it got there: for these numbers of sequences, or for all."""
+        if batch_sizes is not None and not isinstance(batch_sizes, Iterable):
+            raise ValueError(f"batch_sizes={batch_sizes!r} must be a list of integers.")
+        self._core.warm_up(None if batch_sizes is None else [check_count("A batch size", n) for n in batch_sizes])
+
+    def stats(self) -> Stats:
+        return self._core.stats()
+
+    def close(self) -> None:
+        """Aborts all requests and frees the cache. The weights go when nothing refers to them or to this LLM."""
+        self._core.close()
+        self._stepper.open.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
-        return f"LLM({self._model!r}, {self._model.dtype.name}, max_model_len={self.max_model_len})"
+        return f"LLM({self.model!r}, {self.model.dtype.name}, max_model_len={self.max_model_len})"
+
+    def _run(self, requests: Sequence[Sample | Scoring], progress: bool) -> list[Any]:
+        try:
+            calls.run_to_end(self._core, requests, progress)
+            return [request.result() for request in requests]
+        except BaseException:
+            self._interrupted = requests
+            self._core.abandon(requests)
+            raise
+
+
+def _open(model: Any, tokenizer: Any, dtype: Any, mesh: Mesh | None) -> tuple[Model, Tokenizer | None]:
+    if mesh is None and isinstance(model, Model):
+        mesh = model.mesh
+    check_one_host(mesh, "LLM schedules")
+    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+        tokenizer = load_tokenizer(tokenizer)
+    if not isinstance(model, Model):
+        source = Source(model)
+        return load_source(source, dtype, mesh), tokenizer or find_tokenizer(source)
+    check_not_donated(model)
+    if dtype != "auto" and explicit_dtype(dtype) != model.dtype:
+        raise ValueError(f"dtype={dtype!r}, but this Model is {model.dtype.name}. Give the dtype to ji.load.")
+    return (model if mesh == model.mesh else reshard(model, mesh)), tokenizer

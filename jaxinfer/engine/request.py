@@ -1,90 +1,129 @@
-"""One sample of one prompt, from its arrival to its result."""
+"""A sequence that a caller waits for. It is all that the engine needs to start the sequence again from nothing.
+
+Each update is one statement with no call in it, which a KeyboardInterrupt cannot split.
+"""
 
 import bisect
 import dataclasses
-import functools
-from typing import Literal
+import math
+from typing import Any, NamedTuple
 
-from jaxinfer.checkpoint.tokenizer import Tokenizer
 from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.engine.results import Completion, FinishReason, Likelihood
+from jaxinfer.engine.text import Transcript
 
-FinishReason = Literal["stop", "length", "abort", "error"]
-_CONTEXT_TOKENS = 8
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Completion:
-    text: str | None  # without the stop token or stop string; None when there is no tokenizer
-    token_ids: list[int]  # a stop token is the last
-    logprobs: list[float]  # one per token, before penalties, temperature and truncation
-    top_logprobs: list[dict[int, float]] | None  # per token, the likeliest first, if `logprobs` was set
-    finish_reason: FinishReason
-    prompt_index: int
-    sample_index: int
-    prompt_token_ids: list[int]
-
-    def __repr__(self) -> str:
-        content = self.token_ids if self.text is None else self.text
-        return f"Completion({content!r}, {len(self.token_ids)} tokens, finish_reason={self.finish_reason!r})"
+Inbox = dict[Any, None]  # a caller's requests that have changed since it last looked, in order
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, kw_only=True, repr=False)
 class Request:
-    prompt: list[int]
-    params: SamplingParams  # with a seed, so that a recomputation draws the same tokens
+    tokens: list[int]  # the prompt, and what follows it
+    prompt_length: int
+    max_length: int  # that `tokens` can reach
     prompt_index: int
-    sample_index: int
-    tokenizer: Tokenizer | None
-    token_ids: list[int] = dataclasses.field(default_factory=list)
+    inbox: Inbox
+    next_turn_at: int = 0  # how much of a chat's prompt its next turn will start with
     logprobs: list[float] = dataclasses.field(default_factory=list)
-    top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
-    completion: Completion | None = None
+    num_cached_tokens: int | None = None  # set when it first runs
+    ended: FinishReason | None = None
 
     @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.token_ids)
+    def reusable(self) -> int:
+        """The most tokens that the prefix cache may serve: after them, logits are needed."""
+        return self.prompt_length - 1 + len(self.logprobs)
 
-    def extend(
-        self, token_ids: list[int], logprobs: list[float], top: list[dict[int, float]], ended: FinishReason | None
-    ) -> None:
-        """Takes one round's tokens. `ended` is the device's verdict, which a stop string comes before."""
-        checked = len(self.token_ids)
-        self.token_ids += token_ids
-        self.logprobs += logprobs
-        self.top_logprobs += top
-        shown = len(self.token_ids) - (ended == "stop")
-        if self.params.stop and self._text_before_stop(shown) is not None:
-            count = bisect.bisect_left(range(shown), True, checked, key=lambda n: self._text_before_stop(n) is not None)
-            self._finish("stop", count, self._text_before_stop(count) or "")
-        elif ended:
-            self._finish(ended, len(self.token_ids), self._text(shown))
+    def abort(self) -> None:
+        self.ended = self.ended or "abort"
 
-    def _text_before_stop(self, count: int) -> str | None:
-        """None if the first `count` tokens have no stop string. One may spell out special tokens, which text omits."""
-        plain = self._text(count)
-        for text in (plain, self._text(count, skip_special_tokens=False)):
-            if starts := [text.index(stop) for stop in self.params.stop or () if stop in text]:
-                before = text[: min(starts)]
-                return before if text is plain or self.tokenizer is None else self.tokenizer._strip_special(before)
-        return None
 
-    def _text(self, count: int, skip_special_tokens: bool = True) -> str:
-        if self.tokenizer is None:
-            return ""
-        decode = functools.partial(self.tokenizer.decode, skip_special_tokens=skip_special_tokens)
-        # Some tokenizers drop a leading space, so the tokens are decoded behind the end of the prompt.
-        context = self.prompt[-_CONTEXT_TOKENS:]
-        before, text = decode(context), decode(context + self.token_ids[:count])
-        return text[len(before) :] if text.startswith(before) else decode(self.token_ids[:count])
+@dataclasses.dataclass(eq=False, kw_only=True, repr=False)
+class Scoring(Request):
+    """Its tokens are all given, so prefill finishes it."""
 
-    def _finish(self, reason: FinishReason, count: int, text: str) -> None:
-        self.completion = Completion(
-            text=None if self.tokenizer is None else text,
-            token_ids=self.token_ids[:count],
-            logprobs=self.logprobs[:count],
-            top_logprobs=None if self.params.logprobs is None else self.top_logprobs[:count],
-            finish_reason=reason,
+    is_greedy: bool = True
+
+    def extend(self, logprobs: list[float], greedy: bool) -> None:
+        start = len(self.logprobs)
+        done = self.prompt_length + start + len(logprobs) == len(self.tokens)
+        ended: FinishReason | None = ("error" if math.isnan(sum(self.logprobs + logprobs)) else "length") if done else None
+        self.inbox[self] = None
+        self.logprobs[start:], self.is_greedy, self.ended = logprobs, self.is_greedy and greedy, ended
+
+    def result(self) -> Likelihood:
+        return Likelihood(
+            token_ids=self.tokens[self.prompt_length :],
+            logprobs=list(self.logprobs),
+            total=math.fsum(self.logprobs),
+            is_greedy=self.is_greedy,
+            prompt_index=self.prompt_index,
+            num_cached_tokens=self.num_cached_tokens or 0,
+        )
+
+
+class Produced(NamedTuple):
+    """What one round of decoding gave a row."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]]
+    ended: FinishReason | None
+    drafted: list[int]  # by draft position
+    accepted: list[int]
+
+
+@dataclasses.dataclass(eq=False, kw_only=True, repr=False)
+class Sample(Request):
+    """One sample of one prompt."""
+
+    params: SamplingParams  # with no stop strings, and with a seed, so that a recomputation draws the same tokens
+    request_id: int
+    sample_index: int
+    transcript: Transcript | None  # may lag behind the tokens when there are no stop strings to look for
+    streamed: bool = False
+    top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    num_drafted: int = 0
+    num_accepted: int = 0
+
+    def extend(self, new: Produced) -> None:
+        count, ended, transcript = len(new.tokens), new.ended, self.transcript
+        if transcript and transcript.stops:
+            before, shown = transcript, count - (ended == "stop")
+            transcript = before.feed(new.tokens[:shown])
+            if transcript.has_stop:
+                count = bisect.bisect_left(range(shown), True, key=lambda n: before.feed(new.tokens[:n]).has_stop)
+                ended, transcript = "stop", before.feed(new.tokens[:count])
+        length, start = len(self.tokens), len(self.logprobs)
+        self.num_drafted += sum(new.drafted)
+        self.num_accepted += sum(new.accepted)
+        self.inbox[self] = None
+        self.tokens[length:], self.logprobs[start:], self.top_logprobs[start:], self.transcript, self.ended = (
+            new.tokens[:count],
+            new.logprobs[:count],
+            new.top_logprobs[:count],
+            transcript,
+            ended,
+        )
+
+    def result(self, first_token: int = 0, first_character: int = 0) -> Completion:
+        text = self._text()
+        return Completion(
+            text=None if text is None else text[first_character:],
+            token_ids=self.tokens[self.prompt_length + first_token :],
+            logprobs=self.logprobs[first_token:],
+            top_logprobs=None if self.params.logprobs is None else self.top_logprobs[first_token:],
+            finish_reason=self.ended,
             prompt_index=self.prompt_index,
             sample_index=self.sample_index,
-            prompt_token_ids=list(self.prompt),
+            prompt_token_ids=self.tokens[: self.prompt_length],
+            request_id=self.request_id,
+            num_cached_tokens=self.num_cached_tokens or 0,
+            num_drafted=self.num_drafted,
+            num_accepted=self.num_accepted,
         )
+
+    def _text(self) -> str | None:
+        if self.transcript is None:
+            return None
+        unread = self.tokens[self.prompt_length + self.transcript.num_tokens :]
+        self.transcript = self.transcript.feed(unread[:-1] if self.ended == "stop" else unread)
+        return self.transcript.final_text if self.ended else self.transcript.certain_text

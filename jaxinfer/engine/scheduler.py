@@ -1,50 +1,182 @@
-"""Decides which requests hold the batch's rows, so that the device never runs out of blocks."""
+"""Decides which requests hold the batch's rows and what they do next, so that the device never runs out of blocks.
+
+First come, first served. When the pool runs short, the newest request goes back to wait, and is recomputed from
+whatever the prefix cache still has of it.
+"""
 
 import collections
+import dataclasses
 from collections.abc import Iterable
 
-from jaxinfer.cache.groups import CacheLayout
-from jaxinfer.engine.request import Request
+from jaxinfer.engine.ledger import new_ledgers
+from jaxinfer.engine.prefix_index import Claim, Hit, PrefixIndex
+from jaxinfer.engine.prompts import common_length
+from jaxinfer.engine.request import Request, Sample
+from jaxinfer.engine.settings import Counters, Settings
+
+ROUND_STEPS = 16  # the most decode steps in a round trip to the host
+STREAM_STEPS = 4  # on an accelerator, where a step takes a few milliseconds
+
+
+@dataclasses.dataclass(eq=False)
+class Seat:
+    request: Request
+    claim: Claim
+    cached: int
+    marks: set[int]  # lengths still ahead that others are likely to resume from
+
+    @property
+    def row(self) -> int:
+        return self.claim.row
+
+    @property
+    def to_prefill(self) -> int:
+        return len(self.request.tokens) - 1 - self.cached  # the last token enters through a decode step
 
 
 class Scheduler:
-    """First come, first served. When the pool runs short, the newest request goes back to wait and is recomputed."""
+    def __init__(self, settings: Settings, counters: Counters, requests: Iterable[Request]) -> None:
+        self.ledgers = new_ledgers(settings.layout)
+        self.waiting = collections.OrderedDict.fromkeys(requests)
+        self.seats: dict[Request, Seat] = {}  # oldest first
+        self._index = PrefixIndex(self.ledgers, settings.layout)
+        self._settings, self._counters = settings, counters
+        self._budget_tiles = settings.budget // settings.tile_width
+        self._free_rows = list(reversed(range(settings.layout.num_seqs)))
+        self._held_back = False  # whether a request waits only for other prompts to be prefilled
 
-    def __init__(self, requests: Iterable[Request], num_rows: int, layout: CacheLayout, round_steps: int) -> None:
-        self.waiting = collections.deque(requests)
-        self.running: dict[int, Request] = {}  # by row, oldest first
-        self._num_rows = num_rows
-        self._round_steps = round_steps
-        self._max_model_len = layout.max_model_len
-        self._pool_sizes = {spec: layout.pool_size(spec) for spec in layout.layer_specs}
+    def admit(self) -> list[Seat]:
+        """Preempts until all can take a step, then seats those that fit. Returns the new seats."""
+        while not self._fits(self._needs(self.seats.values(), 1)):  # one request always fits
+            request, _ = next(reversed(self.seats.items()))
+            self.remove(request)
+            self.waiting[request] = None
+            self.waiting.move_to_end(request, last=False)
+            self._counters.preemptions += 1
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self.waiting) or any(request.completion is None for request in self.running.values())
-
-    def next_round(self) -> tuple[list[int], dict[int, Request]]:
-        """Returns the rows to empty, and then the rows to fill."""
-        vacated = [row for row, request in self.running.items() if request.completion]
-        for row in vacated:
-            del self.running[row]
-        while not self._fit(self.running.values()):  # one request always fits
-            row, request = self.running.popitem()
-            self.waiting.appendleft(request)
-            vacated.append(row)
-
-        admitted = {}
-        for row in range(self._num_rows):
-            if row in self.running:
+        # Those that run are promised a whole round, or a newcomer would be preempted as soon as it was prefilled.
+        promised = self._needs(self.seats.values(), ROUND_STEPS)
+        prefilling = [seat for seat in self.seats.values() if seat.to_prefill]
+        admitted: list[Seat] = []
+        self._held_back, open_rows = False, len(self._free_rows)
+        for request, _ in zip(self.waiting, range(open_rows), strict=False):
+            hit = self._index.match(request.tokens, request.reusable)
+            if self._follows_another(request, hit, prefilling):
+                self._held_back = True
                 continue
-            if not self.waiting or not self._fit([*self.running.values(), self.waiting[0]]):
+            if not self._fits(promised + self._needs_to_start(request, hit)):
                 break
-            self.running[row] = admitted[row] = self.waiting.popleft()
-        return vacated, admitted
+            tiles = sum(self._settings.tiles_for(self._next_run(seat)) for seat in prefilling)
+            if hit.length < len(request.tokens) - 1 and tiles >= self._budget_tiles:
+                self._held_back = True
+                break
+            admitted.append(seat := self._seat(request, hit))
+            prefilling += [seat] if seat.to_prefill else []
+            promised += self._needs([seat], ROUND_STEPS)
+        for seat in admitted:
+            del self.waiting[seat.request]
+        return admitted
 
-    def _fit(self, requests: Iterable[Request]) -> bool:
-        lengths = [self._cached_after_round(request) for request in requests]
-        return all(sum(map(spec.blocks_for, lengths)) <= size for spec, size in self._pool_sizes.items())
+    def plan_prefill(self) -> dict[Seat, int]:
+        """How many tokens each seat prefills now. Their blocks are free."""
+        runs, tiles = {}, self._budget_tiles
+        for seat in self.seats.values():
+            if count := min(self._next_run(seat), tiles * self._settings.tile_width):
+                runs[seat] = count
+                tiles -= self._settings.tiles_for(count)
+        self._index.make_room(self._missing((seat, seat.cached + count) for seat, count in runs.items()))
+        return runs
 
-    def _cached_after_round(self, request: Request) -> int:
-        limit = min(self._max_model_len, len(request.prompt) + (request.params.max_tokens or self._max_model_len))
-        return min(request.length + self._round_steps, limit) - 1  # the last token is not cached
+    def plan_decode(self) -> tuple[list[Seat], int]:
+        """Who decodes, and for how many steps. The blocks of them all are free, drafts and lookahead included."""
+        seats = [seat for seat in self.seats.values() if not seat.to_prefill]
+        steps = 1 if self._held_back or len(seats) < len(self.seats) else ROUND_STEPS
+        for seat in seats:
+            if isinstance(seat.request, Sample) and seat.request.streamed:
+                steps = min(steps, STREAM_STEPS if seat.request.logprobs and not self._settings.on_cpu else 1)
+        while steps > 1 and not self._fits(self._needs(seats, steps)):
+            steps -= 1
+        self._index.make_room(self._needs(seats, steps))
+        return seats, steps
+
+    def settle(self, seat: Seat, cached: int) -> None:
+        """Takes note that a program has brought the seat's cache to that length."""
+        seat.cached, request = cached, seat.request
+        if self._settings.caching:
+            self._index.add_pages(seat.claim, request.tokens, min(cached, len(request.tokens) - 1))
+            for mark in sorted(mark for mark in seat.marks if mark <= cached):
+                seat.marks.remove(mark)
+                self._index.add_end(seat.claim, request.tokens, mark)
+        if request.ended:
+            self.remove(request)
+
+    def remove(self, request: Request) -> None:
+        """What it has computed stays in the prefix cache."""
+        self.waiting.pop(request, None)
+        if seat := self.seats.pop(request, None):
+            length = min(seat.cached, len(request.tokens) - 1)  # a stop string may have cut the tokens short
+            if self._settings.caching and (length == seat.cached or not self._index.needs_snapshots):
+                self._index.add_end(seat.claim, request.tokens, length, leaving=True)
+            self._index.release(seat.claim)
+            self._free_rows.append(seat.row)
+
+    def _seat(self, request: Request, hit: Hit) -> Seat:
+        marks = {request.prompt_length - 1, request.next_turn_at - self._index.next_tokens, self._whole_pages(hit.seen)}
+        if self._index.needs_snapshots:
+            marks.update(range(0, len(request.tokens), self._settings.snapshot_interval))
+        marks = {mark for mark in marks if hit.length < mark < len(request.tokens) and self._settings.caching}
+        self.seats[request] = Seat(request, self._index.claim(self._free_rows.pop(), hit), hit.length, marks)
+        if request.num_cached_tokens is None:
+            request.num_cached_tokens = hit.length
+            self._counters.prompt_tokens += request.prompt_length
+            self._counters.cached_tokens += hit.length
+        return self.seats[request]
+
+    def _follows_another(self, request: Request, hit: Hit, prefilling: list[Seat]) -> bool:
+        """Whether one of those is about to cache more of this request's prompt. If so, it is asked to keep that."""
+        ahead = self._index.next_tokens
+        least = min(self._whole_pages(hit.length) + self._settings.layout.options.page_size, request.reusable)
+        if not self._settings.caching or least == hit.length:
+            return False
+        nearby = slice(hit.length, least + ahead)
+        for seat in prefilling:
+            if seat.request.tokens[nearby] == request.tokens[nearby]:
+                shared = min(common_length(seat.request.tokens, request.tokens) - ahead, len(seat.request.tokens) - 1)
+                shared = request.reusable if shared >= request.reusable else self._whole_pages(shared)
+                if shared > max(hit.length, seat.cached):
+                    seat.marks.add(shared)
+                    return True
+        return False
+
+    def _whole_pages(self, length: int) -> int:
+        """In the pages of one rank, so that DCP does not move a snapshot."""
+        return length - length % self._settings.layout.options.page_size
+
+    def _next_run(self, seat: Seat) -> int:
+        """A snapshot is taken between programs, so a run ends at the next mark."""
+        return min(seat.marks) - seat.cached if seat.marks and self._index.needs_snapshots else seat.to_prefill
+
+    def _reach(self, request: Request, steps: int) -> int:
+        """The length that its writes may reach in so many steps after prefill, whatever is cached or accepted."""
+        growth = steps * (self._settings.num_drafts + 1) + self._settings.lookahead
+        return min(len(request.tokens) + growth, request.max_length) - 1
+
+    def _needs(self, seats: Iterable[Seat], steps: int) -> collections.Counter[str]:
+        return self._missing((seat, self._reach(seat.request, steps)) for seat in seats)
+
+    def _missing(self, lengths: Iterable[tuple[Seat, int]]) -> collections.Counter[str]:
+        counts: collections.Counter[str] = collections.Counter()
+        for seat, length in lengths:
+            for name, ledger in self.ledgers.items():
+                counts[name] += ledger.missing(seat.row, length)
+        return counts
+
+    def _needs_to_start(self, request: Request, hit: Hit) -> collections.Counter[str]:
+        """Only the pages that a running sequence holds already come at no cost."""
+        reach = self._reach(request, 1)
+        counts = collections.Counter({name: ledger.spec.blocks_for(reach) for name, ledger in self.ledgers.items()})
+        counts.subtract(name for node in hit.path if node.users for name in node.blocks)
+        return counts
+
+    def _fits(self, counts: collections.Counter[str]) -> bool:
+        return all(count <= self.ledgers[name].num_available for name, count in counts.items())

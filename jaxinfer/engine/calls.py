@@ -1,0 +1,102 @@
+"""The three ways to wait for requests: for all of them, piece by piece, or a step at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tqdm.auto
+
+from jaxinfer.engine.core import Core
+from jaxinfer.engine.request import Inbox, Request, Sample
+from jaxinfer.engine.results import Completion
+
+PROGRESS_DELAY = 2  # seconds before a bar appears
+
+
+def finished(core: Core, requests: Sequence[Request]) -> Iterator[Any]:
+    """Yields the requests as they end. Leaving early aborts the rest."""
+    pending = [request for request in requests if not request.ended]
+    yield from (request for request in requests if request.ended)
+    remaining = len(pending)
+    try:
+        core.submit(pending)
+        while remaining:
+            for request in filter(None, core.advance(pending[0].inbox, lambda each: each.ended and each)):
+                remaining -= 1
+                yield request
+    finally:
+        core.abandon(pending)
+
+
+def run_to_end(core: Core, requests: Sequence[Request], progress: bool) -> None:
+    several = progress and bool(requests) and requests[-1].prompt_index > 0
+    ending: Any = finished(core, requests)
+    try:
+        with tqdm.auto.tqdm(total=len(requests), unit="seq", delay=PROGRESS_DELAY, disable=not several) as bar:
+            for _ in ending:
+                bar.update()
+    finally:
+        ending.close()
+
+
+def pieces(core: Core, samples: list[Sample]) -> Iterator[Completion]:
+    sent = dict.fromkeys(samples, (0, 0))  # tokens and characters
+
+    def read(sample: Sample) -> Completion:
+        tokens, characters = sent.pop(sample)
+        piece = sample.result(tokens, characters)
+        if not sample.ended:
+            sent[sample] = tokens + len(piece.token_ids), characters + len(piece.text or "")
+        return piece
+
+    try:
+        core.submit(samples)
+        while sent:
+            yield from (piece for piece in core.advance(samples[0].inbox, read) if piece.token_ids or piece.finish_reason)
+    finally:
+        core.abandon(samples)
+
+
+class Stepper:
+    """The requests of `add_request`, until their ends have been reported."""
+
+    def __init__(self, core: Core) -> None:
+        self.inbox: Inbox = {}
+        self.open: dict[int, list[Sample]] = {}  # by request id
+        self._known: set[int] = set()
+        self._core = core
+
+    def add(self, samples: list[Sample]) -> int:
+        request_id = samples[0].request_id
+        try:
+            self._known.add(request_id)
+            self.open[request_id] = samples
+            self._core.submit(samples)
+        except BaseException:
+            self.open.pop(request_id, None)
+            self._core.abandon(samples)
+            raise
+        return request_id
+
+    def step(self) -> list[Completion]:
+        completions = self._core.advance(self.inbox, Sample.result, lambda: bool(self.open))
+        self._core.read(lambda: self._close(completions))
+        return completions
+
+    def abort(self, request_id: Any) -> list[Completion]:
+        if not isinstance(request_id, int) or request_id not in self._known:
+            raise ValueError(f"request_id={request_id!r} is not one that add_request returned.")
+        samples = self.open.pop(request_id, [])
+        self._core.abandon(samples)
+
+        def withdraw() -> list[Completion]:
+            for sample in samples:
+                self.inbox.pop(sample, None)
+            return [sample.result() for sample in samples]
+
+        return self._core.read(withdraw)
+
+    def _close(self, completions: list[Completion]) -> None:
+        for each in completions:
+            if each.finish_reason:
+                others = [s for s in self.open.pop(each.request_id, ()) if s.sample_index != each.sample_index]
+                self.open |= {each.request_id: others} if others else {}

@@ -1,0 +1,69 @@
+"""Chooses the static sizes of a program. One that is compiled serves until its waste would have paid for a better one.
+
+Costs are rough, in units of one token's arithmetic.
+"""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from jaxinfer.engine.settings import Settings
+
+CHUNK_GROWTH = 4
+MIN_TOP = 8
+
+
+class DecodeSize(NamedTuple):
+    rows: int
+    top: int  # log-probabilities
+    stops: int  # columns of stop tokens
+
+
+class PrefillSize(NamedTuple):
+    chunk: int
+    scoring: bool
+
+
+Size = TypeVar("Size", DecodeSize, PrefillSize)
+
+
+class CompiledSizes:
+    def __init__(self, settings: Settings, vocab_size: int) -> None:
+        self.used: set[DecodeSize | PrefillSize] = set()
+        self.row_counts = _ladder(1, 2, settings.layout.num_seqs)
+        self.chunks = _ladder(settings.tile_width, CHUNK_GROWTH, settings.budget - settings.budget % settings.tile_width)
+        self._top_counts = [0, *_ladder(MIN_TOP, CHUNK_GROWTH, vocab_size)]
+        self._pass_cost, self._compile_cost = (16, 2**12) if settings.on_cpu else (128, 2**17)
+        self._waste: collections.Counter[DecodeSize | PrefillSize] = collections.Counter()
+
+    def rows_for(self, count: int) -> int:
+        return next((rows for rows in self.row_counts if rows >= count), self.row_counts[-1])
+
+    def for_decode(self, needed: DecodeSize, steps: int, expected_rows: int) -> DecodeSize:
+        def cost(size: DecodeSize) -> float:
+            suffices = all(has >= needs for has, needs in zip(size, needed, strict=True))
+            return steps * (self._pass_cost + size.rows) * (1.25 if size.top else 1) if suffices else math.inf
+
+        best = DecodeSize(self.rows_for(needed.rows), min(n for n in self._top_counts if n >= needed.top), needed.stops)
+        return self._choose(cost, best, best._replace(rows=self.rows_for(expected_rows)))
+
+    def for_prefill(self, num_tokens: int, scoring: bool, expected_tokens: int) -> PrefillSize:
+        def cost(size: PrefillSize, tokens: int = num_tokens) -> float:
+            return -(-tokens // size.chunk) * (self._pass_cost + size.chunk) if size.scoring >= scoring else math.inf
+
+        sizes = [PrefillSize(chunk, scoring) for chunk in self.chunks]
+        return self._choose(cost, min(sizes, key=cost), min(sizes, key=lambda size: cost(size, expected_tokens)))
+
+    def _choose(self, cost: Callable[[Size], float], best: Size, first: Size) -> Size:
+        """`first` is compiled if nothing will do: the best for the work that is on its way."""
+        ready = sorted(size for size in self.used if isinstance(size, type(best)) and cost(size) < math.inf)
+        if not ready:
+            return first
+        cheapest = min(ready, key=cost)
+        self._waste[best] += int(cost(cheapest) - cost(best))
+        return best if self._waste[best] > self._compile_cost else cheapest
+
+
+def _ladder(size: int, factor: int, largest: int) -> list[int]:
+    return [largest] if size >= largest else [size, *_ladder(size * factor, factor, largest)]

@@ -1,0 +1,197 @@
+"""Runs the engine a step at a time, for any number of callers.
+
+Only the requests are precious. After a step that did not finish, the scheduler and the donated arrays are made anew,
+and the requests are recomputed.
+"""
+
+import collections
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxinfer.decoding.packing import stop_columns
+from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.engine.batch import Batch
+from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize, PrefillSize
+from jaxinfer.engine.request import Inbox, Request, Sample, Scoring
+from jaxinfer.engine.results import Stats
+from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.engine.settings import Counters, Settings
+from jaxinfer.engine.weights import Weights
+
+Result = TypeVar("Result")
+
+
+class Core:
+    def __init__(self, weights: Weights, settings: Settings) -> None:
+        self.weights, self.settings = weights, settings
+        self._counters = Counters(*np.zeros((2, settings.num_drafts), np.int64))
+        self._sizes = CompiledSizes(settings, weights.model.config.vocab_size)
+        self._unfinished: dict[Request, None] = {}
+        self._abandoned: collections.deque[Sequence[Request]] = collections.deque()
+        self._scheduler = Scheduler(settings, self._counters, ())
+        self._batch: Batch | None = None
+        self._lock = threading.Lock()
+        self._in_doubt = False  # set while the state changes, and so still set after an exception
+        self._closed = False
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        def enqueue() -> None:
+            self._unfinished |= dict.fromkeys(requests)
+            self._scheduler.waiting.update(dict.fromkeys(requests))
+
+        self._exclusively(enqueue, computes=True)
+
+    def advance(self, inbox: Inbox, read: Callable[[Any], Result], waits: Callable[[], bool] = lambda: True) -> list[Result]:
+        """Reads what has changed for a caller. If nothing has and it `waits` for more, the engine takes a step first."""
+
+        def step_and_read() -> list[Result]:
+            if not inbox and waits():
+                self._step()
+            return [read(request) for request in inbox]
+
+        return self._exclusively(step_and_read, computes=True, then=inbox.clear)
+
+    def abandon(self, requests: Sequence[Request]) -> None:
+        """Aborts them before anything else happens. It takes no lock, so the garbage collector may call it."""
+        self._abandoned.append(requests)
+
+    def read(self, reader: Callable[[], Result]) -> Result:
+        return self._exclusively(reader)
+
+    def replace_weights(self, weights: Weights) -> None:
+        def replace() -> None:
+            self.weights = weights
+            self._forget()
+
+        self._exclusively(replace)
+
+    def warm_up(self, row_counts: Iterable[int] | None) -> None:
+        def run_idle() -> None:
+            batch, arguments = self._ready_batch(), (self.weights.placed, self._scheduler.ledgers, {})
+            batch.edit(*arguments[:2], even_if_idle=True)
+            for chunk in self._sizes.chunks:
+                batch.prefill(*arguments, PrefillSize(chunk, False))
+                self._sizes.used.add(PrefillSize(chunk, False))
+            for rows in self._sizes.row_counts if row_counts is None else map(self._sizes.rows_for, row_counts):
+                batch.decode(*arguments, 0, size := DecodeSize(rows, 0, stop_columns([SamplingParams()])))
+                self._sizes.used.add(size)
+
+        self._exclusively(run_idle, computes=True)
+
+    def stats(self) -> Stats:
+        def gather() -> Stats:
+            counters, scheduler = self._counters, self._scheduler
+            return Stats(
+                pools={name: ledger.use for name, ledger in scheduler.ledgers.items()},
+                num_running=len(scheduler.seats),
+                num_waiting=len(scheduler.waiting),
+                num_prompt_tokens=counters.prompt_tokens,
+                num_cached_tokens=counters.cached_tokens,
+                num_generated_tokens=counters.generated_tokens,
+                num_preemptions=counters.preemptions,
+                drafted_by_position=counters.drafted.tolist(),
+                accepted_by_position=counters.accepted.tolist(),
+                num_compilations=len(self._sizes.used) + bool(self._sizes.used),  # `edit` has one size
+            )
+
+        return self._exclusively(gather)
+
+    def close(self) -> None:
+        def release() -> None:
+            self._closed = True
+            for request in self._unfinished:
+                request.abort()
+            self._discard_batch()
+
+        self._exclusively(release)
+
+    def _exclusively(
+        self, action: Callable[[], Result], *, computes: bool = False, then: Callable[[], None] = lambda: None
+    ) -> Result:
+        with self._lock:
+            if computes and self._closed:
+                raise ValueError("This LLM is closed. Make a new one.")
+            if computes:
+                self.weights.check_alive()
+            in_doubt, self._in_doubt = self._in_doubt, True
+            if in_doubt:
+                self._discard_batch()
+            while self._abandoned:
+                for request in self._abandoned[0]:
+                    request.abort()
+                    self._scheduler.remove(request)
+                    self._unfinished.pop(request, None)
+                self._abandoned.popleft()
+            result = action()
+            self._in_doubt = False
+            then()
+            return result
+
+    def _discard_batch(self) -> None:
+        if self._batch is not None:
+            self._batch.close()
+        self._batch = None
+        self._forget()
+
+    def _forget(self) -> None:
+        """Drops all that is cached, and sends the running requests back to wait."""
+        self._unfinished = {request: None for request in self._unfinished if not request.ended}
+        self._scheduler = Scheduler(self.settings, self._counters, self._unfinished)
+
+    def _ready_batch(self) -> Batch:
+        if self._batch is None:
+            self._batch = Batch(self.weights.placed, self.settings)
+        return self._batch
+
+    def _step(self) -> None:
+        if not self._unfinished:
+            return
+        batch = self._ready_batch()
+        batch.edit(self.weights.placed, self._scheduler.ledgers, self._scheduler.admit())
+        advanced = [*self._prefill(batch), *self._decode(batch)]
+        for request in advanced:
+            if request.ended:
+                self._unfinished.pop(request, None)
+        # A NaN may have spread to the earlier tokens of its chunk, and other prompts must not inherit it.
+        if self.settings.caching and any(request.ended == "error" for request in advanced):
+            self._forget()
+
+    def _prefill(self, batch: Batch) -> list[Request]:
+        scheduler, settings = self._scheduler, self.settings
+        if not (runs := scheduler.plan_prefill()):
+            return []
+        tiles = sum(map(settings.tiles_for, runs.values()))
+        expected = [seat.to_prefill for seat in runs]
+        expected += [len(each.tokens) for each in itertools.islice(scheduler.waiting, settings.layout.num_seqs)]
+        scoring = any(isinstance(seat.request, Scoring) for seat in runs)
+        expected_tokens = min(settings.budget, settings.tile_width * sum(map(settings.tiles_for, expected)))
+        size = self._sizes.for_prefill(tiles * settings.tile_width, scoring, expected_tokens)
+        for request, scores in batch.prefill(self.weights.placed, scheduler.ledgers, runs, size).items():
+            request.extend(*scores)
+        self._sizes.used.add(size)
+        for seat, count in runs.items():
+            scheduler.settle(seat, seat.cached + count)
+        return [seat.request for seat in runs]
+
+    def _decode(self, batch: Batch) -> list[Sample]:
+        scheduler, counters = self._scheduler, self._counters
+        ready, steps = scheduler.plan_decode()
+        if not (seats := {seat.request: seat for seat in ready if isinstance(seat.request, Sample)}):
+            return []
+        params = [sample.params for sample in seats]
+        needed = DecodeSize(len(seats), max(each.logprobs or 0 for each in params), stop_columns(params))
+        size = self._sizes.for_decode(needed, steps, len(self._unfinished))
+        produced = batch.decode(self.weights.placed, scheduler.ledgers, seats, steps, size)
+        self._sizes.used.add(size)
+        for (sample, seat), new in zip(seats.items(), produced, strict=True):
+            before = len(sample.tokens)
+            sample.extend(new)
+            scheduler.settle(seat, seat.cached + len(new.tokens))
+            counters.generated_tokens += len(sample.tokens) - before
+            counters.drafted += np.array(new.drafted, np.int64)
+            counters.accepted += np.array(new.accepted, np.int64)
+        return list(seats)
