@@ -53,10 +53,11 @@ HELD_OUT = [
 
 EDITING = """Fix the spelling mistakes in this text, and change nothing else:
 
-The town library will be closed for repairs from Monday to Thursday next week. During that time, borowed books can be \
-returned through the slot beside the main door, and no fines will be charged. The reading group will meet in the \
-comunity hall at the usual time. When we open again on Friday, there will be new shelves in the children's room, faster \
-computers upstairs, and a quiet area for students. We thank you for your patiense and look forward to seeing you soon."""
+The town library will be closed for repairs from Monday to Thursday next week. During that time, borowed books can \
+be returned through the slot beside the main door, and no fines will be charged. The reading group will meet in the \
+comunity hall at the usual time. When we open again on Friday, there will be new shelves in the children's room, \
+faster computers upstairs, and a quiet area for students. We thank you for your patiense and look forward to seeing \
+you soon."""
 
 
 def training_prompts(count: int) -> list[str]:

@@ -47,7 +47,9 @@ class Batch:
             if isinstance(array, jax.Array) and not array.is_deleted():
                 array.delete()
 
-    def edit(self, model: Model, ledgers: Ledgers, arrivals: Sequence[Seat] = (), *, even_if_idle: bool = False) -> None:
+    def edit(
+        self, model: Model, ledgers: Ledgers, arrivals: Sequence[Seat] = (), *, even_if_idle: bool = False
+    ) -> None:
         """Makes the ledgers' copies, and puts the tokens of new seats on the board."""
         arrived = np.isin(self._all_rows, [seat.row for seat in arrivals])
         writes = np.concatenate([np.zeros((3, 0), np.int32), *map(_token_writes, arrivals)], axis=1, dtype=np.int32)
@@ -120,7 +122,8 @@ class Batch:
 
     def _lent(self, ledgers: Ledgers, rows: np.ndarray, lengths: Any) -> Cache:
         groups = {
-            name: dataclasses.replace(group, blocks=ledgers[name].lend(rows)) for name, group in self.cache.groups.items()
+            name: dataclasses.replace(group, blocks=ledgers[name].lend(rows))
+            for name, group in self.cache.groups.items()
         }
         return dataclasses.replace(self.cache, groups=groups, lengths=lengths)
 

@@ -51,7 +51,9 @@ def pieces(core: Core, samples: list[Sample]) -> Iterator[Completion]:
     try:
         core.submit(samples)
         while sent:
-            yield from (piece for piece in core.advance(samples[0].inbox, read) if piece.token_ids or piece.finish_reason)
+            yield from (
+                piece for piece in core.advance(samples[0].inbox, read) if piece.token_ids or piece.finish_reason
+            )
     finally:
         core.abandon(samples)
 

@@ -32,7 +32,9 @@ class CompiledSizes:
     def __init__(self, settings: Settings, vocab_size: int) -> None:
         self.used: set[DecodeSize | PrefillSize] = set()
         self.row_counts = _ladder(1, 2, settings.layout.num_seqs)
-        self.chunks = _ladder(settings.tile_width, CHUNK_GROWTH, settings.budget - settings.budget % settings.tile_width)
+        self.chunks = _ladder(
+            settings.tile_width, CHUNK_GROWTH, settings.budget - settings.budget % settings.tile_width
+        )
         self._top_counts = [0, *_ladder(MIN_TOP, CHUNK_GROWTH, vocab_size)]
         self._pass_cost, self._compile_cost = (16, 2**12) if settings.on_cpu else (128, 2**17)
         self._waste: collections.Counter[DecodeSize | PrefillSize] = collections.Counter()

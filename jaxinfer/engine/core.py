@@ -45,8 +45,10 @@ class Core:
 
         self._exclusively(enqueue, computes=True)
 
-    def advance(self, inbox: Inbox, read: Callable[[Any], Result], waits: Callable[[], bool] = lambda: True) -> list[Result]:
-        """Reads what has changed for a caller. If nothing has and it `waits` for more, the engine takes a step first."""
+    def advance(
+        self, inbox: Inbox, read: Callable[[Any], Result], waits: Callable[[], bool] = lambda: True
+    ) -> list[Result]:
+        """Reads what has changed for a caller, after a step if nothing has and it `waits` for more."""
 
         def step_and_read() -> list[Result]:
             if not inbox and waits():
@@ -71,13 +73,13 @@ class Core:
 
     def warm_up(self, row_counts: Iterable[int] | None) -> None:
         def run_idle() -> None:
-            batch, arguments = self._ready_batch(), (self.weights.placed, self._scheduler.ledgers, {})
-            batch.edit(*arguments[:2], even_if_idle=True)
+            batch, model, ledgers = self._ready_batch(), self.weights.placed, self._scheduler.ledgers
+            batch.edit(model, ledgers, even_if_idle=True)
             for chunk in self._sizes.chunks:
-                batch.prefill(*arguments, PrefillSize(chunk, False))
+                batch.prefill(model, ledgers, {}, PrefillSize(chunk, False))
                 self._sizes.used.add(PrefillSize(chunk, False))
             for rows in self._sizes.row_counts if row_counts is None else map(self._sizes.rows_for, row_counts):
-                batch.decode(*arguments, 0, size := DecodeSize(rows, 0, stop_columns([SamplingParams()])))
+                batch.decode(model, ledgers, {}, 0, size := DecodeSize(rows, 0, stop_columns([SamplingParams()])))
                 self._sizes.used.add(size)
 
         self._exclusively(run_idle, computes=True)

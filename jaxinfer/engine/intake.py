@@ -64,7 +64,7 @@ class Intake:
         samples = []
         for index, ((tokens, next_turn_at), one) in enumerate(zip(prompts, each, strict=True)):
             request_id, for_device = next(self._ids), self._for_device(one)
-            transcript = self._tokenizer and Transcript.after(tokens, self._tokenizer, tuple(one.stop or ()))
+            transcript = Transcript.after(tokens, self._tokenizer, tuple(one.stop or ())) if self._tokenizer else None
             samples += [
                 Sample(
                     tokens=list(tokens),

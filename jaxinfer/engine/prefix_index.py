@@ -161,7 +161,9 @@ class PrefixIndex:
 
     def _agreement(self, tokens: list[int], node: Entry) -> int:
         own = self._key(tokens, node, node.length + self._span)
-        keys = [key for each in (node.children, node.ends) for key in itertools.islice(reversed(each), BRANCHES_COMPARED)]
+        keys = [
+            key for each in (node.children, node.ends) for key in itertools.islice(reversed(each), BRANCHES_COMPARED)
+        ]
         return node.length + max([0, *(common_length(own, key) - self.next_tokens for key in keys)])
 
     def _pages(self, claim: Claim, column: int) -> dict[str, int]:

@@ -22,8 +22,12 @@ def encode_pairs(contexts: Any, continuations: Any, tokenizer: Tokenizer | None)
     if len(contexts) == 1:
         contexts *= len(continuations)
     if len(contexts) != len(continuations):
-        raise ValueError(f"There are {len(contexts)} contexts for {len(continuations)} continuations. Give one, or one each.")
-    return [_encode_pair(*pair, index, tokenizer) for index, pair in enumerate(zip(contexts, continuations, strict=True))]
+        raise ValueError(
+            f"There are {len(contexts)} contexts for {len(continuations)} continuations. Give one, or one each."
+        )
+    return [
+        _encode_pair(*pair, index, tokenizer) for index, pair in enumerate(zip(contexts, continuations, strict=True))
+    ]
 
 
 def common_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -68,7 +72,9 @@ def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else value
 
 
-def _encode_pair(context: Any, continuation: Any, index: int, tokenizer: Tokenizer | None) -> tuple[list[int], list[int]]:
+def _encode_pair(
+    context: Any, continuation: Any, index: int, tokenizer: Tokenizer | None
+) -> tuple[list[int], list[int]]:
     if isinstance(context, str):  # an empty one may still have a BOS token
         before = require_tokenizer(tokenizer, "A text context").encode(context)
     else:
@@ -87,6 +93,4 @@ def _encode(prompt: Any, what: str, tokenizer: Tokenizer | None) -> list[int]:
         return require_tokenizer(tokenizer, "A text prompt").encode(prompt) if prompt else []
     if isinstance(prompt, list) and all(map(is_integer, prompt)):
         return [int(token) for token in prompt]
-    raise ValueError(
-        f"{what} must be a string or a list of token ids, not {prompt!r:.80}. For messages, use `chat`."
-    )
+    raise ValueError(f"{what} must be a string or a list of token ids, not {prompt!r:.80}. For messages, use `chat`.")

@@ -45,7 +45,9 @@ class Scoring(Request):
     def extend(self, logprobs: list[float], greedy: bool) -> None:
         start = len(self.logprobs)
         done = self.prompt_length + start + len(logprobs) == len(self.tokens)
-        ended: FinishReason | None = ("error" if math.isnan(sum(self.logprobs + logprobs)) else "length") if done else None
+        ended: FinishReason | None = (
+            ("error" if math.isnan(sum(self.logprobs + logprobs)) else "length") if done else None
+        )
         self.inbox[self] = None
         self.logprobs[start:], self.is_greedy, self.ended = logprobs, self.is_greedy and greedy, ended
 

@@ -49,11 +49,15 @@ class Weights:
         def place(new: Any, named: tuple[Any, jax.Array]) -> jax.Array:
             path, like = named
             if new.shape != like.shape:
-                raise ValueError(f"model{jax.tree_util.keystr(path)} has shape {list(new.shape)}, not {list(like.shape)}.")
+                raise ValueError(
+                    f"model{jax.tree_util.keystr(path)} has shape {list(new.shape)}, not {list(like.shape)}."
+                )
             return jax.device_put(new if new.dtype == like.dtype else new.astype(like.dtype), like.sharding)
 
         named, structure = jax.tree.flatten_with_path(old)
-        placed = jax.tree.unflatten(structure, [place(*pair) for pair in zip(jax.tree.leaves(model), named, strict=True)])
+        placed = jax.tree.unflatten(
+            structure, [place(*pair) for pair in zip(jax.tree.leaves(model), named, strict=True)]
+        )
         if keeps_head:
             placed = dataclasses.replace(placed, mtp=self.placed.mtp, config=self.placed.config)
             check_not_donated(placed, "They are those of the MTP head, so pass a model that has one.")
