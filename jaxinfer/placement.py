@@ -12,7 +12,8 @@ import jax.numpy as jnp
 
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.checkpoint.random_weights import ConfigSource, find_config
-from jaxinfer.decoding.setup import cache_layout, check_decode_capacity, chunk_budget
+from jaxinfer.decoding.mtp_drafter import MTPDrafter
+from jaxinfer.decoding.setup import cache_layout, check_decode_capacity, check_num_drafts, chunk_budget
 from jaxinfer.devices import explicit_dtype, format_bytes
 from jaxinfer.models.decoder import Model, model_specs
 from jaxinfer.models.weights import device_bytes
@@ -83,6 +84,7 @@ def plan_placement(
     max_dispatch_tokens_per_rank: int | None = None,
     page_size: int = PAGE_SIZE,
     num_pages: int | None = None,
+    num_speculative_tokens: int = 0,
 ) -> Placement:
     """Needs no devices and no weights. `config` is whatever `random_model` takes.
 
@@ -94,10 +96,14 @@ def plan_placement(
     mesh, dtype = MeshShape(ep, tp, dcp), explicit_dtype(dtype)
     options = StepOptions(model.hidden_size, dtype, "gpu", mesh, page_size)
     specs = model_specs(model, mesh)
-    layout = cache_layout(model, options, check_count("max_num_seqs", max_num_seqs), model.max_model_len, num_pages)
-    check_decode_capacity(model, options, max_num_seqs, max_dispatch_tokens_per_rank)
+    num_seqs, num_drafts = check_count("max_num_seqs", max_num_seqs), check_num_drafts(num_speculative_tokens)
+    layout = cache_layout(
+        model, options, num_seqs, model.max_model_len, num_pages, MTPDrafter() if num_drafts else None
+    )
+    check_decode_capacity(model, options, num_seqs, max_dispatch_tokens_per_rank, num_drafts)
 
-    step_tokens = max(max_num_seqs, chunk_budget(model, options, max_num_batched_tokens, max_dispatch_tokens_per_rank))
+    chunk = chunk_budget(model, options, max_num_batched_tokens, max_dispatch_tokens_per_rank)
+    step_tokens = max(num_seqs * (num_drafts + 1), chunk)
     top_k = max((layer.top_k for layer in model.mixtures), default=0)
     dispatch = top_k and buffer_bytes(capacity_for(step_tokens, ep), ep, top_k, model.hidden_size * dtype.itemsize)
     weights, state = device_bytes(specs, dtype), dataclasses.replace(layout, num_pages=0).device_bytes

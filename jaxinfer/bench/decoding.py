@@ -1,5 +1,6 @@
 """Times prefill and the decode step of a model, through `generate`."""
 
+import dataclasses
 import functools
 import time
 from typing import Any
@@ -18,12 +19,42 @@ from jaxinfer.models.moe import MoE
 from jaxinfer.models.spmd import model_sharding
 
 
-def random_prompts(vocab_size: int, batch: int, context: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(vocab_size, size=(batch, context), dtype=np.int32)
+@dataclasses.dataclass(frozen=True)
+class Run:
+    context: int
+    steps: int
+    repeats: int
+    kernels: str
+    num_drafts: int = 0
+    drafter: str = "auto"
+
+    @property
+    def speculation(self) -> dict[str, Any]:
+        return {"num_speculative_tokens": self.num_drafts, "drafter": self.drafter}
 
 
-def measure(model: Model, *, batch: int, context: int, steps: int, repeats: int, kernels: str) -> dict[str, Any]:
+def random_prompts(vocab_size: int, batch: int, context: int, seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).integers(vocab_size, size=(batch, context), dtype=np.int32)
+
+
+def measure(model: Model, batch: int, run: Run) -> dict[str, Any]:
+    """With drafts, it is the plain figures and what a step that verifies and drafts costs beside them."""
+    plain = _measure(model, batch, dataclasses.replace(run, num_drafts=0))
+    if not run.num_drafts:
+        return plain
+    drafting = _measure(model, batch, run)
+    return plain | {
+        "num_speculative_tokens": run.num_drafts,
+        "speculative_step_ratio": drafting["step_ms"] / plain["step_ms"],
+        **{
+            f"speculative_{name}": drafting[name] for name in ("step_ms", "tokens_per_s", "compile_s", "peak_memory_gb")
+        },
+    }
+
+
+def _measure(model: Model, batch: int, run: Run) -> dict[str, Any]:
     """One compiled program makes 1 token and then 1 + `steps`. The difference is the decode steps alone."""
+    context, steps = run.context, run.steps
     if context + steps + 1 > model.config.max_model_len:
         raise ValueError(f"--context plus --steps must be below the model's {model.config.max_model_len} tokens.")
     layout = cache_layout(model.config, step_options(model), batch, context + steps + 1)
@@ -35,29 +66,39 @@ def measure(model: Model, *, batch: int, context: int, steps: int, repeats: int,
         for count in (1, steps + 1)
     )
 
-    def run(model: Model, prompts: Any, sampling: Any) -> GenerateOutput:
+    def call(model: Model, prompts: Any, sampling: Any) -> GenerateOutput:
         tokens, lengths = prompts
         key = jax.random.key(0)
-        return generate(model, tokens, lengths, key, max_new_tokens=steps + 1, sampling=sampling, kernels=kernels)
+        return generate(
+            model,
+            tokens,
+            lengths,
+            key,
+            max_new_tokens=steps + 1,
+            sampling=sampling,
+            kernels=run.kernels,
+            **run.speculation,
+        )
 
     start = time.perf_counter()
-    program = jax.jit(run).lower(model, prompts, long).compile()
+    program = jax.jit(call).lower(model, prompts, long).compile()
     compile_seconds = time.perf_counter() - start
     output = program(model, prompts, long)
     if (np.asarray(output.lengths) != steps + 1).any():
         raise ValueError(f"The model's logits are not finite in {model.dtype.name}, so there is nothing to time.")
     first_token, extra = short_and_extra(
-        lambda: program(model, prompts, short), lambda: program(model, prompts, long), repeats
+        lambda: program(model, prompts, short), lambda: program(model, prompts, long), run.repeats
     )
 
     cached = batch * sum(spec.bytes_per_step(context + steps // 2) for spec in layout.layer_specs)
-    step, floor = extra / steps, (_weight_bytes_per_step(model, batch) + cached) / read_bandwidth()
+    step = extra / (steps - int(np.asarray(output.num_accepted).min()))  # the slowest row sets the number of steps
+    floor = (_weight_bytes_per_step(model, batch) + cached) / read_bandwidth()
     memory: Any = program.memory_analysis()
     return {
         "batch": batch,
         "context": context,
         "step_ms": step * 1e3,
-        "tokens_per_s": batch / step,
+        "tokens_per_s": batch * steps / extra,
         "floor_ms": floor * 1e3,
         "floor_share": floor / step,
         "prefill_tokens_per_s": batch * context / first_token,

@@ -1,5 +1,6 @@
 """Gathers a benchmark's results with the facts of the run, and shows them."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,10 @@ from jax.sharding import Mesh
 from rich.console import Console
 from rich.table import Table
 
-from jaxinfer.bench import attention, decoding, peer
+from jaxinfer.bench import attention, decoding, engine, peer
 from jaxinfer.bench.timing import read_bandwidth
 from jaxinfer.checkpoint.loader import load
+from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
 from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.decoding.setup import select_kernels
 from jaxinfer.devices import default_device
@@ -24,12 +26,13 @@ Report = dict[str, Any]
 def model_report(
     name: str,
     batches: Sequence[int],
+    run: decoding.Run,
     *,
     dtype: str,
     mesh: Mesh | None,
-    kernels: str,
-    with_transformers: bool,
-    **settings: int,
+    with_transformers: bool = False,
+    with_engine: bool = False,
+    of_requests: bool = False,
 ) -> Report:
     """`name` is a preset or a config file, for random weights, or else a checkpoint."""
     random_weights = name in PRESETS or name.endswith(".json")
@@ -45,7 +48,13 @@ def model_report(
         )
         raise ValueError(f"{error}{hint}") from error
 
-    results = [decoding.measure(model, batch=batch, kernels=kernels, **settings) for batch in batches]
+    model, drafter = with_drafter(model, run.drafter, run.num_drafts)
+    run = dataclasses.replace(run, drafter="mtp") if names_a_folder(run.drafter) else run
+    results = [(engine.measure_requests if of_requests else decoding.measure)(model, batch, run) for batch in batches]
+    for result in results if with_engine else ():
+        result["engine_tokens_per_s"] = speed = engine.tokens_per_second(model, result["batch"], run)
+        result["engine_share"] = speed / result.get("speculative_tokens_per_s", result["tokens_per_s"])
+    settings = {"context": run.context, "steps": run.steps, "repeats": run.repeats}
     for result in results if with_transformers else ():
         device = "cuda" if default_device().platform == "gpu" else "cpu"
         for kind in dict.fromkeys([model.dtype.name, "bfloat16"]):  # ours, and its default for most checkpoints
@@ -57,7 +66,8 @@ def model_report(
         "weights": "random" if random_weights else "real",
         "dtype": model.dtype.name,
         "mesh": mesh_shape(mesh).describe(),
-        "kernels": [str(choice) for choice in select_kernels(model, kernels=kernels).values()],
+        "kernels": [str(choice) for choice in select_kernels(model, kernels=run.kernels).values()],
+        **({"drafter": type(drafter).__name__} if drafter else {}),
         **_machine(),
         "results": results,
     }

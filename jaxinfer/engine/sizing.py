@@ -55,7 +55,9 @@ def engine_layout(
     while max_num_seqs is None and num_seqs > 1 and num_seqs * state_bytes > budget // 2:
         num_seqs //= 2
     if num_snapshots is None:
-        num_snapshots = max(2, min(max(2 * num_seqs, 16), budget // 4 // max(1, state_bytes)))
+        asked = size(num_seqs=num_seqs, num_pages=num_pages or (0 if max_model_len is None else pages_each))
+        affordable = min(budget, (free - asked) // 2) // 4 // max(1, state_bytes)
+        num_snapshots = max(2, min(max(2 * num_seqs, 16), affordable))
     layout = dataclasses.replace(layout, num_snapshots=num_snapshots)
     if num_pages is None:
         counts = range(1, (num_seqs + CACHED_SEQS) * pages_each + 1)

@@ -57,8 +57,11 @@ class GatedDeltaConfig:
         return RecurrentSpec(split.heads, (self.value_dim, self.key_dim), window)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
-        select = functools.partial(gated_delta.select, key_dim=self.key_dim, value_dim=self.value_dim)
-        return {"gated_delta_step": select}
+        sizes: dict[str, Any] = {"key_dim": self.key_dim, "value_dim": self.value_dim}
+        return {
+            "gated_delta_step": functools.partial(gated_delta.select, **sizes),
+            "gated_delta_chunks": functools.partial(gated_delta.select_chunks, dtype=options.dtype, **sizes),
+        }
 
     def _split(self, mesh: MeshShape) -> HeadSplit:
         return mesh.split_heads("recurrent heads", self.heads, self.key_heads)
@@ -108,7 +111,8 @@ class GatedDeltaNet:
         if cache is None:
             mixed = gated_delta.delta_rule_sequences(inputs, precision=precision)
         elif cache.tiles.chained:
-            mixed, states = gated_delta.delta_rule_chunks(inputs, *_stored_states(cache), precision=precision)
+            stored, backend = _stored_states(cache), cache.kernels["gated_delta_chunks"].backend
+            mixed, states = gated_delta.delta_rule_chunks(inputs, *stored, precision=precision, backend=backend)
             cache = store_window(extended, cache).updated(states=states)
         else:
             mixed, cache = _step(extended, inputs, cache)

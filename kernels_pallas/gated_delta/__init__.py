@@ -9,8 +9,8 @@ Each value head keeps an f32 state S of `[value_dim, key_dim]`. For every token:
 A token with `log_decay = 0` and `beta = 0` leaves the state as it was, which is how padding is expressed.
 """
 
-from kernels_pallas.gated_delta.api import delta_rule_step, select
+from kernels_pallas.gated_delta.api import delta_rule_chunks, delta_rule_step, select, select_chunks
 from kernels_pallas.gated_delta.inputs import DeltaInputs
-from kernels_pallas.gated_delta.plain import delta_rule_chunks, delta_rule_sequences
+from kernels_pallas.gated_delta.plain import delta_rule_sequences
 
-__all__ = ["DeltaInputs", "delta_rule_chunks", "delta_rule_sequences", "delta_rule_step", "select"]
+__all__ = ["DeltaInputs", "delta_rule_chunks", "delta_rule_sequences", "delta_rule_step", "select", "select_chunks"]

@@ -1,12 +1,15 @@
-"""The entry point of the delta rule's decoding step, and the choice of its back end."""
+"""The entry points of the delta rule's decoding step and prefill, and the choice of their back ends."""
 
 import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from kernels_pallas.backend import Backend, Choice, choose
+from kernels_pallas.backend import REQUESTS, Backend, Choice, choose
 from kernels_pallas.gated_delta import plain
 from kernels_pallas.gated_delta.inputs import DeltaInputs
 
@@ -17,6 +20,42 @@ def select(request: str, device: Any, *, key_dim: int, value_dim: int) -> Choice
     if key_dim not in (64, 128) or value_dim % 64:
         obstacle = f"the kernel takes keys of 64 or 128 and values in multiples of 64, not {key_dim} and {value_dim}"
     return choose("gated_delta_step", request, device, obstacle)
+
+
+def select_chunks(request: str, device: Any, *, key_dim: int, value_dim: int, dtype: DTypeLike) -> Choice:
+    """A model that the kernel was not made for prefills in plain JAX under every request, and the reason says so."""
+    if request in REQUESTS and ((key_dim, value_dim) != (128, 128) or jnp.dtype(dtype) != jnp.bfloat16):
+        found = f"{key_dim} and {value_dim} in {jnp.dtype(dtype).name}"
+        return Choice(
+            "gated_delta_chunks", "plain", f"the kernel is for keys and values of 128 in bfloat16, not {found}"
+        )
+    return choose("gated_delta_chunks", request, device, None)
+
+
+@functools.partial(jax.jit, static_argnames=("precision", "backend"))
+def delta_rule_chunks(
+    inputs: DeltaInputs,
+    states: Float[Array, "slots heads value_dim key_dim"],
+    slots: Int[Array, " tiles"],
+    fresh: Bool[Array, " tiles"],
+    *,
+    precision: lax.Precision = lax.Precision.HIGHEST,
+    backend: Backend = "plain",
+) -> tuple[Float[Array, "tiles width heads value_dim"], Float[Array, "slots heads value_dim key_dim"]]:
+    """Folds `[tiles, width]` tokens into a pool of states, tile after tile. Tiles that share a slot are adjacent.
+
+    A `fresh` tile starts from zero whatever its slot holds. A tile in slot -1 starts from zero and stores nothing.
+    `precision` is for the plain version: the kernel's products take bfloat16.
+    """
+    if backend == "plain":
+        return plain.delta_rule_chunks(inputs, states, slots, fresh, precision=precision)
+    from kernels_pallas.gated_delta import mosaic_gpu_chunks as kernel
+
+    width = inputs.beta.shape[1]
+    padding = [(0, 0), (0, max(0, kernel.WIDTH - width))]
+    padded = jax.tree.map(lambda x: jnp.pad(x, padding + [(0, 0)] * (x.ndim - 2)), inputs)
+    outputs, states = kernel.chunks(padded, states, slots, fresh, interpret=backend == "interpret")
+    return outputs[:, :width], states
 
 
 @functools.partial(jax.jit, static_argnames=("store", "backend"))

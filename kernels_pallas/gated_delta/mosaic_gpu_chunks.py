@@ -46,7 +46,7 @@ def chunks(
     *,
     interpret: bool = False,
 ) -> tuple[Float[Array, "tiles width heads value_dim"], Float[Array, "slots heads value_dim key_dim"]]:
-    """See `plain.delta_rule_chunks`. Tiles that share a slot must be adjacent, and keys at most about 1 long."""
+    """See `api.delta_rule_chunks`. Keys must be at most about 1 long."""
     _, width, heads, value_dim = inputs.values.shape
     key_heads, key_dim = inputs.keys.shape[2:]
     if (width, key_dim, value_dim) != (WIDTH, DIM, DIM) or heads % key_heads:

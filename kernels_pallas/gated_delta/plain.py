@@ -41,11 +41,6 @@ def delta_rule_chunks(
     *,
     precision: lax.Precision = lax.Precision.HIGHEST,
 ) -> tuple[Float[Array, "tiles width heads value_dim"], Float[Array, "slots heads value_dim key_dim"]]:
-    """Folds `[tiles, width]` tokens into a pool of states, tile after tile, so tiles may share a slot.
-
-    A `fresh` tile starts from zero whatever its slot holds. A tile in slot -1 starts from zero and stores nothing.
-    """
-
     def fold_tile(states: jax.Array, tile: tuple[_Chunk, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         chunk, slot, is_fresh = tile
         stored = lax.dynamic_index_in_dim(states, jnp.maximum(slot, 0), keepdims=False)

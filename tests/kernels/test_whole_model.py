@@ -9,7 +9,7 @@ from jaxinfer.models.presets import PRESETS
 from tests.kernels.backends import BACKENDS, relative_error
 from tests.tiny import CONFIGS, random_tokens
 
-CONFIG = CONFIGS["qwen3_5_moe"] | {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+CONFIG = CONFIGS["qwen3_5_moe"] | {"head_dim": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
 CONFIG |= {"hidden_size": 64, "moe_intermediate_size": 64, "num_experts": 3}  # all are chosen, so rounding picks none
 
@@ -58,3 +58,23 @@ def test_generate_runs_the_kernels_under_a_mesh(backend):
     assert {choice.backend for choice in output.kernels.values()} == {backend}
     expected = np.asarray(ji.token_logprobs(model, output.sequences))[np.asarray(output.completion_mask)]
     assert relative_error(np.ravel(output.logprobs), expected) < 1e-2
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+@pytest.mark.parametrize("budget", [24, 256])
+def test_the_engine_drafts_and_resumes_through_the_kernels(backend, budget):
+    """bfloat16 may round a near-tie either way, so the tokens are scored by the cacheless plain path."""
+    model = ji.random_model(CONFIG | {"mtp_num_hidden_layers": 1})
+    model = jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, model)
+    llm = ji.LLM(model, num_speculative_tokens=3, max_num_seqs=4, max_num_batched_tokens=budget)
+    assert {choice.backend for choice in llm.kernels.values()} == {backend}
+    completions = llm.generate(random_tokens(2, 130), ji.SamplingParams(temperature=2, seed=0, max_tokens=70, n=2))
+    assert [each.num_cached_tokens for each in completions] == [0, 129, 0, 129]
+    assert sum(each.num_accepted for each in completions) > 20  # the head shares the sampler's noise
+    expected = ji.token_logprobs(model, [each.prompt_token_ids + each.token_ids for each in completions])[:, 130:]
+    assert relative_error(np.array([each.logprobs for each in completions]), np.asarray(expected)) < 1e-2
+
+
+def test_a_head_size_with_no_prefill_kernel_is_reported():
+    report = ji.select_kernels(ji.random_model(CONFIG | {"linear_key_head_dim": 64}, dtype="bfloat16"))
+    assert report["gated_delta_chunks"].backend == "plain" and "not 64 and 128" in report["gated_delta_chunks"].reason

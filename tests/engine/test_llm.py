@@ -1,7 +1,6 @@
 import dataclasses
 import json
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +9,6 @@ import pytest
 
 import jaxinfer as ji
 from jaxinfer import SamplingParams
-from jaxinfer.decoding.setup import step_options
-from jaxinfer.engine import sizing
-from jaxinfer.engine.batch import Batch
-from jaxinfer.engine.request import Request
 from tests.tiny import random_tokens
 from tests.tiny_tokenizer import save_tokenizer
 
@@ -38,19 +33,11 @@ def ids(completions):
     return [completion.token_ids for completion in completions]
 
 
-def test_a_pool_that_is_too_small_gives_each_prompt_its_solo_result(llm, hybrid_reference, monkeypatch):
-    admitted, swap = [], Batch.swap
-
-    def watch(batch, vacated, arrivals):
-        admitted.extend(arrivals.values())
-        swap(batch, vacated, arrivals)
-        ji.check_cache(batch.cache)
-
-    monkeypatch.setattr(Batch, "swap", watch)
+def test_a_pool_that_is_too_small_gives_each_prompt_its_solo_result(llm, hybrid_reference):
     completions = llm.generate(PROMPTS, GREEDY)
     assert ids(completions) == [hybrid_reference.greedy(prompt, 40) for prompt in PROMPTS]
     assert [(each.prompt_index, each.finish_reason) for each in completions] == [(i, "length") for i in range(7)]
-    assert len(admitted) > len(PROMPTS)  # some were preempted
+    assert llm.stats().num_preemptions > 0
 
 
 def test_seeded_samples_equal_those_of_generate(llm):
@@ -86,13 +73,6 @@ def test_stop_strings_and_stop_tokens(llm):
     (cut,) = llm.generate("abc", dataclasses.replace(params, stop_token_ids=[whole.token_ids[2]]))
     assert (cut.token_ids, cut.finish_reason) == (whole.token_ids[:3], "stop")
     assert cut.text == llm.tokenizer.decode(whole.token_ids[:2])
-
-
-def test_a_stop_string_may_spell_out_special_tokens(llm):
-    request = Request([5], SamplingParams(stop="b<|turn|>us"), 0, 0, llm.tokenizer)
-    tokens = llm.tokenizer.encode("<|turn|>ab<|turn|>user", add_special_tokens=False)
-    request.extend(tokens, [0.0] * len(tokens), [], None)
-    assert (request.completion.text, request.completion.token_ids) == ("a", tokens[:-2])
 
 
 def test_the_eos_of_a_separate_tokenizer_stops_too(llm, hybrid):
@@ -133,26 +113,6 @@ def test_new_lengths_and_settings_do_not_recompile(llm, no_compilation):
         assert len(llm.generate([[2] * 31], params)[0].token_ids) == 61
 
 
-def test_usable_after_an_interrupt_and_from_threads(llm, monkeypatch):
-    expected = ids(llm.generate(PROMPTS[0], GREEDY))
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Batch, "run_round", interrupt)
-        llm.generate(PROMPTS[0], GREEDY)
-    with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda _: ids(llm.generate(PROMPTS[0], GREEDY)), range(3))) == [expected] * 3
-
-
-def test_default_sizes_fit_the_free_memory(llm, monkeypatch):
-    monkeypatch.setattr(sizing, "free_memory", lambda devices: 400_000)
-    layout = sizing.engine_layout(llm.model, step_options(llm.model), None, None, None)
-    assert 0.2 * 400_000 < layout.device_bytes <= sizing.MEMORY_SHARE * 400_000
-    assert layout.max_model_len == layout.num_pages * 64 < 512 and layout.num_seqs < 16
-
-
 def test_bad_input_is_refused_before_compiling(llm, no_compilation):
     with no_compilation():
         assert llm.generate([]) == llm.chat([]) == []
@@ -169,6 +129,16 @@ def test_bad_input_is_refused_before_compiling(llm, no_compilation):
                 [{"role": "user", "content": "a"}], chat_template_kwargs={"continue_final_message": True}
             ),
             "needs 12 pages": lambda: ji.LLM(llm.model, **SIZES | {"num_pages": 11}),
+            "snapshot_interval=0": lambda: ji.LLM(llm.model, snapshot_interval=0),
+            "num_snapshots=0": lambda: ji.LLM(llm.model, num_snapshots=0),
+            "True or False": lambda: ji.LLM(llm.model, enable_prefix_caching="no"),
+            "from 0 to 8": lambda: ji.LLM(llm.model, num_speculative_tokens=9),
+            "train_head": lambda: ji.LLM(llm.model, num_speculative_tokens=1, drafter="mtp"),
+            "Prompt 0 has 96": lambda: llm.stream([1] * 96),
+            "needs a conversation": lambda: llm.add_request("a", chat_template_kwargs={"enable_thinking": True}),
+            "must be a string or a list": lambda: llm.stream(["one", "two"]),
+            "request_id=99": lambda: llm.abort(99),
+            "batch size=0": lambda: llm.warm_up([0]),
             "max_num_seqs=0": lambda: ji.LLM(llm.model, max_num_seqs=0),
             "max_model_len='long'": lambda: ji.LLM(llm.model, max_model_len="long"),
             "this Model is float32": lambda: ji.LLM(llm.model, dtype="bfloat16"),

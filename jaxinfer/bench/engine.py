@@ -1,0 +1,75 @@
+"""Times `LLM` with its default sizes: its decoding, its queue and its prefix cache."""
+
+import itertools
+import statistics
+from typing import Any
+
+import jax
+
+from jaxinfer.bench.decoding import Run, random_prompts
+from jaxinfer.bench.timing import seconds, short_and_extra
+from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.engine.llm import LLM
+from jaxinfer.models.decoder import Model
+
+REPEATED_TOKENS = 4096
+QUEUE = {"context": 48, "new_tokens": 17}  # a request of the queue
+
+
+class Caller:
+    """Every call has new prompts, unless it names a seed."""
+
+    def __init__(self, model: Model, run: Run, max_num_seqs: int | None = None) -> None:
+        self.llm = LLM(model, kernels=run.kernels, max_num_seqs=max_num_seqs, **run.speculation)
+        self._seeds = itertools.count(1)
+
+    def __call__(self, count: int, context: int, new_tokens: int, seed: int | None = None) -> list[Any]:
+        vocab_size = self.llm.model.config.vocab_size
+        prompts = random_prompts(vocab_size, count, context, next(self._seeds) if seed is None else seed)
+        params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=new_tokens)
+        return self.llm.generate(prompts, params, progress=False)
+
+
+def tokens_per_second(model: Model, batch: int, run: Run) -> float:
+    call = Caller(model, run, batch)
+    with call.llm:
+        _, extra = short_and_extra(
+            lambda: call(batch, run.context, 1), lambda: call(batch, run.context, 1 + run.steps), run.repeats
+        )
+        if call.llm.stats().num_preemptions:
+            raise ValueError("LLM's default pool cannot hold this batch at once. Lower --batch or --context.")
+    return batch * run.steps / extra
+
+
+def measure_requests(model: Model, batch: int, run: Run) -> dict[str, Any]:
+    """`batch` is the rows of the engine, and twice that many requests are the few."""
+    call = Caller(model, run, batch)
+    context = min(REPEATED_TOKENS, call.llm.max_model_len - 1)
+    with call.llm:
+        call.llm.warm_up([1, batch])
+        few = statistics.median(seconds(lambda: call(2 * batch, *QUEUE.values())) for _ in range(run.repeats))
+        few_bytes = _device_bytes()
+        many = seconds(lambda: call(20 * batch, *QUEUE.values()))
+        many_bytes = _device_bytes()
+        first = seconds(lambda: call(1, context, 1, seed=0))
+        again = statistics.median(seconds(lambda: call(1, context, 1, seed=0)) for _ in range(run.repeats))
+        (repeated,) = call(1, context, 1, seed=0)
+    return {
+        "batch": batch,
+        "few_requests": 2 * batch,
+        "few_requests_s": few,
+        "ten_times_as_many_s": many,
+        "time_ratio": many / few,
+        "memory_ratio": many_bytes / few_bytes,
+        "prompt_tokens": context,
+        "cached_tokens": repeated.num_cached_tokens,
+        "first_token_s": first,
+        "repeated_first_token_s": again,
+        "times_sooner": first / again,
+    }
+
+
+def _device_bytes() -> int:
+    """The peak so far, or on a CPU, which keeps none, what is alive."""
+    peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use")
+    return peak or sum(array.nbytes for array in jax.live_arrays())

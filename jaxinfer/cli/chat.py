@@ -1,0 +1,74 @@
+"""`jaxinfer chat`: a conversation in the terminal. Each turn resumes from the prefix cache."""
+
+import contextlib
+import sys
+
+import typer
+
+from jaxinfer.cli import options as opt
+from jaxinfer.cli.console import note, print_answer
+from jaxinfer.engine.prompts import require_tokenizer
+
+HELP = "Type a message. /clear starts over, Ctrl-C withdraws a turn, and /exit or Ctrl-D leaves."
+
+
+def chat(
+    context: typer.Context,
+    model: opt.Checkpoint = opt.DEFAULT_MODEL,
+    system: opt.System = None,
+    thinking: opt.Thinking = None,
+    max_tokens: int = 2048,
+    temperature: opt.Temperature = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    presence_penalty: float | None = None,
+    frequency_penalty: float | None = None,
+    stop: opt.Stop = None,
+    seed: int | None = None,
+    num_speculative_tokens: opt.Drafts = 0,
+    drafter: opt.DrafterName = "auto",
+    max_model_len: opt.Fitted = None,
+    dtype: opt.DType = "auto",
+    kernels: opt.Kernels = "auto",
+    ep: opt.Ep = 1,
+    tp: opt.Tp = 1,
+    dcp: opt.Dcp = 1,
+    virtual_devices: opt.Virtual = False,
+    verbose: opt.Verbose = False,
+) -> None:
+    """Talk with a chat model. With no sampling option, the checkpoint's generation config applies."""
+    llm, params = opt.open_llm(context.params, 1)
+    if not require_tokenizer(llm.tokenizer, "chat").has_chat_template:
+        raise ValueError(f"{model} has no chat template. Use `jaxinfer generate`.")
+    note(HELP)
+    arguments, first = opt.template_arguments(context.params), True
+    messages = opening = opt.opening_messages(context.params)
+    while (text := _read_turn()) != "/exit":
+        if text == "/clear":
+            messages = opening
+        elif text:
+            asked = [*messages, {"role": "user", "content": text}]
+            try:
+                pieces = llm.stream(asked, params, chat_template_kwargs=arguments)
+                answer = print_answer(pieces, max_tokens, verbose=verbose, first=first)
+                messages, first = [*asked, {"role": "assistant", "content": answer}], False
+            except KeyboardInterrupt:
+                pieces = iter(())  # lets go of the stream, which aborts it
+                note("\nThat turn is withdrawn.")
+            except ValueError as error:
+                if not sys.stdin.isatty():
+                    raise
+                note(f"Error: {str(error).replace('Prompt 0', 'The conversation')} /clear starts over.")
+
+
+def _read_turn() -> str:
+    typed = sys.stdin.isatty() and sys.stdout.isatty()
+    if typed:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 (gives `input` line editing and history)
+    try:
+        return input("> " if typed else "").removeprefix("\ufeff").strip()
+    except EOFError:
+        return "/exit"

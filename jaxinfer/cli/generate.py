@@ -1,0 +1,107 @@
+"""`jaxinfer generate`: one answer as it is written, or a file's answers as they finish."""
+
+import dataclasses
+import json
+import sys
+from typing import Annotated, Any
+
+import tqdm
+import typer
+
+from jaxinfer.cli import options as opt
+from jaxinfer.cli.console import COMPILING, note, print_answer
+from jaxinfer.cli.prompt_files import STANDARD_INPUT, Format, Line, blaming, read_prompts
+from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.engine.llm import LLM
+from jaxinfer.engine.prompts import require_tokenizer
+
+_WRITTEN = ("sample_index", "text", "finish_reason", "token_ids", "logprobs", "top_logprobs", "num_cached_tokens")
+
+
+def generate(
+    context: typer.Context,
+    prompt: Annotated[str | None, typer.Argument(help="A question for a chat model, or text to continue.")] = None,
+    prompts: Annotated[
+        str | None, typer.Option(help="A file with a prompt on each line, or - for standard input. Prints JSON Lines.")
+    ] = None,
+    file_format: Annotated[Format, typer.Option("--format", help="Of --prompts.")] = Format.AUTO,
+    model: opt.Checkpoint = opt.DEFAULT_MODEL,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    system: opt.System = None,
+    thinking: opt.Thinking = None,
+    max_tokens: int = 512,
+    temperature: opt.Temperature = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    presence_penalty: float | None = None,
+    frequency_penalty: float | None = None,
+    stop: opt.Stop = None,
+    seed: int | None = None,
+    num_speculative_tokens: opt.Drafts = 0,
+    drafter: opt.DrafterName = "auto",
+    max_model_len: opt.Fitted = None,
+    max_num_seqs: opt.Fitted = None,
+    dtype: opt.DType = "auto",
+    kernels: opt.Kernels = "auto",
+    ep: opt.Ep = 1,
+    tp: opt.Tp = 1,
+    dcp: opt.Dcp = 1,
+    virtual_devices: opt.Virtual = False,
+    verbose: opt.Verbose = False,
+) -> None:
+    """Answer a prompt, or a file of them. With no sampling option, the checkpoint's generation config applies."""
+    options = context.params
+    if prompt is None and (prompts is not None or not sys.stdin.isatty()):
+        lines = read_prompts(STANDARD_INPUT if prompts is None else prompts, file_format)
+        _answer_lines(*opt.open_llm(options, max_num_seqs), lines, options)
+    elif prompt is None or prompts is not None:
+        raise ValueError("Give either a prompt or --prompts FILE.")
+    elif not prompt.strip():
+        raise ValueError("The prompt is empty.")
+    else:
+        llm, params = opt.open_llm(options, 1)
+        print_answer(llm.stream(_encode(llm, {"prompt": prompt}, options), params), max_tokens, verbose=verbose)
+
+
+def _answer_lines(llm: LLM, params: SamplingParams, lines: list[Line], options: opt.Options) -> None:
+    by_id, total, failed = {}, 0, []
+    for line in lines:
+        with blaming(line.source, line.number):
+            own = dataclasses.replace(params, **line.sampling)
+            by_id[llm.add_request(_encode(llm, line.record, options), own)], total = line, total + own.n
+    note(COMPILING)
+    with tqdm.tqdm(total=total, unit="seq", disable=not sys.stderr.isatty() or sys.stdout.isatty()) as bar:
+        while llm.has_unfinished_requests():
+            for done in (each for each in llm.step() if each.finish_reason):
+                line = by_id[done.request_id]
+                result = {"line": line.number, "input": line.record} | {name: getattr(done, name) for name in _WRITTEN}
+                print(json.dumps(result), flush=True)
+                failed += [line.number] if done.finish_reason == "error" else []
+                bar.update()
+    if options["verbose"]:
+        note(str(llm.stats()))
+    if failed:
+        raise ValueError(
+            f"The logits were not finite for {len(failed)}, first on line {min(failed)}. Try --dtype float32."
+        )
+
+
+def _encode(llm: LLM, record: dict[str, Any], options: opt.Options) -> Any:
+    prompt, messages = record.get("prompt"), record.get("messages")
+    if messages is None and not isinstance(prompt, str):
+        if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):
+            raise ValueError(f'"prompt" must be a string or a list of token ids, not {prompt!r:.60}.')
+        return prompt
+    tokenizer = require_tokenizer(llm.tokenizer, "A text prompt")
+    if messages is None and (options["raw"] or not tokenizer.has_chat_template):
+        if options["system"] is not None or options["thinking"] is not None:
+            raise ValueError("--system and --thinking need a chat template: a chat model, and no --raw.")
+        return prompt
+    if options["raw"] or not isinstance(messages, list | None) or messages == []:
+        raise ValueError('"messages" must be a list of {"role": ..., "content": ...}, and does not go with --raw.')
+    messages = messages or [{"role": "user", "content": prompt}]
+    has_system = isinstance(messages[0], dict) and messages[0].get("role") == "system"
+    opening = [] if has_system else opt.opening_messages(options)
+    return tokenizer.encode_chat([*opening, *messages], **opt.template_arguments(options))

@@ -1,0 +1,85 @@
+"""`jaxinfer bench` and `jaxinfer plan`."""
+
+import dataclasses
+import json
+from typing import Annotated
+
+import jax
+import typer
+
+from jaxinfer.bench import report
+from jaxinfer.bench.decoding import Run
+from jaxinfer.cli import options as opt
+from jaxinfer.cli.console import note
+from jaxinfer.placement import plan_placement
+
+
+def bench(
+    command: typer.Context,
+    model: Annotated[
+        str, typer.Option(help="A checkpoint; or, for random weights, a preset such as Qwen3.5-4B or a config file.")
+    ] = opt.DEFAULT_MODEL,
+    batch: Annotated[list[int] | None, typer.Option(min=1, help="May be repeated. Default: 1.")] = None,
+    context: Annotated[int, typer.Option(min=1, help="Tokens in each prompt.")] = 1024,
+    steps: Annotated[int, typer.Option(min=1, help="Decode steps to time.")] = 128,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
+    num_speculative_tokens: opt.Drafts = 0,
+    drafter: opt.DrafterName = "auto",
+    dtype: opt.DType = "auto",
+    kernels: opt.Kernels = "auto",
+    ep: opt.Ep = 1,
+    tp: opt.Tp = 1,
+    dcp: opt.Dcp = 1,
+    virtual_devices: opt.Virtual = False,
+    transformers: Annotated[bool, typer.Option("--transformers", help="Time transformers too.")] = False,
+    attention: Annotated[bool, typer.Option("--attention", help="Time decode attention instead of a model.")] = False,
+    engine: Annotated[bool, typer.Option("--engine", help="Time LLM's decoding too.")] = False,
+    requests: Annotated[bool, typer.Option("--requests", help="Time LLM's queue and prefix cache instead.")] = False,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Measure step time, tokens/s, compile time, peak memory and the share of the memory floor."""
+    jax.config.update("jax_enable_compilation_cache", False)  # compile times are cold ones
+    mesh = opt.mesh_of(command.params)
+    if attention and mesh is not None:
+        raise ValueError("--attention times one device, so it takes no mesh.")
+    if attention + requests + (engine or transformers) > 1:
+        raise ValueError("--attention and --requests each stand alone: they do not go with --engine or --transformers.")
+    if attention:
+        note("Timing decode attention")
+        results = report.attention_report(kernels)
+    else:
+        note(f"Timing {model}")
+        run = Run(context, steps, repeats, kernels, num_speculative_tokens, drafter)
+        parts = {"with_transformers": transformers, "with_engine": engine, "of_requests": requests}
+        results = report.model_report(model, batch or [1], run, dtype=dtype, mesh=mesh, **parts)
+    if as_json:
+        print(json.dumps(results, indent=2))
+    else:
+        report.show(results)
+
+
+def plan(
+    model: Annotated[
+        str, typer.Option(help="A preset such as Qwen3.5-397B-A17B, a config file or a checkpoint.")
+    ] = opt.DEFAULT_MODEL,
+    ep: opt.Ep = 1,
+    tp: opt.Tp = 1,
+    dcp: opt.Dcp = 1,
+    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "bfloat16",
+    device_gb: Annotated[float, typer.Option(min=0.001, help="One device's memory.")] = 80,
+    max_num_seqs: int = 64,
+    num_speculative_tokens: opt.Drafts = 0,
+    as_json: opt.AsJson = False,
+) -> None:
+    """Show what each device of a mesh would hold. Needs no devices and downloads no weights."""
+    placement = plan_placement(
+        model,
+        ep=ep,
+        tp=tp,
+        dcp=dcp,
+        dtype=dtype,
+        device_memory=device_gb * 1e9,
+        max_num_seqs=max_num_seqs,
+        num_speculative_tokens=num_speculative_tokens,
+    )
+    print(json.dumps(dataclasses.asdict(placement), indent=2) if as_json else placement)

@@ -1,0 +1,74 @@
+"""Options that several commands take, and what they turn into. A command's options arrive as one dict."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import jax
+import typer
+from jax.sharding import Mesh
+
+from jaxinfer.checkpoint.generation_config import default_params
+from jaxinfer.cli.console import note
+from jaxinfer.compilation_cache import enable_compilation_cache
+from jaxinfer.decoding.params import RANGES, SamplingParams
+from jaxinfer.engine.llm import LLM
+from jaxinfer.parallel.mesh import make_mesh
+from jaxinfer.parallel.rules import MeshShape
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Options = Mapping[str, Any]
+Checkpoint = Annotated[str, typer.Option(help="A Hub id or a folder.")]
+DType = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
+Kernels = Annotated[str, typer.Option(help="auto, plain, or pallas (an error where a kernel cannot run).")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Ep = Annotated[int, typer.Option(help="Ranks that split the experts.")]
+Tp = Annotated[int, typer.Option(help="Ranks of tensor parallelism.")]
+Dcp = Annotated[int, typer.Option(help="Ranks that split the cached tokens of full attention.")]
+Virtual = Annotated[bool, typer.Option("--virtual-devices", help="Run the mesh on virtual CPU devices.")]
+Drafts = Annotated[int, typer.Option(help="Tokens to draft for each step, 0 to 8.")]
+DrafterName = Annotated[str, typer.Option(help="auto, mtp, ngram, or the folder of a trained head.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+Thinking = Annotated[bool | None, typer.Option(help="Sets the template's enable_thinking.")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
+Stop = Annotated[list[str] | None, typer.Option(help="A stop string. May be repeated.")]
+Fitted = Annotated[int | None, typer.Option(help="Default: what fits the device.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Say which kernels run and why, and what was cached.")]
+
+
+def mesh_of(options: Options) -> Mesh | None:
+    sizes = _given(options, "ep", "tp", "dcp")
+    size = MeshShape(**sizes).size
+    if options["virtual_devices"]:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", size)
+    return make_mesh(**sizes) if size > 1 else None
+
+
+def open_llm(options: Options, max_num_seqs: int | None) -> tuple[LLM, SamplingParams]:
+    """With no sampling option, the checkpoint's generation config applies."""
+    sampling, limits = _given(options, *RANGES), _given(options, "max_tokens", "stop", "seed")
+    params = SamplingParams(**sampling, **limits)  # checked before the slow part
+    mesh = mesh_of(options)
+    enable_compilation_cache()
+    note(f"Loading {options['model']}")
+    settings = _given(options, "dtype", "kernels", "max_model_len", "num_speculative_tokens", "drafter")
+    llm = LLM(options["model"], mesh=mesh, max_num_seqs=max_num_seqs, **settings)
+    if options["verbose"]:
+        note(f"{llm}\n{llm.kernels}")
+    return llm, params if sampling else dataclasses.replace(
+        default_params(llm.model.config.generation_config), **limits
+    )
+
+
+def opening_messages(options: Options) -> list[dict[str, str]]:
+    return [] if options["system"] is None else [{"role": "system", "content": options["system"]}]
+
+
+def template_arguments(options: Options) -> dict[str, Any]:
+    return {} if options["thinking"] is None else {"enable_thinking": options["thinking"]}
+
+
+def _given(options: Options, *names: str) -> dict[str, Any]:
+    return {name: options[name] for name in names if options[name] is not None}

@@ -1,0 +1,142 @@
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+import jaxinfer as ji
+from jaxinfer.decoding.setup import step_options
+from jaxinfer.engine import batch, sizing
+from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize
+from tests.engine.audit import LENGTH, SIZES, audit, drain, greedy, ids, solo
+from tests.speculation.scripted import scripted
+from tests.tiny import random_tokens
+
+X, Y = (random_tokens(40, seed=seed).tolist() for seed in (1, 2))
+HOT = ji.SamplingParams(temperature=4, seed=0, frequency_penalty=0.5, max_tokens=24, ignore_eos=True)
+
+
+def test_a_long_prompt_does_not_stall_those_that_run(engine):
+    llm = engine(num_speculative_tokens=0)
+    short = llm.add_request(X[:2], greedy(40))
+    (before,) = llm.step()
+    llm.add_request(Y, greedy(1))
+    lengths = [[len(each.token_ids) for each in llm.step() if each.request_id == short] for _ in range(5)]
+    assert lengths == [[len(before.token_ids) + count] for count in range(1, 6)]
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_preemption_at_each_step_in_turn(engine, drafting, caching):
+    for victim_step in range(12):
+        llm, pieces = engine(enable_prefix_caching=caching), []
+        for step, piece in enumerate(llm.stream(X[:11], HOT)):
+            pieces.append(piece)
+            if step == victim_step:
+                scheduler = llm._core._scheduler
+                (request,) = scheduler.seats
+                scheduler.remove(request)
+                scheduler.waiting[request] = None
+            audit(llm)
+        assert len(pieces) > victim_step + 1
+        assert [[token for piece in pieces for token in piece.token_ids]] == solo(drafting, X[:11], HOT)
+
+
+def test_pools_are_conserved_through_waiting_preemption_and_aborts(engine, drafting):
+    llm, params = engine(), dataclasses.replace(HOT, max_tokens=None)
+    prompts = [random_tokens(length, seed=length).tolist() for length in (3, 9, 5, 30, 1, 12)]
+    requests = [llm.add_request(prompt, params) for prompt in prompts]
+    llm.step()
+    assert [each.finish_reason for each in llm.abort(requests[3]) + llm.abort(requests[3])] == ["abort"]
+    finished = drain(llm)
+    assert {key: [each.token_ids] for key, each in finished.items()} == {
+        (request, 0): solo(drafting, prompt, params)
+        for request, prompt in zip(requests, prompts, strict=True)
+        if request != requests[3]
+    }
+    assert {each.finish_reason for each in finished.values()} == {"length"} and llm.abort(requests[0]) == []
+    stats = llm.stats()
+    assert stats.num_preemptions > 0 and not any(use.in_use for use in stats.pools.values())
+    assert stats.num_generated_tokens == sum(len(each.token_ids) for each in finished.values())
+    assert sum(stats.accepted_by_position) == sum(each.num_accepted for each in finished.values()) > 0
+    assert sum(stats.drafted_by_position) == sum(each.num_drafted for each in finished.values())
+
+
+def test_a_drafters_state_and_drafts_last_across_rounds_and_start_afresh_in_a_used_row(engine, drafting):
+    (expected,) = solo(drafting, X[:5], greedy(58))
+    options = {"num_speculative_tokens": 3, "drafter": scripted([X[:5] + expected], [0, 3, 1, 0, 0, -1, 2])}
+    alone = ji.generate(drafting, [X[:5]], [5], jax.random.key(0), sampling=greedy(58), **options)
+    llm = engine(**options)
+    for _ in range(2):
+        (completion,) = llm.generate(X[:5], greedy(58))
+        assert completion.token_ids == expected
+        assert (completion.num_drafted, completion.num_accepted) == (alone.num_drafted[0], alone.num_accepted[0])
+
+
+def test_edits_larger_than_one_call(engine, drafting, monkeypatch):
+    monkeypatch.setattr(batch, "EDIT_TOKENS", 7)
+    monkeypatch.setattr(batch, "EDIT_COPIES", 1)
+    params = dataclasses.replace(HOT, n=3, max_tokens=5)
+    assert ids(engine().generate(X[:18], params)) == solo(drafting, X[:18], params)
+
+
+@pytest.mark.parametrize("axes", [None, AxisType.Auto, AxisType.Explicit])
+def test_nothing_compiles_after_warm_up(engine, drafting, no_compilation, axes):
+    if axes and jax.device_count() < 4:
+        pytest.skip("needs four devices")
+    mesh = axes and jax.make_mesh((2, 1, 2), ("ep", "tp", "dcp"), (axes,) * 3)
+    llm = engine(mesh=mesh, num_pages=12 if mesh else 24)
+    compiled, long = llm.stats().num_compilations, dataclasses.replace(HOT, max_tokens=None, top_k=9, top_p=0.9, n=3)
+    with no_compilation():
+        completions = llm.generate([X[:7], Y, X[:7]], [long, greedy(3, stop="never"), greedy(50)])
+        list(llm.stream(Y, HOT))
+        llm.update_weights(llm.model)
+        llm.generate(Y, HOT)
+    stats = llm.stats()
+    assert stats.num_preemptions and stats.num_cached_tokens and stats.num_compilations == compiled == 3
+    assert ids(completions[:3]) == solo(drafting, X[:7], long)
+
+
+def test_a_batch_shrinks_once_that_is_worth_a_compilation(drafting):
+    sizes = CompiledSizes(ji.LLM(drafting, **SIZES | {"max_num_seqs": 24})._core.settings, 211)
+    sizes.used.add(sizes.for_decode(DecodeSize(2, 0, 16), 16, expected_rows=100))
+    chosen = [sizes.for_decode(DecodeSize(3, 0, 16), 16, 3).rows for _ in range(20)]
+    assert chosen == [24] * 12 + [4] * 8
+    assert sizes.for_decode(DecodeSize(3, 20, 16), 16, 3) == (4, 32, 16)
+
+
+def test_the_engine_moves_between_compiled_sizes(engine, drafting):
+    llm = engine()
+    llm.warm_up([1])
+    prompts, params = [X[:6], Y[:3], X[9:12]], [greedy(2), greedy(LENGTH), greedy(2)]
+    assert ids(llm.generate(prompts, params)) == [
+        solo(drafting, *pair)[0] for pair in zip(prompts, params, strict=True)
+    ]
+
+
+def test_default_sizes_leave_room_for_a_second_engine(hybrid, monkeypatch):
+    weights, free = sum(leaf.nbytes for leaf in jax.tree.leaves(hybrid)), 900_000
+    monkeypatch.setattr(sizing, "free_memory", lambda devices: free)
+    shared, own = (
+        sizing.engine_layout(hybrid, step_options(hybrid), None, sizing.SizeRequest(), owns_weights=owns)
+        for owns in (False, True)
+    )
+    assert 0.2 * free < shared.device_bytes <= sizing.MEMORY_SHARE * free and shared.num_seqs < 16
+    assert own.device_bytes < shared.device_bytes and 2 * own.device_bytes + weights <= free
+    assert own.max_model_len == own.num_pages * 64 < 512
+
+
+def test_close_frees_the_pools(engine):
+    def alive():
+        return sum(array.nbytes for array in jax.live_arrays() if not array.is_deleted())
+
+    with engine() as llm:
+        stream, pools = llm.stream(X, HOT), llm._core.settings.layout.device_bytes
+        next(stream)
+        before = alive()
+    assert before - alive() >= pools
+    llm.close()
+    for call in (lambda: llm.generate(X), lambda: next(stream), llm.step):
+        with pytest.raises(ValueError, match="closed"):
+            call()
+    assert np.all([use.free == use.total for use in llm.stats().pools.values()])
