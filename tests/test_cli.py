@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,10 +13,10 @@ from tests.tiny import Reference
 from tests.tiny_tokenizer import save_tokenizer
 
 
-def jaxinfer(*arguments, **environment):
+def jaxinfer(*arguments, stdin="", **environment):
     command = [sys.executable, "-m", "jaxinfer", *map(str, arguments)]
     inherited = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
-    return subprocess.run(command, capture_output=True, encoding="utf-8", env=inherited | environment)
+    return subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", env=inherited | environment)
 
 
 @pytest.fixture
@@ -46,6 +47,53 @@ def test_on_a_mesh_with_a_cache_that_cannot_be_written(folder):
     assert run.stdout == tokenizer.decode(Reference(folder).greedy(tokenizer.encode("abc"), 6)) + "\n"
     assert run.stderr.count("cannot be written") == 1
     assert "paged_attention: plain" in run.stderr and "Cut off after 6 tokens" in run.stderr
+
+
+@pytest.fixture(scope="module")
+def quick(tmp_path_factory):
+    """Commands that share their compiled programs."""
+    return {"JAX_COMPILATION_CACHE_DIR": str(tmp_path_factory.mktemp("programs"))}
+
+
+GREEDY = ["--max-tokens", 6, "--temperature", 0, "--dtype", "float32", "--max-model-len", 128]
+
+
+def test_prompts_from_standard_input_become_json_lines(folder, quick):
+    import jaxinfer as ji
+
+    records = [{"prompt": "Hi", "id": "a"}, {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "n": 2}]
+    records.append({"prompt": [4, 5]})
+    stdin = "\ufeff" + "\r\n\r\n".join(map(json.dumps, records))
+    run = jaxinfer("generate", "--model", folder, *GREEDY, "--max-num-seqs", 1, stdin=stdin, **quick)
+    results = [json.loads(line) for line in run.stdout.splitlines()]
+    reference, tokenizer = Reference(folder), ji.load_tokenizer(folder)
+    answer = reference.greedy(tokenizer.encode_chat(records[1]["messages"]), 6)
+    expected = [(1, 0, answer), (3, 0, answer[:2]), (3, 1, answer[:2]), (5, 0, reference.greedy([4, 5], 6))]
+    assert [(each["line"], each["sample_index"], each["token_ids"]) for each in results] == expected
+    assert results[0]["input"] == records[0] and results[0]["text"] == tokenizer.decode(answer)
+
+    run = jaxinfer("generate", "--model", folder, *GREEDY, "--prompts", "-", stdin="fine\n" + "a" * 200, **quick)
+    assert (run.returncode, run.stdout) == (1, "") and "Line 2 of standard input: The prompt has 2" in run.stderr
+
+
+def test_chat_remembers_and_resumes_from_the_cache(folder, quick):
+    import jaxinfer as ji
+
+    run = jaxinfer("chat", "--model", folder, *GREEDY, "--verbose", stdin="Hi\n\nMore\n/clear\nHi\n", **quick)
+    reference, tokenizer, messages, answers = Reference(folder), ji.load_tokenizer(folder), [], []
+    for turn in ("Hi", "More"):
+        messages.append({"role": "user", "content": turn})
+        answers.append(tokenizer.decode(reference.greedy(tokenizer.encode_chat(messages), 6)))
+        messages.append({"role": "assistant", "content": answers[-1]})
+    assert (run.returncode, run.stdout) == (0, "".join(f"{answer}\n" for answer in [*answers, answers[0]]))
+    assert re.findall(r"(\d+) of \d+ prompt", run.stderr) == ["0", "21", "21"]
+
+
+def test_a_closed_pipe_ends_it_quietly(folder, quick):
+    command = [sys.executable, "-m", "jaxinfer", "generate", "Hi", "--model", folder, *map(str, GREEDY)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=os.environ | quick) as process:
+        process.stdout.close()
+        assert process.stderr.read().decode().splitlines()[-1].startswith("Compiling")
 
 
 @pytest.mark.parametrize(
@@ -80,6 +128,18 @@ def test_bench_reports_consistent_figures(folder, capsys):
     assert result["floor_ms"] * report["read_gb_per_s"] * 1e6 == pytest.approx(weights + keys_and_values)
     show(report)
     assert "peak_memory_gb" in capsys.readouterr().out
+
+
+def test_bench_times_drafts_the_engine_and_its_requests(folder):
+    import jaxinfer as ji
+    from jaxinfer.bench import decoding, engine
+
+    model, run = ji.load(folder, dtype="float32"), decoding.Run(20, 40, 1, "auto", num_drafts=2)
+    result = decoding.measure(model, 1, run)
+    assert result["speculative_step_ratio"] == pytest.approx(result["speculative_step_ms"] / result["step_ms"])
+    assert result["speculative_tokens_per_s"] * result["speculative_step_ms"] / 1000 > 1  # some drafts were accepted
+    result = engine.measure_requests(model, 1, run)
+    assert (result["prompt_tokens"], result["cached_tokens"], result["few_requests"]) == (511, 510, 2)
 
 
 def test_plan_needs_no_devices():

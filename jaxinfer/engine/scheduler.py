@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from jaxinfer.engine.ledger import new_ledgers
 from jaxinfer.engine.prefix_index import Claim, Hit, PrefixIndex
 from jaxinfer.engine.prompts import common_length
-from jaxinfer.engine.request import Request, Sample
+from jaxinfer.engine.request import Request, Sample, Scoring
 from jaxinfer.engine.settings import Counters, Settings
 
 ROUND_STEPS = 16  # the most decode steps in a round trip to the host
@@ -48,11 +48,7 @@ class Scheduler:
     def admit(self) -> list[Seat]:
         """Preempts until all can take a step, then seats those that fit. Returns the new seats."""
         while not self._fits(self._needs(self.seats.values(), 1)):  # one request always fits
-            request, _ = next(reversed(self.seats.items()))
-            self.remove(request)
-            self.waiting[request] = None
-            self.waiting.move_to_end(request, last=False)
-            self._counters.preemptions += 1
+            self.preempt_newest()
 
         # Those that run are promised a whole round, or a newcomer would be preempted as soon as it was prefilled.
         promised = self._needs(self.seats.values(), ROUND_STEPS)
@@ -110,12 +106,20 @@ class Scheduler:
         if request.ended:
             self.remove(request)
 
+    def preempt_newest(self) -> None:
+        request = next(reversed(self.seats))
+        self.remove(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self._counters.preemptions += 1
+
     def remove(self, request: Request) -> None:
-        """What it has computed stays in the prefix cache."""
+        """What it has computed stays in the prefix cache. Nobody goes on from a scored choice, so its end does not."""
         self.waiting.pop(request, None)
         if seat := self.seats.pop(request, None):
             length = min(seat.cached, len(request.tokens) - 1)  # a stop string may have cut the tokens short
-            if self._settings.caching and (length == seat.cached or not self._index.needs_snapshots):
+            resumable = length == seat.cached or not self._index.needs_snapshots
+            if self._settings.caching and resumable and not (request.ended and isinstance(request, Scoring)):
                 self._index.add_end(seat.claim, request.tokens, length, leaving=True)
             self._index.release(seat.claim)
             self._free_rows.append(seat.row)
@@ -123,7 +127,7 @@ class Scheduler:
     def _seat(self, request: Request, hit: Hit) -> Seat:
         marks = {request.prompt_length - 1, request.next_turn_at - self._index.next_tokens, self._whole_pages(hit.seen)}
         if self._index.needs_snapshots:
-            marks.update(range(0, len(request.tokens), self._settings.snapshot_interval))
+            marks.update(range(0, request.reusable, self._settings.snapshot_interval))
         marks = {mark for mark in marks if hit.length < mark < len(request.tokens) and self._settings.caching}
         self.seats[request] = Seat(request, self._index.claim(self._free_rows.pop(), hit), hit.length, marks)
         if request.num_cached_tokens is None:

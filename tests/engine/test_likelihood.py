@@ -3,6 +3,7 @@ import pytest
 import scipy.special
 
 import jaxinfer as ji
+from jaxinfer.engine.scheduler import Scheduler
 from tests.engine.audit import audit, greedy, solo
 from tests.tiny import Reference, random_tokens
 
@@ -26,16 +27,20 @@ def test_choices_equal_transformers_and_share_their_context(engine, drafting, wi
     audit(llm)
 
 
-def test_it_is_preempted_and_resumed_beside_a_stream(engine, drafting):
-    llm, tokens = engine(), random_tokens(3, 60, seed=3)
-    stream = llm.stream(CONTEXT + CONTEXT[:6], greedy(36))
-    first = next(stream).token_ids
-    results = llm.loglikelihood(tokens[:, :1], tokens[:, 1:])
-    np.testing.assert_allclose(
-        [each.logprobs for each in results], ji.token_logprobs(drafting, tokens)[:, 1:], atol=1e-4
-    )
-    rest = [token for piece in stream for token in piece.token_ids]
-    assert [first + rest] == solo(drafting, CONTEXT + CONTEXT[:6], greedy(36)) and llm.stats().num_preemptions
+@pytest.mark.parametrize("caching", [True, False])
+def test_it_resumes_after_a_preemption(engine, drafting, monkeypatch, caching):
+    llm, tokens, admit, steps = engine(enable_prefix_caching=caching), random_tokens(3, 30), Scheduler.admit, []
+
+    def preempt_twice(scheduler):
+        steps.append(None)
+        if len(steps) in (3, 10):
+            scheduler.preempt_newest()
+        return admit(scheduler)
+
+    monkeypatch.setattr(Scheduler, "admit", preempt_twice)
+    logprobs = [each.logprobs for each in llm.loglikelihood(tokens[:, :1], tokens[:, 1:])]
+    np.testing.assert_allclose(logprobs, ji.token_logprobs(drafting, tokens)[:, 1:], atol=1e-4)
+    assert llm.stats().num_preemptions == 2
 
 
 def test_texts_and_bad_input(engine):

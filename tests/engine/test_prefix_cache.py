@@ -61,7 +61,7 @@ def test_every_snapshot_is_the_state_at_its_length(engine, drafting):
     llm.generate([X[:23], Y[:18]], greedy(5))
     assert assert_snapshots_are_states(llm, drafting) == [10, 10, 17, 20, 22, 22, 27]
     assert hit(llm, drafting, X[:21] + Z[:9]) == 20
-    assert len(assert_snapshots_are_states(llm, drafting)) == 10
+    assert assert_snapshots_are_states(llm, drafting)[-2:] == [29, 35]
 
 
 def test_a_hit_is_shorter_when_a_snapshot_is_gone_and_its_pages_are_kept(engine, drafting):
@@ -108,7 +108,7 @@ def test_an_abort_in_mid_prefill_leaves_only_what_was_computed(engine, drafting)
 def test_the_least_recently_used_prefix_goes_first(engine, attention_only):
     llm = engine(attention_only, num_speculative_tokens=0)
     assert [hit(llm, attention_only, prompt, 1) for prompt in (X, Y, X, Z, X)] == [0, 0, 39, 0, 39]
-    assert hit(llm, attention_only, Y, 1) == 16  # of 24 pages, X and Z left it four
+    assert hit(llm, attention_only, Y, 1) == 12  # of 24 pages, X, Z and the copy of X's last left it three
     assert hit(llm, attention_only, X[:31] + Z[:2]) == 28
 
 

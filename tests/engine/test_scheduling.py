@@ -28,18 +28,16 @@ def test_a_long_prompt_does_not_stall_those_that_run(engine):
 
 @pytest.mark.parametrize("caching", [True, False])
 def test_preemption_at_each_step_in_turn(engine, drafting, caching):
-    for victim_step in range(12):
+    num_steps = len(list(engine().stream(X[:11], HOT)))
+    for victim_step in range(num_steps - 1):
         llm, pieces = engine(enable_prefix_caching=caching), []
         for step, piece in enumerate(llm.stream(X[:11], HOT)):
             pieces.append(piece)
             if step == victim_step:
-                scheduler = llm._core._scheduler
-                (request,) = scheduler.seats
-                scheduler.remove(request)
-                scheduler.waiting[request] = None
+                llm._core._scheduler.preempt_newest()
             audit(llm)
-        assert len(pieces) > victim_step + 1
         assert [[token for piece in pieces for token in piece.token_ids]] == solo(drafting, X[:11], HOT)
+    assert num_steps > 5
 
 
 def test_pools_are_conserved_through_waiting_preemption_and_aborts(engine, drafting):

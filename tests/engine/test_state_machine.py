@@ -1,4 +1,4 @@
-"""Random arrivals, shared prefixes and aborts, in a pool that is too small. JAXINFER_EXAMPLES=500 runs it for longer."""
+"""Random arrivals, shared prefixes and aborts, in a pool that is too small. JAXINFER_EXAMPLES=500 runs more."""
 
 import os
 
