@@ -8,6 +8,7 @@ import jax
 import pytest
 
 import jaxinfer as ji
+from tests.tiny_tokenizer import save_tokenizer
 
 ROOT = Path(__file__).parent.parent
 
@@ -34,3 +35,14 @@ def test_dispatch_example(capsys):
     page = (ROOT / "docs" / "parallelism.md").read_text(encoding="utf-8")
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], {"jax": jax, "ji": ji})
     assert capsys.readouterr().out == "[[4.0], [2.0]]\n"
+
+
+@pytest.mark.parametrize("page", ["engine.md", "speculation.md"])
+def test_pages(page, hybrid, tmp_path, monkeypatch):
+    """On a tiny model, which a page takes as given."""
+    monkeypatch.chdir(tmp_path)
+    tokenizer = ji.load_tokenizer(save_tokenizer(tmp_path))
+    given = {"jax": jax, "ji": ji, "model": hybrid, "tokenizer": tokenizer}
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+    exec("\n".join(blocks), given)
+    assert given["llm"].stats().num_generated_tokens > 0

@@ -17,7 +17,7 @@ from jaxinfer.engine.compiled_sizes import DecodeSize, PrefillSize
 from jaxinfer.engine.ledger import Ledgers
 from jaxinfer.engine.request import Produced, Sample, Scoring
 from jaxinfer.engine.results import FinishReason
-from jaxinfer.engine.scheduler import ROUND_STEPS, Seat
+from jaxinfer.engine.scheduler import MAX_STEPS, Seat
 from jaxinfer.engine.settings import Settings
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import model_sharding
@@ -113,7 +113,7 @@ class Batch:
             dataclasses.replace(sampling, stop_token_ids=stops, logprobs=size.top),
             facts,
             np.int32(steps),
-            max_steps=ROUND_STEPS,
+            max_steps=MAX_STEPS,
             kernels=self._settings.kernels,
         )
         outcome = self._read(ledgers, facts[0], outcome)

@@ -19,7 +19,7 @@ from jaxinfer.engine.prompts import (
     encode_prompts,
     require_tokenizer,
 )
-from jaxinfer.engine.request import Inbox, Sample, Scoring
+from jaxinfer.engine.request import Inbox, Pace, Sample, Scoring
 from jaxinfer.engine.text import Transcript
 from jaxinfer.models.config import ModelConfig
 
@@ -54,7 +54,7 @@ class Intake:
             raise ValueError("chat_template_kwargs needs a conversation: a list of {'role': ..., 'content': ...}.")
         return self.chats(prompt, arguments) if is_chat else self.prompts([prompt])
 
-    def samples(self, prompts: list[Prompt], params: Params, inbox: Inbox, *, streamed: bool = False) -> list[Sample]:
+    def samples(self, prompts: list[Prompt], params: Params, inbox: Inbox, pace: Pace) -> list[Sample]:
         config = self._config
         each = one_per_prompt(default_params(config.generation_config) if params is None else params, len(prompts))
         for index, (prompt, one) in enumerate(zip(prompts, each, strict=True)):
@@ -77,7 +77,7 @@ class Intake:
                     request_id=request_id,
                     sample_index=sample_index,
                     transcript=transcript,
-                    streamed=streamed,
+                    pace=Pace.STEP if one.stop and pace == Pace.END else pace,
                 )
                 for sample_index in range(one.n)
             ]

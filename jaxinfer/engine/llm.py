@@ -18,7 +18,7 @@ from jaxinfer.devices import explicit_dtype
 from jaxinfer.engine import calls
 from jaxinfer.engine.core import Core
 from jaxinfer.engine.intake import Intake, Params, TemplateArguments
-from jaxinfer.engine.request import Sample, Scoring
+from jaxinfer.engine.request import Pace, Sample, Scoring
 from jaxinfer.engine.results import Completion, Likelihood, Stats
 from jaxinfer.engine.settings import Settings
 from jaxinfer.engine.sizing import SizeRequest, engine_layout
@@ -113,7 +113,8 @@ class LLM:
 
         With no `sampling_params`, the checkpoint's generation config applies.
         """
-        return self._run(self._intake.samples(self._intake.prompts(prompts), sampling_params, {}), progress)
+        encoded = self._intake.prompts(prompts)
+        return self._run(self._intake.samples(encoded, sampling_params, {}, Pace.END), progress)
 
     def chat(
         self,
@@ -125,7 +126,7 @@ class LLM:
     ) -> list[Completion]:
         """Answers one conversation, a list of {"role": ..., "content": ...}, or a list of conversations."""
         prompts = self._intake.chats(messages, chat_template_kwargs)
-        return self._run(self._intake.samples(prompts, sampling_params, {}), progress)
+        return self._run(self._intake.samples(prompts, sampling_params, {}, Pace.END), progress)
 
     def stream(
         self,
@@ -136,7 +137,7 @@ class LLM:
     ) -> Iterator[Completion]:
         """Yields completions that hold only what is new. Leaving the loop aborts the request."""
         prompts = self._intake.single(prompt_or_messages, chat_template_kwargs)
-        return calls.pieces(self._core, self._intake.samples(prompts, sampling_params, {}, streamed=True))
+        return calls.pieces(self._core, self._intake.samples(prompts, sampling_params, {}, Pace.STREAM))
 
     def loglikelihood(self, contexts: Any, continuations: Any, *, progress: bool = True) -> list[Likelihood]:
         """Scores each continuation after its context, or all of them after one. Both are like `generate`'s prompts."""
@@ -156,7 +157,7 @@ class LLM:
     ) -> int:
         """Queues one prompt for `step`, and returns the `request_id` that its completions will have."""
         prompts = self._intake.single(prompt_or_messages, chat_template_kwargs)
-        return self._stepper.add(self._intake.samples(prompts, sampling_params, self._stepper.inbox))
+        return self._stepper.add(self._intake.samples(prompts, sampling_params, self._stepper.inbox, Pace.STEP))
 
     def step(self) -> list[Completion]:
         """Prefills a chunk and decodes a few tokens. Returns all so far of each added request that has advanced."""

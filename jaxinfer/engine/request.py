@@ -5,6 +5,7 @@ Each update is one statement with no call in it, which a KeyboardInterrupt canno
 
 import bisect
 import dataclasses
+import enum
 import math
 from typing import Any, NamedTuple
 
@@ -62,6 +63,14 @@ class Scoring(Request):
         )
 
 
+class Pace(enum.Enum):
+    """How soon the host wants to see a sample's tokens."""
+
+    STREAM = enum.auto()
+    STEP = enum.auto()
+    END = enum.auto()
+
+
 class Produced(NamedTuple):
     """What one round of decoding gave a row."""
 
@@ -81,7 +90,7 @@ class Sample(Request):
     request_id: int
     sample_index: int
     transcript: Transcript | None  # may lag behind the tokens when there are no stop strings to look for
-    streamed: bool = False
+    pace: Pace
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
     num_drafted: int = 0
     num_accepted: int = 0

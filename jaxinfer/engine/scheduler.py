@@ -11,11 +11,14 @@ from collections.abc import Iterable
 from jaxinfer.engine.ledger import new_ledgers
 from jaxinfer.engine.prefix_index import Claim, Hit, PrefixIndex
 from jaxinfer.engine.prompts import common_length
-from jaxinfer.engine.request import Request, Sample, Scoring
+from jaxinfer.engine.request import Pace, Request, Sample, Scoring
 from jaxinfer.engine.settings import Counters, Settings
 
-ROUND_STEPS = 16  # the most decode steps in a round trip to the host
-STREAM_STEPS = 4  # on an accelerator, where a step takes a few milliseconds
+# Decode steps in a round trip to the host, which on an accelerator costs about as much as a step.
+ROUND_STEPS = 16
+CPU_STEPS = {Pace.STREAM: 1, Pace.STEP: ROUND_STEPS, Pace.END: ROUND_STEPS}
+ACCELERATOR_STEPS = {Pace.STREAM: 4, Pace.STEP: ROUND_STEPS, Pace.END: 64}
+MAX_STEPS = max(ACCELERATOR_STEPS.values())
 
 
 @dataclasses.dataclass(eq=False)
@@ -86,10 +89,12 @@ class Scheduler:
     def plan_decode(self) -> tuple[list[Seat], int]:
         """Who decodes, and for how many steps. The blocks of them all are free, drafts and lookahead included."""
         seats = [seat for seat in self.seats.values() if not seat.to_prefill]
-        steps = 1 if self._held_back or len(seats) < len(self.seats) else ROUND_STEPS
-        for seat in seats:
-            if isinstance(seat.request, Sample) and seat.request.streamed:
-                steps = min(steps, STREAM_STEPS if seat.request.logprobs and not self._settings.on_cpu else 1)
+        prefilling = self._held_back or len(seats) < len(self.seats)
+        steps = 1 if prefilling else ROUND_STEPS if self.waiting else MAX_STEPS
+        by_pace = CPU_STEPS if self._settings.on_cpu else ACCELERATOR_STEPS
+        for sample in (seat.request for seat in seats if isinstance(seat.request, Sample)):
+            awaits_first = sample.pace == Pace.STREAM and not sample.logprobs
+            steps = min(steps, 1 if awaits_first else by_pace[sample.pace])
         while steps > 1 and not self._fits(self._needs(seats, steps)):
             steps -= 1
         self._index.make_room(self._needs(seats, steps))

@@ -7,7 +7,7 @@ import tokenizers
 import jaxinfer as ji
 from jaxinfer.engine.calls import pieces
 from jaxinfer.engine.intake import Intake
-from jaxinfer.engine.request import Produced
+from jaxinfer.engine.request import Pace, Produced
 from tests.engine.audit import greedy, ids, solo
 
 HOT = ji.SamplingParams(temperature=4, seed=0, max_tokens=40, ignore_eos=True, logprobs=2)
@@ -92,7 +92,7 @@ def test_no_half_character_and_no_part_of_a_stop_string_is_shown(drafting, make,
     tokenizer = ji.Tokenizer(backend, {}, None)
     intake = Intake(dataclasses.replace(drafting.config, vocab_size=300), tokenizer, 99, 0)
     for seed in range(20):
-        samples = intake.samples(intake.prompts("x"), ji.SamplingParams(stop=stop), {})
+        samples = intake.samples(intake.prompts("x"), ji.SamplingParams(stop=stop), {}, Pace.STREAM)
         streamed = list(pieces(Dictation(tokenizer.encode(written), random.Random(seed)), samples))
         assert "".join(piece.text for piece in streamed) == shown
         assert [token for piece in streamed for token in piece.token_ids] == tokenizer.encode(consumed)
