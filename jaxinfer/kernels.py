@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from kernels_pallas.backend import Choice
+from kernels_pallas.backend import Backend, Choice
 
 KernelRequest = str | Mapping[str, str]
 KernelSelectors = dict[str, Callable[[str, Any], Choice]]  # by op, from a request and a device
@@ -27,3 +27,8 @@ class KernelReport(Mapping[str, Choice]):
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self.choices))
+
+
+def backend_of(kernels: KernelReport | None, op: str) -> Backend:
+    """With no report, as where there is no cache, all is plain and so has a gradient."""
+    return "plain" if kernels is None else kernels[op].backend

@@ -42,6 +42,13 @@ def choose(op: str, request: str, device: Any, shape_obstacle: str | None) -> Ch
     return Choice(op, "mosaic_gpu", f"{device.device_kind} and the shapes allow it")
 
 
+def choose_if_suited(op: str, request: str, device: Any, shape_obstacle: str | None) -> Choice:
+    """For an op that only speeds some models up. The others get plain JAX under every request, with the reason."""
+    if shape_obstacle and request in REQUESTS and request != "plain":
+        return Choice(op, "plain", shape_obstacle)
+    return choose(op, request, device, None)
+
+
 def half_precision_obstacle(dtype: DTypeLike) -> str | None:
     if jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16):
         return None

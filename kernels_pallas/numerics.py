@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 
@@ -13,13 +14,22 @@ def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return _einsum(spec, a, b)
 
 
-def project(x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"]) -> Float[Array, "... outputs"]:
-    """x @ weight.T, in f32."""
+def project(
+    x: Float[Array, "... inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike = jnp.float32
+) -> Float[Array, "... outputs"]:
+    """x @ weight.T, summed in f32."""
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
     count = len(rows)
     if count == 1 and _is_half_on_cpu(weight):
         rows = jnp.pad(rows, ((0, 1), (0, 0)))  # for a single row, XLA would widen the whole weight to f32
-    return _einsum("ri,oi->ro", rows, weight)[:count].reshape(*x.shape[:-1], len(weight))
+    # A GPU rounds as it stores, which spares it a pass over an f32 result.
+    stored = dtype if jax.default_backend() == "gpu" and weight.dtype == jnp.bfloat16 else jnp.float32
+    return _einsum("ri,oi->ro", rows, weight, stored)[:count].reshape(*x.shape[:-1], len(weight)).astype(dtype)
+
+
+def swiglu(gate_and_up: jax.Array) -> jax.Array:
+    gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
+    return jax.nn.silu(gate) * up
 
 
 def gather_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
@@ -43,10 +53,10 @@ def _gather_bits(table: jax.Array, indices: jax.Array) -> jax.Array:
 _gather_bits.defjvps(lambda tangent, _, table, indices: _gather(tangent, indices), None)
 
 
-def _einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def _einsum(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     # GPUs and TPUs round f32 operands to 10 or 7 bits unless told otherwise.
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
-    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=jnp.float32)
+    return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
 
 
 def _is_half_on_cpu(x: jax.Array) -> bool:

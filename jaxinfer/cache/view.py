@@ -35,6 +35,10 @@ class LayerCache:
         return dataclasses.replace(self, tiles=tiles, table=jnp.where(counts[:, None] > 0, self.table, NO_BLOCK))
 
 
+def kernels_of(cache: LayerCache | None) -> KernelReport | None:
+    return None if cache is None else cache.kernels
+
+
 def layer_caches(cache: Cache, layers: Sequence[int], tiles: Tiles, kernels: KernelReport) -> list[LayerCache]:
     views: dict[int, LayerCache] = {}
     for group in cache.groups.values():
@@ -58,11 +62,12 @@ def prepend_window(
     """Puts before each tile the inputs that precede it."""
     windows, tiles = view.pool["windows"], view.tiles
     before = jnp.where((tiles.start == 0)[:, None, None], 0, windows[jnp.maximum(view.table[:, 0], 0)])
+    before = before.astype(inputs.dtype)  # exact: they were such inputs
     if tiles.chained:
         tails = jnp.concatenate([before, inputs], axis=1)[:, -windows.shape[1] :]
         before = jnp.where(tiles.follows_previous[:, None, None], jnp.roll(tails, 1, axis=0), before)
     # Without the barrier XLA reads the pool again for each user of `before`, and copies it to allow that.
-    return lax.optimization_barrier(jnp.concatenate([before, inputs], axis=1))
+    return jnp.concatenate([lax.optimization_barrier(before), inputs], axis=1)
 
 
 def store_window(extended: Float[Array, "tiles extended channels"], view: LayerCache) -> LayerCache:
@@ -71,4 +76,6 @@ def store_window(extended: Float[Array, "tiles extended channels"], view: LayerC
     num_slots, size, _ = windows.shape
     last = jnp.take_along_axis(extended, (tiles.count[:, None] + jnp.arange(size))[..., None], axis=1, mode="clip")
     stores = (slots != NO_BLOCK) & ~jnp.roll(tiles.follows_previous, -1)
-    return view.updated(windows=windows.at[jnp.where(stores, slots, num_slots)].set(last, mode="drop"))
+    return view.updated(
+        windows=windows.at[jnp.where(stores, slots, num_slots)].set(last.astype(windows.dtype), mode="drop")
+    )

@@ -20,8 +20,8 @@ def read_weight(spec: WeightSpec, tensors: dict[str, StoredTensor], dtype: jnp.d
             shard = shard.run(axis, start, stop - start)
         array = _aligned_empty(shard.shape, spec.dtype(dtype))
         for piece in shard.pieces:
-            source = _box(piece.tensor_start, piece.shape)[-len(piece.tensor_shape) :]
-            array[_box(piece.start, piece.shape)] = tensors[piece.tensor].read(source)
+            values = tensors[piece.tensor].read(piece.source)
+            array[piece.target] = values.T if piece.transposed else values
         return array
 
     if mesh is None:
@@ -38,12 +38,8 @@ def as_tensors(specs: Any, weights: Any) -> dict[str, np.ndarray]:
         array = np.asarray(weight)
         for piece in spec.pieces:
             tensor = tensors.setdefault(piece.tensor, np.empty(piece.tensor_shape, array.dtype))
-            tensor[_box(piece.tensor_start, piece.shape)[-tensor.ndim :]] = array[_box(piece.start, piece.shape)]
+            tensor[piece.source] = array[piece.target].T if piece.transposed else array[piece.target]
     return tensors
-
-
-def _box(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:

@@ -44,7 +44,7 @@ class DraftContext:
         return embed(self._model.embedding, tokens, self._model.vocab)
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
-        return compute_logits(self._model, hidden)
+        return compute_logits(self._model, hidden, self._kernels)
 
     def choose(self, logits: Float[Array, "rows vocab"], drafts: Int[Array, "rows K"], index: Any) -> jax.Array:
         """Picks draft number `index`, after `drafts[:, :index]`, as the sampler will pick the token in its place.

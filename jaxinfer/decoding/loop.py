@@ -90,7 +90,7 @@ def _advance(
 
     tiles = one_tile_each(cache.lengths, counts, most + 1, tentative=most > 0)
     done = run_tiles(model, cache, jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles, kernels)
-    logits = compute_logits(model, done.hidden)
+    logits = compute_logits(model, done.hidden, kernels)
     rows, emitted, kept, spoiled = accept(model.config, rows.with_failures(status), logits, jnp.maximum(counts - 1, 0))
     cache = commit(model, cache, done, kept)
     if drafter is not None:

@@ -23,6 +23,7 @@ from jaxinfer.options import PAGE_SIZE, StepOptions
 from jaxinfer.parallel.experts import CAPACITY, capacity_for
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.validation import check_count, is_integer, is_traced
+from kernels_pallas import add_norm, projection
 
 DRAFTER_NAMES = ("auto", "mtp", "ngram")
 
@@ -54,7 +55,11 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
     interpreter), or a dict from op names to those, with "auto" for the ops that it leaves out.
     """
     options = step_options(model, page_size)
-    selectors: KernelSelectors = {}
+    shapes: Any = {"dtype": options.dtype, "hidden_size": options.hidden_size}
+    selectors: KernelSelectors = {
+        "projection": functools.partial(projection.select, **shapes),
+        "add_norm": functools.partial(add_norm.select, **shapes),
+    }
     for part in (*model.config.mixers, *model.config.feed_forwards):
         selectors |= part.kernel_selectors(options)
     requests = kernels if isinstance(kernels, Mapping) else dict.fromkeys(selectors, kernels)

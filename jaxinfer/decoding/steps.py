@@ -114,7 +114,7 @@ def _prefill(
     runs = Runs(tokens, jnp.zeros_like(lengths), jnp.where(checked == Status.OK, lengths, 0), tokens.shape[1])
     no_hidden = jnp.zeros((len(tokens), model.config.hidden_size), model.dtype)
     cache, hidden, planned, load = append_runs(model, cache, runs, budget, kernels, keep_last_hidden, no_hidden)
-    return cache, StepOutput(compute_logits(model, hidden), _either_failure(checked, planned), load, kernels)
+    return cache, StepOutput(compute_logits(model, hidden, kernels), _either_failure(checked, planned), load, kernels)
 
 
 @functools.partial(jax.jit, static_argnames="kernels")
@@ -126,7 +126,7 @@ def _decode_step(
     checked = token_status(model, tokens[:, None], counts)
     cache, counts, planned = reserve(cache, jnp.where(checked == Status.OK, counts, 0), max_growth=1)
     done = run_tiles(model, cache, tokens[:, None], one_tile_each(cache.lengths, counts, 1), kernels)
-    logits = compute_logits(model, jnp.where(counts[:, None] > 0, done.hidden[:, 0], 0))
+    logits = compute_logits(model, jnp.where(counts[:, None] > 0, done.hidden[:, 0], 0), kernels)
     return commit(model, cache, done, counts), StepOutput(logits, _either_failure(checked, planned), done.load, kernels)
 
 

@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxinfer.cache.specs import PagedAttentionSpec
-from jaxinfer.cache.view import LayerCache
-from jaxinfer.kernels import KernelSelectors
+from jaxinfer.cache.view import LayerCache, kernels_of
+from jaxinfer.kernels import KernelReport, KernelSelectors
 from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection, RMSNorm
 from jaxinfer.models.rotary import Rotary
 from jaxinfer.models.weights import Site
@@ -83,21 +83,23 @@ class Attention:
     def __call__(
         self, x: jax.Array, positions: jax.Array, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        queries, keys, values, gate = self.project(x, positions)
+        queries, keys, values, gate = self.project(x, positions, kernels_of(cache))
         if cache is None:
             mixed = self.heads.own(_attend_whole(queries, keys, values, self.config.scale), axis=2)
         else:
             mixed, cache = self._attend_paged(queries, keys, values, positions, cache)
-        return self.join_heads(mixed, gate), cache
+        return self.join_heads(mixed, gate, kernels_of(cache)), cache
 
     def commit(self, cache: LayerCache) -> LayerCache:
         """The rejected tokens lie past the sequence's length, where nothing reads them."""
         return cache
 
-    def project(self, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    def project(
+        self, x: jax.Array, positions: jax.Array, kernels: KernelReport | None
+    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
         """The queries, keys and values of the `cached` heads, and the gates of this device's own."""
         config, tokens = self.config, positions.shape
-        queries, keys_values = jnp.split(self.qkv(x), [self.heads.local * config.query_dim], axis=-1)
+        queries, keys_values = jnp.split(self.qkv(x, kernels), [self.heads.local * config.query_dim], axis=-1)
         queries, gate = jnp.split(queries.reshape(*tokens, -1, config.query_dim), [config.head_dim], axis=-1)
         keys, values = jnp.split(keys_values.reshape(*tokens, -1, config.head_dim), 2, axis=-2)
         if self.query_norm and self.key_norm:
@@ -106,10 +108,12 @@ class Attention:
         keys, values = (self.cached.keys_in_use(self.kv_heads.gather(x, axis=2), axis=2) for x in (keys, values))
         return self.heads.gather(queries, axis=2), keys, values, gate
 
-    def join_heads(self, mixed: Float[Array, "tiles width heads dim"], gate: jax.Array) -> jax.Array:
+    def join_heads(
+        self, mixed: Float[Array, "tiles width heads dim"], gate: jax.Array, kernels: KernelReport | None
+    ) -> jax.Array:
         if self.config.gated:
             mixed = mixed * jax.nn.sigmoid(gate.astype(jnp.float32))
-        return self.output(mixed.reshape(*mixed.shape[:2], -1))
+        return self.output(mixed.reshape(*mixed.shape[:2], -1), kernels)
 
     def _attend_paged(
         self, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array, cache: LayerCache

@@ -9,17 +9,19 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.cache.view import LayerCache
+from jaxinfer.cache.view import LayerCache, kernels_of
+from jaxinfer.kernels import KernelReport, backend_of
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder_layer import Layer
-from jaxinfer.models.layers import RMSNorm, embed
+from jaxinfer.models.layers import Residual, RMSNorm, embed
 from jaxinfer.models.mtp import MTPHead
 from jaxinfer.models.weights import Site, count_parameters, tensor
 from jaxinfer.parallel.rules import MeshShape, Split
-from kernels_pallas.numerics import project
+from kernels_pallas.projection import linear
 
 MaybeCache = TypeVar("MaybeCache", LayerCache, None)
 ExpertLoad = Int[Array, "moe_layers experts"]  # real tokens routed to each expert
@@ -91,13 +93,17 @@ def run_decoder(
     """Returns the hidden states after the final norm, each layer's updated cache, and the experts' load."""
     multipliers = model.config.multipliers
     tokens = jnp.where(positions >= 0, tokens, -1)  # padding enters as zeros, and so stays finite
-    x = embed(model.embedding, tokens, model.vocab) * multipliers.embedding
+    kernels = kernels_of(caches[0])
+    if backend_of(kernels, "projection") == "mosaic_gpu":
+        # Kernels read their weights before their turn, so a caller's program must have finished computing those.
+        model, tokens = lax.optimization_barrier((model, tokens))
+    x = Residual.start(embed(model.embedding, tokens, model.vocab) * multipliers.embedding, multipliers.residual)
     updated, loads = [], []
     for layer, cache in zip(model.layers, caches, strict=True):
-        x, cache, load = layer(x, positions, cache, multipliers.residual)
+        x, cache, load = layer(x, positions, cache)
         updated.append(cache)
         loads += [] if load is None else [load]
-    return model.final_norm(x), updated, jnp.stack(loads) if loads else no_load(model)
+    return x.read(model.final_norm, kernels)[1], updated, jnp.stack(loads) if loads else no_load(model)
 
 
 def no_load(model: Model) -> ExpertLoad:
@@ -105,6 +111,9 @@ def no_load(model: Model) -> ExpertLoad:
     return jnp.zeros((len(mixtures), mixtures[0].num_experts if mixtures else 0), jnp.int32)
 
 
-def compute_logits(model: Model, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
-    logits = project(hidden, model.embedding if model.head is None else model.head)
+def compute_logits(
+    model: Model, hidden: Float[Array, "... hidden"], kernels: KernelReport | None
+) -> Float[Array, "... vocab"]:
+    weight = model.embedding if model.head is None else model.head
+    logits = linear(hidden, weight, backend=backend_of(kernels, "projection"))
     return model.vocab.gather(logits * model.config.multipliers.logits, axis=-1)

@@ -1,13 +1,11 @@
 """A mixer and a feed-forward, each behind a norm and added to the residual stream."""
 
-import functools
-
 import jax
 from flax import struct
 
-from jaxinfer.cache.view import LayerCache
+from jaxinfer.cache.view import LayerCache, kernels_of
 from jaxinfer.models.config import Mixer, MixerConfig
-from jaxinfer.models.layers import NormConfig, RMSNorm
+from jaxinfer.models.layers import NormConfig, Residual, RMSNorm
 from jaxinfer.models.mlp import MLP, MLPConfig
 from jaxinfer.models.moe import MoE, MoEConfig
 from jaxinfer.models.weights import Site
@@ -29,12 +27,14 @@ class Layer:
             feed_forward=feed_forward.specs(site),
         )
 
-    @functools.partial(jax.jit, static_argnames="residual")  # so that layers of one kind are traced and lowered once
+    @jax.jit  # so that layers of one kind are traced and lowered once
     def __call__(
-        self, x: jax.Array, positions: jax.Array, cache: LayerCache | None, residual: float
-    ) -> tuple[jax.Array, LayerCache | None, jax.Array | None]:
+        self, x: Residual, positions: jax.Array, cache: LayerCache | None
+    ) -> tuple[Residual, LayerCache | None, jax.Array | None]:
         """Returns the residual stream, the cache and, if there are experts, their load."""
-        mixed, cache = self.mixer(self.mixer_norm(x), positions, cache)
-        x += mixed * residual
-        fed, load = self.feed_forward(self.feed_forward_norm(x), positions >= 0, cache.kernels if cache else None)
-        return x + fed * residual, cache, load
+        kernels = kernels_of(cache)
+        stream, normed = x.read(self.mixer_norm, kernels)
+        mixed, cache = self.mixer(normed, positions, cache)
+        stream, normed = Residual(stream, mixed, x.factor).read(self.feed_forward_norm, kernels)
+        fed, load = self.feed_forward(normed, positions >= 0, kernels)
+        return Residual(stream, fed, x.factor), cache, load

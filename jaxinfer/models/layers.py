@@ -1,16 +1,20 @@
 """The small layers that every family shares. On a mesh each sees its own device's part of the weights."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxinfer.kernels import KernelReport, backend_of
 from jaxinfer.models.weights import Sections, Site
 from jaxinfer.parallel.rules import Split
-from kernels_pallas.numerics import gather_rows, project
+from kernels_pallas.add_norm import add_norm, rms_norm
+from kernels_pallas.numerics import gather_rows, swiglu
+from kernels_pallas.projection import linear
 
 
 @struct.dataclass
@@ -30,9 +34,16 @@ class InputProjection:
 
         return InputProjection(sections("weight", site.hidden_size), sections("bias") if bias else None)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        result = self.weight.map(lambda weight: project(x, weight))
+    def __call__(self, x: jax.Array, kernels: KernelReport | None) -> jax.Array:
+        dtype = x.dtype if self.bias is None else jnp.float32
+        result = self.weight.map(functools.partial(linear, x, dtype=dtype, backend=backend_of(kernels, "projection")))
         return (result if self.bias is None else result + self.bias.joined()).astype(x.dtype)
+
+    def gated(self, x: jax.Array, kernels: KernelReport | None) -> jax.Array:
+        """silu(the first section) * the second."""
+        if self.bias is not None or len(self.weight.arrays) > 1:
+            return swiglu(self(x, kernels))
+        return linear(x, self.weight.arrays[0], dtype=x.dtype, gated=True, backend=backend_of(kernels, "projection"))
 
 
 @struct.dataclass
@@ -48,8 +59,9 @@ class OutputProjection:
         weight = site.tensor(f"{name}.weight", site.hidden_size, size).split(1, split)
         return OutputProjection(weight, site.tensor(f"{name}.bias", site.hidden_size) if bias else None, split)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        result = self.inputs.sum(project(x, self.weight))
+    def __call__(self, x: jax.Array, kernels: KernelReport | None) -> jax.Array:
+        dtype = self.weight.dtype if self.bias is None and not self.inputs.axes else jnp.float32
+        result = self.inputs.sum(linear(x, self.weight, dtype=dtype, backend=backend_of(kernels, "projection")))
         return (result if self.bias is None else result + self.bias).astype(self.weight.dtype)
 
 
@@ -68,17 +80,28 @@ class RMSNorm:
     config: NormConfig = struct.field(pytree_node=False)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.config.eps)
-        return (wide * (self.config.offset + self.weight.astype(jnp.float32))).astype(x.dtype)
+        return rms_norm(x, self.weight, self.config.eps, self.config.offset)
+
+
+@struct.dataclass
+class Residual:
+    """The residual stream is `stream + factor * update`. The addition waits for the next norm, to share its kernel."""
+
+    stream: Float[Array, "tiles width hidden"]
+    update: Float[Array, "tiles width hidden"]
+    factor: float = struct.field(pytree_node=False)
+
+    @staticmethod
+    def start(x: jax.Array, factor: float) -> "Residual":
+        return Residual(x, jnp.zeros_like(x), factor)
+
+    def read(self, norm: RMSNorm, kernels: KernelReport | None) -> tuple[jax.Array, jax.Array]:
+        """The stream, and its norm."""
+        settings: Any = dataclasses.asdict(norm.config) | {"backend": backend_of(kernels, "add_norm")}
+        return add_norm(self.stream, self.update, norm.weight, factor=self.factor, **settings)
 
 
 def embed(table: Float[Array, "vocab hidden"], tokens: Int[Array, "..."], vocab: Split) -> Float[Array, "... hidden"]:
     """An id outside the vocabulary gives zeros."""
     rows = tokens - vocab.index() * vocab.local
     return vocab.sum(jnp.where(((rows >= 0) & (rows < vocab.local))[..., None], gather_rows(table, rows), 0))
-
-
-def swiglu(gate_and_up: jax.Array) -> jax.Array:
-    gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
-    return jax.nn.silu(gate) * up

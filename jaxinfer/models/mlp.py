@@ -6,7 +6,7 @@ import jax
 from flax import struct
 
 from jaxinfer.kernels import KernelReport, KernelSelectors
-from jaxinfer.models.layers import InputProjection, OutputProjection, swiglu
+from jaxinfer.models.layers import InputProjection, OutputProjection
 from jaxinfer.models.weights import Site
 from jaxinfer.options import StepOptions
 
@@ -35,4 +35,4 @@ class MLP:
     down: OutputProjection
 
     def __call__(self, x: jax.Array, real: jax.Array, kernels: KernelReport | None) -> tuple[jax.Array, None]:
-        return self.down(swiglu(self.gate_up(x))), None
+        return self.down(self.gate_up.gated(x, kernels), kernels), None

@@ -10,15 +10,16 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer.kernels import KernelReport, KernelSelectors
-from jaxinfer.models.layers import swiglu
+from jaxinfer.kernels import KernelReport, KernelSelectors, backend_of
 from jaxinfer.models.mlp import MLP, MLPConfig
 from jaxinfer.models.weights import Sections, Site, stacked
 from jaxinfer.options import StepOptions
 from jaxinfer.parallel.experts import NO_EXPERT, capacity_for, combine, dispatch, experts_per_rank
 from jaxinfer.parallel.rules import Split
 from kernels_pallas import grouped_matmul
-from kernels_pallas.numerics import project
+from kernels_pallas.backend import Backend
+from kernels_pallas.numerics import project, swiglu
+from kernels_pallas.projection import linear, linear_by_expert
 
 # The router, the fused gate and up projections, and the down projection.
 _NAMES = ("gate.weight", "experts.gate_up_proj", "experts.down_proj")
@@ -92,22 +93,44 @@ class MoE:
             return self.experts.own(jnp.pad(rows, ((0, capacity * self.experts.ways - real.size), (0, 0))), axis=0)
 
         tokens = own_share(x)
-        weights, ids = lax.top_k(jax.nn.softmax(project(tokens, self.router)), self.config.top_k)
-        if self.config.renormalise:
-            weights /= weights.sum(axis=1, keepdims=True)
-        work = dispatch(
-            tokens,
-            jnp.where(own_share(real), ids, NO_EXPERT),
-            num_experts=self.config.num_experts,
-            max_dispatch_tokens_per_rank=capacity,
-            axis_name=self.experts.axes[0] if self.experts.axes else None,
-        )
-        backend = kernels["grouped_matmul"].backend if kernels else "plain"
-        multiply = functools.partial(grouped_matmul.grouped_matmul, group_sizes=work.tokens_per_expert, backend=backend)
-        outputs = multiply(swiglu(self.gate_up.map(lambda weight: multiply(work.tokens, weight))), self.down)
-        mixed = self.units.sum(combine(outputs, weights, work).astype(jnp.float32))
-        mixed = self.experts.gather(mixed, axis=0)[: real.size].reshape(x.shape)
+        weights, ids = self._route(tokens, kernels)
+        ids = jnp.where(own_share(real), ids, NO_EXPERT)
+        few = not self.experts.axes and ids.size <= max(self.config.top_k, self.config.num_experts // 2)
+        if few and len(self.gate_up.arrays) == 1 and backend_of(kernels, "projection") != "plain":
+            mixed, load = self._choice_by_choice(tokens, weights, ids, backend_of(kernels, "projection"))
+        else:
+            mixed, load = self._grouped_by_expert(tokens, weights, ids, backend_of(kernels, "grouped_matmul"))
+        mixed = self.experts.gather(self.units.sum(mixed.astype(jnp.float32)), axis=0)[: real.size].reshape(x.shape)
 
         if self.shared is not None and self.shared_gate is not None:
             mixed += jax.nn.sigmoid(project(x, self.shared_gate)) * self.shared(x, real, kernels)[0]
-        return mixed.astype(x.dtype), self.experts.gather(work.tokens_per_expert, axis=0)
+        return mixed.astype(x.dtype), self.experts.gather(load, axis=0)
+
+    def _route(self, tokens: jax.Array, kernels: KernelReport | None) -> tuple[jax.Array, jax.Array]:
+        logits = linear(tokens, self.router, backend=backend_of(kernels, "projection"))
+        best, ids = lax.top_k(logits, self.config.top_k)
+        total = jax.nn.logsumexp(best if self.config.renormalise else logits, axis=1, keepdims=True)
+        return jnp.exp(best - total), ids
+
+    def _grouped_by_expert(
+        self, tokens: jax.Array, weights: jax.Array, ids: jax.Array, backend: Backend
+    ) -> tuple[jax.Array, jax.Array]:
+        work = dispatch(
+            tokens,
+            ids,
+            num_experts=self.config.num_experts,
+            max_dispatch_tokens_per_rank=len(tokens),
+            axis_name=self.experts.axes[0] if self.experts.axes else None,
+        )
+        multiply = functools.partial(grouped_matmul.grouped_matmul, group_sizes=work.tokens_per_expert, backend=backend)
+        outputs = multiply(swiglu(self.gate_up.map(lambda weight: multiply(work.tokens, weight))), self.down)
+        return combine(outputs, weights, work), work.tokens_per_expert
+
+    def _choice_by_choice(
+        self, tokens: jax.Array, weights: jax.Array, ids: jax.Array, backend: Backend
+    ) -> tuple[jax.Array, jax.Array]:
+        """A few tokens seldom share an expert, and sorting them would cost more than their products."""
+        multiply = functools.partial(linear_by_expert, experts=jnp.maximum(ids, 0), backend=backend)
+        outputs = multiply(multiply(tokens[:, None], self.gate_up.arrays[0], gated=True), self.down)
+        mixed = jnp.where(ids[..., None] == NO_EXPERT, 0, weights[..., None] * outputs).sum(axis=1)
+        return mixed, (ids.reshape(-1, 1) == jnp.arange(self.config.num_experts)).sum(axis=0, dtype=jnp.int32)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.cache.specs import DraftAttentionSpec
 from jaxinfer.models.config import ModelConfig, MTPConfig
 from jaxinfer.models.decoder_layer import Layer
-from jaxinfer.models.layers import OutputProjection, RMSNorm
+from jaxinfer.models.layers import OutputProjection, Residual, RMSNorm
 from jaxinfer.models.weights import Site
 from jaxinfer.options import StepOptions
 
@@ -50,8 +50,9 @@ class MTPHead:
         """`cache` is whatever the layer's mixer takes."""
         pair = jnp.concatenate([self.embedding_norm(next_embeddings), self.hidden_norm(hidden)], axis=-1)
         pair = jnp.where(positions[..., None] >= 0, pair, 0)  # padding stays finite
-        x, cache, _ = self.layer(self.join(self.join.inputs.own(pair, axis=-1)), positions, cache, self.residual)
-        return self.final_norm(x), cache
+        joined = self.join(self.join.inputs.own(pair, axis=-1), cache.kernels)
+        x, cache, _ = self.layer(Residual.start(joined, self.residual), positions, cache)
+        return x.read(self.final_norm, cache.kernels)[1], cache
 
 
 def mtp_cache_spec(head: MTPConfig, options: StepOptions) -> DraftAttentionSpec:

@@ -52,7 +52,9 @@ def spoiled(model: Model, tokens: Int[Array, "batch length"]) -> Bool[Array, "ba
 @jax.jit
 @on_mesh
 def _forward(model: Model, tokens: jax.Array) -> jax.Array:
-    return jnp.where(spoiled(model, tokens)[..., None], jnp.nan, compute_logits(model, hidden_states(model, tokens)))
+    return jnp.where(
+        spoiled(model, tokens)[..., None], jnp.nan, compute_logits(model, hidden_states(model, tokens), None)
+    )
 
 
 @jax.jit
@@ -61,7 +63,7 @@ def _token_logprobs(model: Model, tokens: jax.Array) -> jax.Array:
     @jax.checkpoint  # or the gradient would keep every block's logits
     def score(hidden_and_next: tuple[jax.Array, jax.Array]) -> jax.Array:
         hidden, next_token = hidden_and_next
-        logits = compute_logits(model, hidden)
+        logits = compute_logits(model, hidden, None)
         return logits.at[next_token].get(mode="clip") - jax.nn.logsumexp(logits)
 
     pairs = hidden_states(model, tokens).reshape(tokens.size, -1), jnp.roll(tokens, -1, axis=1).reshape(-1)

@@ -26,6 +26,15 @@ class Piece(NamedTuple):
     tensor_start: Shape
     start: Shape
     shape: Shape
+    transposed: bool = False  # if so, `tensor_start` too is in the order of the weight's axes
+
+    @property
+    def source(self) -> tuple[slice, ...]:
+        return _box(self.tensor_start, self.shape)[:: -1 if self.transposed else 1][-len(self.tensor_shape) :]
+
+    @property
+    def target(self) -> tuple[slice, ...]:
+        return _box(self.start, self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +72,7 @@ class WeightSpec:
             if low < high:
                 tensor_start = _with(piece.tensor_start, axis, piece.tensor_start[axis] + low - piece.start[axis])
                 box = _with(piece.start, axis, low - start), _with(piece.shape, axis, high - low)
-                pieces.append(Piece(piece.tensor, piece.tensor_shape, tensor_start, *box))
+                pieces.append(Piece(piece.tensor, piece.tensor_shape, tensor_start, *box, piece.transposed))
         return dataclasses.replace(self, shape=_with(self.shape, axis, size), pieces=tuple(pieces))
 
     def cut(self, axis: int, sizes: Sequence[int]) -> list[Any]:
@@ -73,6 +82,12 @@ class WeightSpec:
 def tensor(name: str, *shape: int, float32: bool = False, random_mean: float = 0.0) -> Any:
     origin = (0,) * len(shape)
     return WeightSpec(shape, (Piece(name, shape, origin, origin, shape),), (None,) * len(shape), float32, random_mean)
+
+
+def transposed(name: str, *shape: int, **options: Any) -> Any:
+    """A tensor of that shape, with its axes reversed."""
+    spec = tensor(name, *shape[::-1], **options)
+    return dataclasses.replace(spec, pieces=(spec.pieces[0]._replace(tensor_shape=shape, transposed=True),))
 
 
 def concatenate(specs: Sequence[WeightSpec], axis: int = 0) -> Any:
@@ -138,6 +153,10 @@ def count_parameters(tree: Any) -> int:
 
 def device_bytes(specs: Any, model_dtype: jnp.dtype) -> int:
     return sum(spec.device_bytes(model_dtype) for spec in jax.tree.leaves(specs))
+
+
+def _box(start: Shape, shape: Shape) -> tuple[slice, ...]:
+    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
 
 
 def _with(values: tuple[Any, ...], index: int, value: Any) -> tuple[Any, ...]:

@@ -54,7 +54,7 @@ def unroll_head(
 @functools.partial(jax.jit, static_argnames="steps")
 @on_mesh
 def _head_logits(model: Model, tokens: jax.Array, *, steps: int) -> jax.Array:
-    logits = compute_logits(model, jnp.stack(unroll_head(model, tokens, hidden_states(model, tokens), steps)))
+    logits = compute_logits(model, jnp.stack(unroll_head(model, tokens, hidden_states(model, tokens), steps)), None)
     last_read = jnp.arange(tokens.shape[1]) + jnp.arange(1, steps + 1)[:, None]  # [steps, length]
     bad = spoiled(model, tokens).at[:, last_read].get(mode="clip").swapaxes(0, 1)
     return jnp.where((last_read < tokens.shape[1])[:, None, :, None], jnp.where(bad[..., None], jnp.nan, logits), 0)
@@ -76,7 +76,7 @@ class _ChainAttention:
     attention: Attention
 
     def __call__(self, x: jax.Array, positions: jax.Array, earlier: _EarlierSteps) -> tuple[jax.Array, _EarlierSteps]:
-        queries, new_keys, new_values, gate = self.attention.project(x, positions)
+        queries, new_keys, new_values, gate = self.attention.project(x, positions, None)
         keys, values = (*earlier.keys, new_keys), (*earlier.values, new_values)
         batch, length, kv_heads, dim = new_keys.shape
         grouped = queries.reshape(batch, length, kv_heads, -1, dim).transpose(0, 2, 3, 1, 4)
@@ -91,4 +91,4 @@ class _ChainAttention:
         for step, value in enumerate(values[1:]):
             mixed += weights[..., length + step, None] * per_head(value)
         mixed = self.attention.heads.own(mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape), axis=2)
-        return self.attention.join_heads(mixed, gate), _EarlierSteps(keys, values)
+        return self.attention.join_heads(mixed, gate, None), _EarlierSteps(keys, values)

@@ -9,8 +9,27 @@ Each value head keeps an f32 state S of `[value_dim, key_dim]`. For every token:
 A token with `log_decay = 0` and `beta = 0` leaves the state as it was, which is how padding is expressed.
 """
 
-from kernels_pallas.gated_delta.api import delta_rule_chunks, delta_rule_step, select, select_chunks
-from kernels_pallas.gated_delta.inputs import DeltaInputs
+from kernels_pallas.gated_delta.api import (
+    delta_rule_chunks,
+    delta_rule_step,
+    mix_tokens,
+    select,
+    select_chunks,
+    select_mixer,
+)
+from kernels_pallas.gated_delta.inputs import UNIT_EPS, DecodeRows, DeltaInputs, MixerWeights
 from kernels_pallas.gated_delta.plain import delta_rule_sequences
 
-__all__ = ["DeltaInputs", "delta_rule_chunks", "delta_rule_sequences", "delta_rule_step", "select", "select_chunks"]
+__all__ = [
+    "UNIT_EPS",
+    "DecodeRows",
+    "DeltaInputs",
+    "MixerWeights",
+    "delta_rule_chunks",
+    "delta_rule_sequences",
+    "delta_rule_step",
+    "mix_tokens",
+    "select",
+    "select_chunks",
+    "select_mixer",
+]

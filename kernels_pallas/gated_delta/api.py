@@ -9,9 +9,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from kernels_pallas.backend import REQUESTS, Backend, Choice, choose
+from kernels_pallas.backend import Backend, Choice, choose, choose_if_suited
 from kernels_pallas.gated_delta import plain
-from kernels_pallas.gated_delta.inputs import DeltaInputs
+from kernels_pallas.gated_delta.inputs import DecodeRows, DeltaInputs, MixerWeights
 
 
 def select(request: str, device: Any, *, key_dim: int, value_dim: int) -> Choice:
@@ -23,13 +23,44 @@ def select(request: str, device: Any, *, key_dim: int, value_dim: int) -> Choice
 
 
 def select_chunks(request: str, device: Any, *, key_dim: int, value_dim: int, dtype: DTypeLike) -> Choice:
-    """A model that the kernel was not made for prefills in plain JAX under every request, and the reason says so."""
-    if request in REQUESTS and ((key_dim, value_dim) != (128, 128) or jnp.dtype(dtype) != jnp.bfloat16):
+    obstacle = None
+    if (key_dim, value_dim) != (128, 128) or jnp.dtype(dtype) != jnp.bfloat16:
         found = f"{key_dim} and {value_dim} in {jnp.dtype(dtype).name}"
-        return Choice(
-            "gated_delta_chunks", "plain", f"the kernel is for keys and values of 128 in bfloat16, not {found}"
-        )
-    return choose("gated_delta_chunks", request, device, None)
+        obstacle = f"the kernel is for keys and values of 128 in bfloat16, not {found}"
+    return choose_if_suited("gated_delta_chunks", request, device, obstacle)
+
+
+def select_mixer(request: str, device: Any, *, key_dim: int, value_dim: int, group: int, whole_groups: bool) -> Choice:
+    """`group` value heads read each key head. A device without `whole_groups` projects key heads that it does not use."""
+    obstacle = None
+    if (key_dim, value_dim) != (128, 128):
+        obstacle = f"the kernel is for keys and values of 128, not {key_dim} and {value_dim}"
+    elif group > 8 or not whole_groups:
+        obstacle = "the kernel needs each of a device's key heads to have 1 to 8 of its value heads"
+    return choose_if_suited("gated_delta_mixer", request, device, obstacle)
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "store", "backend"))
+def mix_tokens(
+    projected: Float[Array, "rows width outputs"],
+    weights: MixerWeights,
+    states: Float[Array, "slots heads value_dim key_dim"],
+    windows: Float[Array, "slots taps-1 channels"],
+    rows: DecodeRows,
+    *,
+    eps: float,
+    store: bool,
+    backend: Backend,
+) -> tuple[Float[Array, "rows width heads*value_dim"], jax.Array, jax.Array]:
+    """The convolution, `delta_rule_step` and the gated norm as one kernel. Returns the output and both pools.
+
+    `projected` is q, k and v, then the gate, the step size and the strength. The layer itself is the plain version.
+    """
+    from kernels_pallas.gated_delta import mosaic_gpu_decode
+
+    return mosaic_gpu_decode.decode(
+        projected, weights, states, windows, rows, eps=eps, store=store, interpret=backend == "interpret"
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("precision", "backend"))

@@ -1,8 +1,10 @@
-"""The per-token inputs of the delta rule."""
+"""The inputs of the delta rule, and of the mixer around it."""
 
 from typing import NamedTuple
 
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
+
+UNIT_EPS = 1e-6  # under the root that scales queries and keys to unit length
 
 
 class DeltaInputs(NamedTuple):
@@ -13,3 +15,16 @@ class DeltaInputs(NamedTuple):
     values: Float[Array, "*tokens heads value_dim"]
     log_decay: Float[Array, "*tokens heads"]
     beta: Float[Array, "*tokens heads"]
+
+
+class MixerWeights(NamedTuple):
+    conv: Float[Array, "taps channels"]
+    log_rate: Float[Array, " heads"]  # this and the rest are f32
+    step_bias: Float[Array, " heads"]
+    norm: Float[Array, " value_dim"]
+
+
+class DecodeRows(NamedTuple):
+    slots: Int[Array, " rows"]  # -1 for an idle row
+    starts: Int[Array, " rows"]  # at 0 a row starts from nothing, whatever its slot holds
+    counts: Int[Array, " rows"]  # real tokens; the others' outputs are 0

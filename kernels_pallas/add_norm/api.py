@@ -1,0 +1,42 @@
+"""The entry point of the residual addition with its norm, and the choice of its back end."""
+
+import functools
+from typing import Any
+
+import jax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from kernels_pallas.add_norm.plain import rms_norm
+from kernels_pallas.backend import Backend, Choice, choose_if_suited, half_precision_obstacle
+
+MAX_SIZE = 8192  # a row stays in registers
+
+
+def select(request: str, device: Any, *, dtype: DTypeLike, hidden_size: int) -> Choice:
+    obstacle = half_precision_obstacle(dtype)
+    if hidden_size % 128 or hidden_size > MAX_SIZE:
+        obstacle = f"the kernel takes a hidden size that is a multiple of 128, up to {MAX_SIZE}, not {hidden_size}"
+    return choose_if_suited("add_norm", request, device, obstacle)
+
+
+@functools.partial(jax.jit, static_argnames=("factor", "eps", "offset", "backend"))
+def add_norm(
+    stream: Float[Array, "... hidden"],
+    update: Float[Array, "... hidden"],
+    weight: Float[Array, " hidden"],
+    *,
+    factor: float,
+    eps: float,
+    offset: float,
+    backend: Backend = "plain",
+) -> tuple[Float[Array, "... hidden"], Float[Array, "... hidden"]]:
+    """`stream + factor * update`, and its `rms_norm`."""
+    if backend == "plain":
+        stream += update * factor
+        return stream, rms_norm(stream, weight, eps, offset)
+    from kernels_pallas.add_norm import mosaic_gpu  # slow to import, and needs a recent JAX
+
+    rows = (array.reshape(-1, len(weight)) for array in (stream, update))
+    total, normed = mosaic_gpu.add_norm(*rows, weight, factor, eps, offset, interpret=backend == "interpret")
+    return total.reshape(stream.shape), normed.reshape(stream.shape)

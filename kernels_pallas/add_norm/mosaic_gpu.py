@@ -1,0 +1,50 @@
+"""The residual addition with its norm for Hopper GPUs, in Mosaic GPU. A thread block takes a row.
+
+XLA needs three kernels for it, and none of them would let the projection that follows start early.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernels_pallas import hopper
+
+
+def add_norm(
+    stream: jax.Array,
+    update: jax.Array,
+    weight: jax.Array,
+    factor: float,
+    eps: float,
+    offset: float,
+    *,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """See `api.add_norm`."""
+    (rows, size), dtype = stream.shape, stream.dtype
+    per_load = next(count for count in (4, 2, 1) if size % (count * hopper.WARPGROUP) == 0)
+
+    def load(ref: Any) -> jax.Array:
+        return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED((size,), per_load), optimized=False).astype(jnp.float32)
+
+    def kernel(stream: Any, update: Any, weight: Any, totals: Any, normed: Any) -> None:
+        row = lax.axis_index("row")
+        hopper.start_next_kernel(interpret)
+        scale = offset + load(weight)
+        hopper.await_earlier_kernels(interpret)
+        total = (load(stream.at[row]) + factor * load(update.at[row])).astype(dtype)
+        wide = total.astype(jnp.float32)
+        normed[row] = (wide * lax.rsqrt((wide * wide).sum() / size + eps) * scale).astype(dtype)
+        totals[row] = total
+
+    return plgpu.kernel(
+        kernel,
+        out_type=(jax.ShapeDtypeStruct(stream.shape, dtype),) * 2,
+        grid=(rows,),
+        grid_names=("row",),
+        kernel_name="add_norm",
+        **hopper.options(interpret),
+    )(stream, update, weight)

@@ -1,0 +1,192 @@
+"""All of a Gated DeltaNet decoding step between its two projections, as one kernel for Hopper GPUs.
+
+A thread block takes one value head of one row. It convolves the head's queries, keys and values, one channel to a
+thread, folds the tokens into the state, and applies the gated norm. The heads of one key head form a cluster, because
+they read the same window of the convolution and one of them overwrites it.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernels_pallas import hopper
+from kernels_pallas.gated_delta.inputs import UNIT_EPS, DecodeRows, MixerWeights
+
+DIM = 128  # of keys and of values
+ROWS = 64  # of a state, in registers at a time
+_QUERY, _KEY, _VALUE, _OUTPUT = range(4)
+
+
+def decode(
+    projected: jax.Array,
+    weights: MixerWeights,
+    states: jax.Array,
+    windows: jax.Array,
+    rows: DecodeRows,
+    *,
+    eps: float,
+    store: bool,
+    interpret: bool = False,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """See `api.mix_tokens`."""
+    batch, width, _ = projected.shape
+    heads, (_, kept, channels) = states.shape[1], windows.shape
+    key_heads = (channels // DIM - heads) // 2
+    group = heads // key_heads
+    state_pool, window_pool = jax.new_ref(states), jax.new_ref(windows)
+
+    def kernel(
+        projected: Any, weights: MixerWeights, rows: DecodeRows, outputs: Any, state_smem: Any, *scratch: Any
+    ) -> None:
+        vector_smem, gate_smem, state_ready, windows_read = scratch
+        row, key_head = lax.axis_index("row"), lax.axis_index("key_head")
+        member = lax.axis_index("member") if group > 1 else 0
+        head = key_head * group + member
+        sections = [_head_channels(index) for index in (key_head, key_heads + key_head, 2 * key_heads + head)]
+
+        hopper.start_next_kernel(interpret)
+        taps = [[_load(weights.conv.at[tap, section]) for tap in range(kept + 1)] for section in sections]
+        rate, step_bias, scale = jnp.exp(weights.log_rate[head]), weights.step_bias[head], _load(weights.norm)
+        hopper.await_earlier_kernels(interpret)
+        slot, count, resumes = rows.slots[row], rows.counts[row], rows.starts[row] > 0
+
+        def idle() -> None:
+            for token in range(width):
+                outputs[row, token, _head_channels(head)] = _zeros().astype(outputs.dtype)
+
+        def mix() -> None:
+            plgpu.copy_gmem_to_smem(state_pool.at[slot, head], state_smem, state_ready)
+            recent = [
+                [_select(resumes, _load(window_pool.at[slot, past, section]), _zeros()) for past in range(kept)]
+                + [_load(projected.at[row, token, section]) for token in range(width)]
+                for section in sections
+            ]
+            gates = [_load(projected.at[row, token, _head_channels(channels // DIM + head)]) for token in range(width)]
+            first_scalar = channels + heads * DIM + head
+            scalars = [
+                [projected[row, token, first_scalar + nth * heads] for nth in range(2)] for token in range(width)
+            ]
+            for token, (step_size, strength) in enumerate(scalars):
+                gate_smem[token, 0] = jnp.exp(-rate * _softplus(step_size.astype(jnp.float32) + step_bias))
+                gate_smem[token, 1] = _sigmoid(strength.astype(jnp.float32))
+                for kind in (_QUERY, _KEY, _VALUE):
+                    terms = [tap * x for tap, x in zip(taps[kind], recent[kind][token:], strict=False)]
+                    vector = _silu(sum(terms[1:], terms[0]))
+                    if kind != _VALUE:
+                        vector *= lax.rsqrt((vector * vector).sum() + UNIT_EPS) * (DIM**-0.5 if kind == _QUERY else 1)
+                    vector_smem[kind, token] = vector
+                vector_smem[_OUTPUT, token] = _zeros()
+            if store and group > 1:
+                plgpu.barrier_arrive(windows_read)
+
+            plgpu.barrier_wait(state_ready)
+            pl.loop(0, DIM // ROWS)(lambda part: _fold(state_smem, vector_smem, gate_smem, part, count, resumes, store))
+            if store:
+                plgpu.commit_smem()
+                plgpu.copy_smem_to_gmem(state_smem, state_pool.at[slot, head])
+            for token in range(width):
+                mixed = _load(vector_smem.at[_OUTPUT, token])
+                mixed *= lax.rsqrt((mixed * mixed).sum() / DIM + eps) * scale
+                gated = _select(token < count, mixed * _silu(gates[token]), _zeros())
+                outputs[row, token, _head_channels(head)] = gated.astype(outputs.dtype)
+            if store:
+                store_window(recent, _VALUE)
+                if group > 1:
+                    plgpu.barrier_wait(windows_read)
+                pl.when(member == 0)(lambda: (store_window(recent, _QUERY), store_window(recent, _KEY))[0])
+                plgpu.wait_smem_to_gmem(0)
+
+        def store_window(recent: list[list[jax.Array]], kind: int) -> None:
+            for past in range(kept):
+                latest = recent[kind][past + width]
+                for fewer in range(1, width):
+                    latest = _select(count == fewer, recent[kind][past + fewer], latest)
+                window_pool[slot, past, sections[kind]] = latest
+
+        lax.cond((slot >= 0) & (count > 0), mix, idle)
+
+    clustered = group > 1
+    outputs = plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct((batch, width, heads * DIM), projected.dtype),
+        scratch_types=[
+            hopper.swizzled((DIM, DIM), jnp.float32),
+            plgpu.SMEM((4, width, DIM), jnp.float32),
+            plgpu.SMEM((width, 2), jnp.float32),
+            plgpu.Barrier(),
+            plgpu.ClusterBarrier(collective_axes=("member",)) if clustered else plgpu.Barrier(),
+        ],
+        grid=(batch, key_heads),
+        grid_names=("row", "key_head"),
+        **({"cluster": (group,), "cluster_names": ("member",)} if clustered else {}),
+        kernel_name="gated_delta_decode",
+        **hopper.options(interpret),
+    )(projected, weights, rows)
+    return outputs, jax.freeze(state_pool), jax.freeze(window_pool)
+
+
+def _fold(
+    state_smem: Any,
+    vector_smem: Any,
+    gate_smem: Any,
+    part: jax.Array,
+    count: jax.Array,
+    resumes: jax.Array,
+    store: bool,
+) -> None:
+    """Folds the tokens into some rows of the state. Rows do not interact, and a row's sums stay inside a warp."""
+    rows = pl.ds(pl.multiple_of(part * ROWS, ROWS), ROWS)
+
+    def spread(vector: jax.Array, axis: int) -> jax.Array:
+        return lax.broadcast_in_dim(vector, (ROWS, DIM), [axis])
+
+    def load(ref: Any, axis: int) -> jax.Array:
+        return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
+
+    def fold_token(token: jax.Array, state: jax.Array) -> jax.Array:
+        key, query = (spread(load(vector_smem.at[kind, token], 1), 1) for kind in (_KEY, _QUERY))
+        state *= gate_smem[token, 0]
+        error = load(vector_smem.at[_VALUE, token, rows], 0) - (state * key).sum(axis=1)
+        state += spread(gate_smem[token, 1] * error, 0) * key
+        vector_smem[_OUTPUT, token, rows] = (state * query).sum(axis=1)
+        return state
+
+    zero = plgpu.layout_cast(jnp.zeros((ROWS, DIM), jnp.float32), plgpu.Layout.WGMMA)
+    state = _select(resumes, plgpu.load(state_smem.at[rows], layout=plgpu.Layout.WGMMA), zero)
+    state = lax.fori_loop(0, count, fold_token, state)
+    if store:
+        state_smem[rows] = state
+
+
+def _head_channels(index: Any) -> Any:
+    return pl.ds(index * DIM, DIM)
+
+
+def _load(ref: Any) -> jax.Array:
+    return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED((DIM,), 1), optimized=False).astype(jnp.float32)
+
+
+def _zeros() -> jax.Array:
+    return plgpu.layout_cast(jnp.zeros(DIM, jnp.float32), plgpu.Layout.WG_STRIDED((DIM,), 1))
+
+
+def _select(condition: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
+    return lax.cond(condition, lambda: chosen, lambda: other)
+
+
+def _sigmoid(x: jax.Array) -> jax.Array:
+    return 1 / (1 + jnp.exp(-x))
+
+
+def _silu(x: jax.Array) -> jax.Array:
+    return x * _sigmoid(x)
+
+
+def _softplus(x: jax.Array) -> jax.Array:
+    """Mosaic has no log1p, and for a small e, log(1 + e) would lose the digits that a slow decay depends on."""
+    e = jnp.exp(jnp.minimum(x, -x))
+    return jnp.maximum(x, 0) + jnp.where(e < 1e-2, e * (1 - e * (0.5 - e / 3)), jnp.log(1 + e))

@@ -1,0 +1,70 @@
+"""The entry points of the projection, and the choice of its back end."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.backend import Backend, Choice, choose_if_suited, half_precision_obstacle
+from kernels_pallas.numerics import product, project, swiglu
+
+MAX_ROWS = 64  # more are bound by arithmetic, where XLA's products are as good
+
+
+def select(request: str, device: Any, *, dtype: DTypeLike, hidden_size: int) -> Choice:
+    obstacle = half_precision_obstacle(dtype)
+    if hidden_size % 64:
+        obstacle = f"the kernel takes a hidden size that is a multiple of 64, not {hidden_size}"
+    return choose_if_suited("projection", request, device, obstacle)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "gated", "backend"))
+def linear(
+    x: Float[Array, "... inputs"],
+    weight: Float[Array, "outputs inputs"],
+    *,
+    dtype: DTypeLike = jnp.float32,
+    gated: bool = False,
+    backend: Backend = "plain",
+) -> Float[Array, "... outputs"]:
+    """x @ weight.T, summed in f32. If `gated`, the result is silu(its first half) * its second half."""
+    rows = math.prod(x.shape[:-1])
+    if backend == "plain" or not 0 < rows <= MAX_ROWS or not _fits(weight, gated):
+        return swiglu(project(x, weight, dtype)).astype(dtype) if gated else project(x, weight, dtype)
+    result = _kernel(x.reshape(1, rows, -1), weight[None], None, dtype, gated, backend)
+    return result.reshape(*x.shape[:-1], -1)
+
+
+@functools.partial(jax.jit, static_argnames=("gated", "backend"))
+def linear_by_expert(
+    x: Float[Array, "tokens 1|choices inputs"],
+    weights: Float[Array, "experts outputs inputs"],
+    experts: Int[Array, "tokens choices"],
+    *,
+    gated: bool = False,
+    backend: Backend = "plain",
+) -> Float[Array, "tokens choices outputs"]:
+    """`linear` with a weight for each choice. It reads a weight once for every choice of it, so it suits few tokens."""
+    if backend == "plain" or not _fits(weights, gated):
+        x = jnp.broadcast_to(x, (*experts.shape, x.shape[-1])).astype(weights.dtype)
+        result = product("tci,tcoi->tco", x, weights[experts])
+        return (swiglu(result) if gated else result).astype(weights.dtype)
+    result = _kernel(x.reshape(-1, 1, x.shape[-1]), weights, experts.reshape(-1), weights.dtype, gated, backend)
+    return result.reshape(*experts.shape, -1)
+
+
+def _fits(weight: jax.Array, gated: bool) -> bool:
+    outputs = weight.shape[-2] // (1 + gated)
+    return outputs >= 64 and outputs % 32 == 0 and weight.shape[-1] % 64 == 0
+
+
+def _kernel(
+    x: jax.Array, weights: jax.Array, chosen: jax.Array | None, dtype: DTypeLike, gated: bool, backend: Backend
+) -> jax.Array:
+    from kernels_pallas.projection import mosaic_gpu  # slow to import, and needs a recent JAX
+
+    return mosaic_gpu.multiply(x.astype(weights.dtype), weights, chosen, dtype, gated, interpret=backend == "interpret")

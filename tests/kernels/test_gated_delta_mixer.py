@@ -1,0 +1,69 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import expit
+
+from kernels_pallas.gated_delta import DecodeRows, DeltaInputs, MixerWeights, mix_tokens
+from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
+from tests.kernels.test_gated_delta import token_by_token
+
+
+def problem(width, key_heads, heads):
+    rng, channels = np.random.default_rng(0), (2 * key_heads + heads) * 128
+
+    def normal(*shape):
+        return rng.standard_normal(shape, np.float32)
+
+    weights = MixerWeights(normal(4, channels), normal(heads), 4 * normal(heads) - 3, normal(128))
+    rows = DecodeRows(*np.array([[3, -1, 1, 0], [5, 0, 0, 9], [width, 0, 1, (width + 1) // 2]], np.int32))
+    projected, states, windows = (
+        normal(4, width, channels + heads * 130),
+        normal(5, heads, 128, 128),
+        normal(5, 3, channels),
+    )
+    states[1] = windows[1] = projected[np.arange(width) >= rows.counts[:, None]] = np.nan
+    return projected, weights, states, windows, rows
+
+
+def reference(projected, weights, state, window):
+    """One row in float64."""
+    heads, channels = len(state), window.shape[1]
+    unmixed, gate, step, strength = np.split(projected.astype(np.float64), np.cumsum([channels, heads * 128, heads]), 1)
+    extended = np.concatenate([window, unmixed])
+    convolved = np.stack([(extended[t : t + 4] * weights.conv).sum(axis=0) for t in range(len(projected))])
+    by_head = (convolved * expit(convolved)).reshape(len(projected), -1, 128)
+    queries, keys = (x / np.sqrt((x * x).sum(2, keepdims=True) + 1e-6) for x in np.split(by_head[:, :-heads], 2, 1))
+    log_decay = -np.exp(weights.log_rate) * np.logaddexp(0, step + weights.step_bias)
+    inputs = DeltaInputs(queries / 128**0.5, keys, by_head[:, -heads:], log_decay, expit(strength))
+    mixed, state = token_by_token(inputs, state)
+    normed = mixed / np.sqrt((mixed * mixed).mean(2, keepdims=True) + 1e-3) * weights.norm
+    return normed.reshape(gate.shape) * gate * expit(gate), state, extended[-3:]
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(("width", "key_heads", "heads", "store"), [(1, 2, 4, True), (4, 1, 3, True), (3, 2, 2, False)])
+def test_it_mixes_the_real_tokens_and_updates_only_their_slots(width, key_heads, heads, store, backend):
+    projected, weights, states, windows, rows = problem(width, key_heads, heads)
+    pools = jnp.array(states), jnp.array(windows)
+    outputs, *pools = jax.device_get(
+        mix_tokens(projected, weights, *pools, rows, eps=1e-3, store=store, backend=backend)
+    )
+    for row, (slot, start, count) in enumerate(zip(*rows, strict=True)):
+        assert not outputs[row, count:].any()
+        if count:
+            before = [pool[slot] if start else np.zeros_like(pool[slot]) for pool in (states, windows)]
+            expected, *after = reference(projected[row, :count], weights, *before)
+            assert relative_error(outputs[row, :count], expected) < 1e-5
+            assert not store or all(
+                relative_error(pool[slot], new) < 1e-5 for pool, new in zip(pools, after, strict=True)
+            )
+    untouched = [2, 4] if store else slice(None)
+    for pool, old in zip(pools, (states, windows), strict=True):
+        np.testing.assert_array_equal(pool[untouched], old[untouched])
+
+
+@needs_mosaic
+def test_lowers_for_cuda():
+    traced = mix_tokens.trace(*problem(2, 1, 2), eps=1e-6, store=True, backend="mosaic_gpu")
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

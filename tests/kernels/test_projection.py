@@ -1,0 +1,83 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from kernels_pallas.add_norm import add_norm
+from kernels_pallas.projection import linear, linear_by_expert
+from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
+
+
+def normal(*shape, scale=1.0, dtype=jnp.bfloat16):
+    return (np.random.default_rng(sum(shape)).standard_normal(shape, np.float32) * scale).astype(dtype)
+
+
+def exact(x, weight, gated):
+    result = x.astype(np.float64) @ weight.astype(np.float64).T
+    gate, up = np.split(result, 2, axis=-1)
+    return gate / (1 + np.exp(-gate)) * up if gated else result
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "gated", "dtype"),
+    [
+        (1, 96, 2048, False, "float32"),  # on a GPU, a cluster of 8, and a last strip that overlaps
+        (3, 128, 1344, True, "bfloat16"),  # more steps than stages
+        (12, 192, 512, True, "float32"),
+        (64, 64, 1024, False, "bfloat16"),
+        (65, 40, 72, True, "bfloat16"),  # left to XLA
+    ],
+)
+def test_linear(rows, outputs, inputs, gated, dtype, backend):
+    if backend == "interpret" and outputs // (1 + gated) % 64 == 32:
+        outputs += 32 * (1 + gated)  # two blocks would store the same values, which it reports as a race
+    x, weight = normal(rows, inputs), normal(outputs, inputs, scale=inputs**-0.5)
+    result = linear(x, weight, dtype=dtype, gated=gated, backend=backend)
+    assert result.dtype == dtype
+    assert relative_error(result, exact(x, weight, gated)) < (1e-5 if dtype == "float32" else 5e-3)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("shared", "gated"), [(True, True), (False, False)])
+def test_linear_by_expert(shared, gated, backend):
+    x, weights = normal(2, 1 if shared else 3, 256), normal(5, 128, 256, scale=1 / 16)
+    experts = np.array([[4, 0, 2], [2, 1, 4]], np.int32)
+    expected = [[exact(x[t, 0 if shared else c], weights[experts[t, c]], gated) for c in range(3)] for t in range(2)]
+    assert relative_error(linear_by_expert(x, weights, experts, gated=gated, backend=backend), expected) < 5e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("size", [384, 2560])
+def test_add_norm(size, backend):
+    (stream, update), weight = normal(2, 3, size), normal(size, dtype=np.float32)
+    total, normed = add_norm(stream, update, weight, factor=0.5, eps=0.3, offset=1.0, backend=backend)
+    expected = stream.astype(np.float64) + 0.5 * update.astype(np.float64)
+    assert relative_error(total, expected) < 3e-3
+    assert relative_error(normed, expected / np.sqrt((expected**2).mean(1, keepdims=True) + 0.3) * (1 + weight)) < 4e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+def test_a_chain_of_kernels_that_start_early_waits_for_its_inputs(backend):
+    ups, downs = normal(4, 4096, 1024, scale=1 / 32), normal(4, 1024, 2048, scale=1 / 45)
+
+    def run(x, ups, downs, backend):
+        update = x
+        for up, down in zip(ups, downs, strict=True):
+            x, normed = add_norm(x, update, jnp.ones(1024), factor=1.0, eps=1e-6, offset=0.0, backend=backend)
+            units = linear(normed, up, dtype=x.dtype, gated=True, backend=backend)
+            update = linear(units, down, dtype=x.dtype, backend=backend)
+        return update
+
+    run, weights = jax.jit(run, static_argnums=3), jax.device_put((list(ups), list(downs)))
+    for x in normal(50, 2, 1024):
+        assert relative_error(run(x, *weights, backend), run(x, *weights, "plain")) < 2e-2
+
+
+@needs_mosaic
+@pytest.mark.parametrize("rows", [1, 9, 64])
+@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(1024, 2048, True), (18432, 2560, True), (2560, 9216, False)])
+def test_lowers_for_cuda(rows, outputs, inputs, gated):
+    shapes = [jax.ShapeDtypeStruct((count, inputs), jnp.bfloat16) for count in (rows, outputs)]
+    traced = linear.trace(*shapes, gated=gated, backend="mosaic_gpu")
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
