@@ -8,7 +8,8 @@ import scipy.special
 import scipy.stats
 
 import jaxinfer as ji
-from jaxinfer.decoding.sampling import Ahead, History, sample, sample_keys, shape_logits
+from jaxinfer.decoding.sampling import Ahead, History, sample, sample_keys
+from jaxinfer.decoding.truncation import shape_logits
 
 HISTORY, PROMPT_LENGTH = [3, 3, 5, 1, 1, 1, 3], 3
 SETTINGS = [
@@ -126,9 +127,9 @@ def test_draws_at_neighbouring_positions_are_independent():
     keys = sample_keys(np.zeros((draws, 2), np.uint32), np.arange(draws))
     sampling = jax.tree.map(lambda x: x.repeat(draws, axis=0), ji.pack_sampling(ji.SamplingParams()))
 
-    def draw(length):
+    def draw_at(length):
         history = History(np.zeros((draws, 4), np.int32), np.full(draws, length), np.full(draws, 1))
         return draw(logits, sampling, history, keys)
 
     probabilities = scipy.special.softmax(logits.astype(float))
-    assert_frequencies(3 * draw(2) + draw(3), np.outer(probabilities, probabilities).ravel())
+    assert_frequencies(3 * draw_at(2) + draw_at(3), np.outer(probabilities, probabilities).ravel())

@@ -1,6 +1,5 @@
 """Chooses each row's next token. A stage that no running row uses is skipped for the whole batch."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -10,9 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxinfer.decoding.packing import PackedSampling
-
-Logits = Float[Array, "rows vocab"]
-_INFINITY_BITS = 0x7F800000
+from jaxinfer.decoding.truncation import Logits, shape_logits
 
 
 @struct.dataclass
@@ -51,7 +48,7 @@ def sample(
         return _draw(logits.reshape(-1, vocab), positions, *each).reshape(rows, width)
 
     def adjust_and_choose(logits: jax.Array) -> jax.Array:
-        logits = _if_any(penalised, lambda x: penalise(x, sampling, history, ahead), logits)
+        logits = lax.cond(penalised.any(), lambda x: penalise(x, sampling, history, ahead), lambda x: x, logits)
         return lax.cond(random.any(), draw, _argmax, logits)
 
     # On a GPU each condition is a round trip to the host, so plain greedy decoding passes only one.
@@ -93,46 +90,6 @@ def _draw(
     position_keys = jax.vmap(jax.random.fold_in)(_as_keys(keys), positions)
     noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))(position_keys)
     return _argmax(jnp.where(random[:, None], shape_logits(logits, sampling, random) + noise, logits))
-
-
-def shape_logits(logits: Logits, sampling: PackedSampling, rows: Bool[Array, " rows"]) -> Logits:
-    """Applies temperature, top-k, top-p and min-p to the marked rows. Tokens that tie with the last one kept stay."""
-    temperature = jnp.where(rows, sampling.temperature, 1)[:, None]
-    # How far each token lies below the best, in nats. A token that is filtered out lies infinitely deep.
-    depth = jnp.abs(logits.max(axis=1, keepdims=True) - logits) / temperature
-    has_top_k, has_top_p = rows & (sampling.top_k > 0), rows & (sampling.top_p < 1)
-
-    def top_k(depth: jax.Array) -> jax.Array:
-        return _keep_shallowest(depth, jnp.ones((), jnp.int32), sampling.top_k, has_top_k)
-
-    def top_p(depth: jax.Array) -> jax.Array:
-        weights = jnp.exp(-depth)
-        return _keep_shallowest(depth, weights, sampling.top_p * weights.sum(axis=1), has_top_p)
-
-    depth = _if_any(has_top_p, top_p, _if_any(has_top_k, top_k, depth))
-    return jnp.where(depth <= -jnp.log(sampling.min_p)[:, None], -depth, -jnp.inf)
-
-
-def _keep_shallowest(depth: Logits, weights: jax.Array, target: jax.Array, rows: jax.Array) -> Logits:
-    """Keeps the fewest tokens whose weights reach `target`.
-
-    Non-negative floats order as their bits do, so 31 bisections find the exact cut with no sort.
-    """
-    bits = lax.bitcast_convert_type(depth, jnp.int32)
-
-    def bisect(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        low, high = bounds
-        middle = low + (high - low) // 2
-        reached = jnp.where(bits <= middle[:, None], weights, 0).sum(axis=1) >= target
-        return jnp.where(reached, low, jnp.minimum(middle + 1, high)), jnp.where(reached, middle, high)
-
-    start = jnp.zeros(len(depth), jnp.int32)
-    _, cut = lax.fori_loop(0, 31, bisect, (start, start + _INFINITY_BITS))
-    return jnp.where(rows[:, None] & (bits > cut[:, None]), jnp.inf, depth)
-
-
-def _if_any(rows: jax.Array, stage: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    return lax.cond(rows.any(), stage, lambda x: x, x)
 
 
 def _argmax(logits: jax.Array) -> jax.Array:
