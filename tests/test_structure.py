@@ -19,6 +19,8 @@ ORDER = [
     ),
 ]
 FILE_LIBRARIES = {"huggingface_hub", "safetensors", "tokenizers", "jinja2"}
+PEER_LIBRARIES = {"torch", "transformers", "triton", "flashinfer", "fla"}
+PEER_SCRIPTS = {"jaxinfer.bench.peer", "jaxinfer.bench.torch_ops"}  # each runs as a process of its own
 
 
 def rank(module):
@@ -41,7 +43,8 @@ def test_imports_point_one_way():
             continue
         assert library != "jaxinfer" or rank(imported) <= rank(module), f"{module} imports {imported}"
         assert library not in FILE_LIBRARIES or module.startswith("jaxinfer.checkpoint"), f"{module} imports {imported}"
-        assert library not in ("torch", "transformers") or module == "jaxinfer.bench.peer"
+        assert library not in PEER_LIBRARIES or module in PEER_SCRIPTS, f"{module} imports {imported}"
+        assert not imported.startswith("jaxinfer.bench.torch_ops"), f"{module} imports {imported}"
         assert not imported.startswith("jax._src")
 
 

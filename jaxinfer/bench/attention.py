@@ -1,5 +1,6 @@
-"""Times paged decode attention alone."""
+"""The cases of paged attention: random bfloat16 data in shuffled pages."""
 
+import dataclasses
 import functools
 from typing import Any, NamedTuple
 
@@ -7,12 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.bench.timing import read_bandwidth, seconds_per_call
-from jaxinfer.devices import check_fits, default_device
+from jaxinfer.bench.cases import Case, Peer
+from jaxinfer.devices import default_device
 from jaxinfer.options import PAGE_SIZE
 from kernels_pallas import paged_attention
+from kernels_pallas.backend import Backend
 
 MAX_ERROR = 1e-2  # two bfloat16 results differ by about 3e-3
+TILE = 64  # queries, in a prefill
 
 
 class Shape(NamedTuple):
@@ -21,44 +24,72 @@ class Shape(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    ragged: bool = False  # lengths spread evenly from one page to `context`
 
 
-SHAPES = (
+DECODE_SHAPES = (
     Shape(64, 4096, 16, 4, 256),
     Shape(1, 131072, 16, 4, 256),
     Shape(64, 4096, 32, 8, 128),
     Shape(8, 8192, 16, 2, 256),
+    Shape(64, 8192, 16, 4, 256, ragged=True),
 )
+PREFILL_SHAPES = (Shape(1, 8192, 16, 4, 256), Shape(1, 8192, 32, 8, 128))
 
 
-def measure(shape: Shape, kernels: str) -> dict[str, Any]:
-    """Random bfloat16 data in shuffled pages. The result is checked against the plain version before it is timed."""
-    device, num_pages = default_device(), shape.batch * shape.context // PAGE_SIZE
-    choice = paged_attention.select(kernels, device, dtype=jnp.bfloat16, head_dim=shape.head_dim, page_size=PAGE_SIZE)
-    size = 2 * 2 * shape.batch * shape.context * shape.kv_heads * shape.head_dim
-    check_fits("The attention benchmark", 4 * size, [device], "Run it on a larger device.")
-    query_key, page_key = jax.random.split(jax.random.key(0, impl="rbg"))
-    pages = jax.random.normal(page_key, (num_pages, 2, shape.kv_heads, PAGE_SIZE, shape.head_dim), jnp.bfloat16)
-    arguments = (
-        jax.random.normal(query_key, (shape.batch, 1, shape.heads, shape.head_dim), jnp.bfloat16),
-        pages.view(paged_attention.storage_dtype(jnp.bfloat16, device.platform)),
-        jnp.asarray(np.random.default_rng(0).permutation(num_pages).reshape(shape.batch, -1), jnp.int32),
-        jnp.full((shape.batch, 1), shape.context - 1, jnp.int32),
+def decode_case(shape: Shape, kernels: str) -> Case:
+    spread = np.linspace(PAGE_SIZE if shape.ragged else shape.context, shape.context, shape.batch, dtype=int)
+    lengths = np.random.default_rng(0).permutation(spread)
+    case = _case(shape, kernels, lengths, lengths[:, None] - 1)
+    return dataclasses.replace(
+        case, peer=Peer("flashinfer", {"lengths": lengths.tolist(), "page_size": PAGE_SIZE, **_heads(shape)})
     )
 
-    def attend(backend: Any, *arguments: jax.Array) -> jax.Array:
-        return paged_attention.paged_attention(*arguments, backend=backend)[0]
 
-    got, expected = (np.asarray(attend(backend, *arguments), np.float32) for backend in (choice.backend, "plain"))
-    error = float(np.linalg.norm(got - expected) / np.linalg.norm(expected))
-    if not error < MAX_ERROR:
-        raise RuntimeError(f"{choice} differs from the plain version by {error:.1e} on {shape}.")
-    calls = 2 if device.platform == "cpu" else 40
-    time = seconds_per_call(functools.partial(attend, choice.backend), *arguments, calls=calls)
-    return shape._asdict() | {
-        "backend": choice.backend,
-        "time_us": time * 1e6,
-        "tb_per_s": size / time / 1e12,
-        "floor_share": size / read_bandwidth() / time,
-        "error": error,
-    }
+def prefill_case(shape: Shape, kernels: str) -> Case:
+    batch, context, heads, _, head_dim, _ = shape
+    case = _case(shape, kernels, np.full(batch, context), np.tile(np.arange(context).reshape(-1, TILE), (batch, 1)))
+    return dataclasses.replace(
+        case,
+        size=case.size + 2 * 2 * batch * context * heads * head_dim,  # the queries and the outputs
+        calls=6,
+        flops=2 * batch * context**2 * heads * head_dim,  # two products, over the causal half
+        peer=Peer("cudnn", {"batch": batch, "context": context, **_heads(shape)}),
+    )
+
+
+def _case(shape: Shape, kernels: str, lengths: np.ndarray, positions: np.ndarray) -> Case:
+    """`positions` is `[tiles, width]`, with the same number of tiles for each sequence."""
+    device = default_device()
+    choice = paged_attention.select(kernels, device, dtype=jnp.bfloat16, head_dim=shape.head_dim, page_size=PAGE_SIZE)
+    used = np.arange(0, shape.context, PAGE_SIZE) < lengths[:, None]
+    table, num_pages = np.full(used.shape, -1), int(used.sum())
+    table[used] = np.random.default_rng(0).permutation(num_pages)
+
+    def make(key: jax.Array) -> tuple[Any, None]:
+        query_key, page_key = jax.random.split(key)
+        pages = jax.random.normal(page_key, (num_pages, 2, shape.kv_heads, PAGE_SIZE, shape.head_dim), jnp.bfloat16)
+        return (
+            jax.random.normal(query_key, (*positions.shape, shape.heads, shape.head_dim), jnp.bfloat16),
+            pages.view(paged_attention.storage_dtype(jnp.bfloat16, device.platform)),
+            jnp.asarray(table.repeat(len(positions) // shape.batch, axis=0), jnp.int32),
+            jnp.asarray(positions, jnp.int32),
+        ), None
+
+    def attend(backend: Backend, inputs: Any, state: None, call: int) -> tuple[jax.Array, None]:
+        return paged_attention.paged_attention(*inputs, backend=backend)[0], None
+
+    return Case(
+        shape._asdict(),
+        choice.backend,
+        make,
+        step=functools.partial(attend, choice.backend),
+        reference=functools.partial(attend, "plain"),
+        max_error=MAX_ERROR,
+        size=2 * 2 * int(lengths.sum()) * shape.kv_heads * shape.head_dim,
+        calls=24,
+    )
+
+
+def _heads(shape: Shape) -> dict[str, int]:
+    return {"heads": shape.heads, "kv_heads": shape.kv_heads, "head_dim": shape.head_dim}

@@ -1,8 +1,9 @@
 """Gathers a benchmark's results with the facts of the run, and shows them."""
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax.sharding import Mesh
 from rich.console import Console
 from rich.table import Table
 
-from jaxinfer.bench import attention, decoding, engine, peer
+from jaxinfer.bench import attention, decoding, engine, ops, peer
 from jaxinfer.bench.timing import read_bandwidth
 from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
@@ -74,22 +75,33 @@ def model_report(
 
 
 def attention_report(kernels: str) -> Report:
-    results = [attention.measure(shape, kernels) for shape in attention.SHAPES]
+    """The decode attention of even batches, with no peer."""
+    cases = [attention.decode_case(shape, kernels) for shape in attention.DECODE_SHAPES if not shape.ragged]
+    results = ops.measure([dataclasses.replace(case, peer=None) for case in cases])
+    for result in results:
+        del result["ragged"]
     return {"op": "paged decode attention", "dtype": "bfloat16", **_machine(), "results": results}
 
 
+def ops_report(names: Sequence[str], kernels: str, note: Callable[[str], None]) -> Report:
+    each, cases = zip(*ops.cases_of(names, kernels), strict=True)
+    results = [{"op": name} | result for name, result in zip(each, ops.measure(cases, note), strict=True)]
+    return {**_machine(), "results": results}
+
+
 def show(report: Report) -> None:
-    """One row per measure and one column per result, so that it fits a terminal."""
+    """A table for each op, with one row per measure and one column per result, so that it fits a terminal."""
     console = Console(markup=False, highlight=False, emoji=False)
     for name, value in report.items():
         for item in [] if name == "results" else value if isinstance(value, list) else [value]:
             console.print(f"{name}: {_format(name, item)}", soft_wrap=True)
-    table = Table(show_header=False)
-    for name in report["results"][0]:
-        table.add_row(name, *(_format(name, result[name]) for result in report["results"]))
-    for column in table.columns[1:]:
-        column.justify = "right"
-    console.print(table)
+    for op, group in itertools.groupby(report["results"], lambda result: result.get("op")):
+        results, table = list(group), Table(title=op, show_header=False)
+        for name in dict.fromkeys(name for result in results for name in result if name != "op"):
+            table.add_row(name, *(_format(name, result.get(name, "")) for result in results))
+        for column in table.columns[1:]:
+            column.justify, column.overflow = "right", "fold"
+        console.print(table)
 
 
 def _machine() -> Report:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import time
 from typing import Annotated
 
 import jax
@@ -9,6 +10,7 @@ import typer
 
 from jaxinfer.bench import report
 from jaxinfer.bench.decoding import Run
+from jaxinfer.bench.ops import OPS
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import note
 from jaxinfer.placement import plan_placement
@@ -33,6 +35,10 @@ def bench(
     virtual_devices: opt.Virtual = False,
     transformers: Annotated[bool, typer.Option("--transformers", help="Time transformers too.")] = False,
     attention: Annotated[bool, typer.Option("--attention", help="Time decode attention instead of a model.")] = False,
+    op: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Time an op and its peer instead of a model: {', '.join(OPS)} or all. May be repeated."),
+    ] = None,
     engine: Annotated[bool, typer.Option("--engine", help="Time LLM's decoding too.")] = False,
     requests: Annotated[bool, typer.Option("--requests", help="Time LLM's queue and prefix cache instead.")] = False,
     as_json: opt.AsJson = False,
@@ -40,11 +46,17 @@ def bench(
     """Measure step time, tokens/s, compile time, peak memory and the share of the memory floor."""
     jax.config.update("jax_enable_compilation_cache", False)  # compile times are cold ones
     mesh = opt.mesh_of(command.params)
-    if attention and mesh is not None:
-        raise ValueError("--attention times one device, so it takes no mesh.")
+    if (op or attention) and mesh is not None:
+        raise ValueError(f"{'--op' if op else '--attention'} times one device, so it takes no mesh.")
+    if op and (attention or requests or engine or transformers):
+        raise ValueError("--op stands alone: it does not go with --attention, --requests, --engine or --transformers.")
     if attention + requests + (engine or transformers) > 1:
         raise ValueError("--attention and --requests each stand alone: they do not go with --engine or --transformers.")
-    if attention:
+    if op:
+        note(f"Compiling {', '.join(op)}")
+        start = time.perf_counter()
+        results = report.ops_report(op, kernels, lambda text: note(f"{text} (at {time.perf_counter() - start:.0f} s)"))
+    elif attention:
         note("Timing decode attention")
         results = report.attention_report(kernels)
     else:
@@ -56,6 +68,8 @@ def bench(
         print(json.dumps(results, indent=2))
     else:
         report.show(results)
+    if failures := [result["failure"] for result in results["results"] if "failure" in result]:
+        raise ValueError(f"{len(failures)} of the cases failed. The first: {failures[0].splitlines()[0]}")
 
 
 def plan(
