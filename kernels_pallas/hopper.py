@@ -19,15 +19,3 @@ def options(interpret: bool, **compiler_params: Any) -> dict[str, Any]:
         "compiler_params": plgpu.CompilerParams(**compiler_params),
         "interpret": plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     }
-
-
-def start_next_kernel(interpret: bool) -> None:
-    """Lets the next kernel begin beside this one, so that the memory bus has work while this one starts and ends."""
-    if not interpret:
-        plgpu.griddepcontrol_launch_dependents()
-
-
-def await_earlier_kernels(interpret: bool) -> None:
-    """Before this, a kernel may read weights and nothing else, and may write nothing. Every block must call it."""
-    if not interpret:
-        plgpu.griddepcontrol_wait()

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
@@ -94,9 +93,6 @@ def run_decoder(
     multipliers = model.config.multipliers
     tokens = jnp.where(positions >= 0, tokens, -1)  # padding enters as zeros, and so stays finite
     kernels = kernels_of(caches[0])
-    if backend_of(kernels, "projection") == "mosaic_gpu":
-        # Kernels read their weights before their turn, so a caller's program must have finished computing those.
-        model, tokens = lax.optimization_barrier((model, tokens))
     x = Residual.start(embed(model.embedding, tokens, model.vocab) * multipliers.embedding, multipliers.residual)
     updated, loads = [], []
     for layer, cache in zip(model.layers, caches, strict=True):

@@ -1,6 +1,6 @@
 """The residual addition with its norm for Hopper GPUs, in Mosaic GPU. A thread block takes a row.
 
-XLA needs three kernels for it, and none of them would let the projection that follows start early.
+XLA needs three kernels for it, and in decoding a kernel costs far more than its work.
 """
 
 from typing import Any
@@ -32,9 +32,7 @@ def add_norm(
 
     def kernel(stream: Any, update: Any, weight: Any, totals: Any, normed: Any) -> None:
         row = lax.axis_index("row")
-        hopper.start_next_kernel(interpret)
         scale = offset + load(weight)
-        hopper.await_earlier_kernels(interpret)
         total = (load(stream.at[row]) + factor * load(update.at[row])).astype(dtype)
         wide = total.astype(jnp.float32)
         normed[row] = (wide * lax.rsqrt((wide * wide).sum() / size + eps) * scale).astype(dtype)

@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from kernels_pallas import hopper
 from kernels_pallas.gated_delta.inputs import DeltaInputs
 
 ROWS = 64
@@ -82,20 +83,18 @@ def step(
             plgpu.copy_smem_to_gmem(output_smem.at[token], outputs.at[row, token, head, rows])
         plgpu.wait_smem_to_gmem(0)
 
-    swizzled = (plgpu.TilingTransform((8, 32)), plgpu.SwizzleTransform(128))
     outputs = plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct(inputs.values.shape, jnp.float32),
         scratch_types=[
-            plgpu.SMEM((ROWS, key_dim), jnp.float32, transforms=swizzled),
+            hopper.swizzled((ROWS, key_dim), jnp.float32),
             plgpu.SMEM((width, ROWS), jnp.float32),
             plgpu.Barrier(),
         ],
         grid=(batch, heads, value_dim // ROWS),
         grid_names=("row", "head", "part"),
         kernel_name="gated_delta_step",
-        compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        **hopper.options(interpret, reduction_scratch_bytes=0),
     )(
         inputs.queries,
         inputs.keys,

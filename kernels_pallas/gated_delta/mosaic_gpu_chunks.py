@@ -17,13 +17,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas import hopper
 from kernels_pallas.gated_delta.inputs import DeltaInputs
 
 WIDTH = 64  # tokens in a tile
 DIM = 128  # of keys and of values
 ROWS = 64  # of a state, in one thread block: wgmma's fixed height
 STAGES = 3  # tiles in flight
-MULTIPROCESSORS = 132
 
 _ELAPSED, _NEGATED, _BETA, _FROM_START, _TO_END = range(5)  # the rows of the gates
 _CARRY, _LOAD, _CLEAR = range(3)  # where a tile's starting state comes from
@@ -103,15 +103,15 @@ def _solve(
     directions = jax.ShapeDtypeStruct((tiles, key_heads, WIDTH, DIM), jnp.bfloat16)
     triangles = jax.ShapeDtypeStruct((tiles, heads, WIDTH, WIDTH), jnp.bfloat16)
     solved = _Solved(directions, directions, triangles, triangles)
-    square = _swizzled((WIDTH, WIDTH), jnp.float16)
+    square = hopper.swizzled((WIDTH, WIDTH), jnp.float16)
     return plgpu.kernel(
         kernel,
         out_type=[solved],
-        scratch_types=[_Solved(*(_swizzled(x.shape[2:], x.dtype) for x in solved)), square, square],
+        scratch_types=[_Solved(*(hopper.swizzled(x.shape[2:], x.dtype) for x in solved)), square, square],
         grid=(tiles, key_heads),
         grid_names=("tile", "key_head"),
         kernel_name="gated_delta_solve",
-        **_options(interpret),
+        **hopper.options(interpret, approx_math=True, reduction_scratch_bytes=0),
     )(keys, queries, gates)[0]
 
 
@@ -146,22 +146,22 @@ def _fold(
     """A thread block takes half the rows of one head's states, which do not interact, along one lane of tiles."""
     tiles, _, heads, _ = values.shape
     parts = DIM // ROWS
-    lanes = min(tiles, pl.cdiv(2 * MULTIPROCESSORS, heads * parts))  # two waves, as sequences are uneven
+    lanes = min(tiles, pl.cdiv(2 * hopper.MULTIPROCESSORS, heads * parts))  # two waves, as sequences are uneven
     pool = jax.new_ref(states)
     outputs = plgpu.kernel(
         functools.partial(_fold_kernel, pool=pool, interpret=interpret),
         out_type=jax.ShapeDtypeStruct(values.shape, jnp.float32),
         scratch_types={
-            "solved_smem": _Solved(*(_swizzled((STAGES, *x.shape[2:]), x.dtype) for x in solved)),
-            "value_smem": _swizzled((STAGES, WIDTH, ROWS), jnp.float32),
-            "output_smem": _swizzled((WIDTH, ROWS), jnp.float32),
+            "solved_smem": _Solved(*(hopper.swizzled((STAGES, *x.shape[2:]), x.dtype) for x in solved)),
+            "value_smem": hopper.swizzled((STAGES, WIDTH, ROWS), jnp.float32),
+            "output_smem": hopper.swizzled((WIDTH, ROWS), jnp.float32),
             "gate_smem": plgpu.SMEM((STAGES, *gates.shape[2:]), jnp.float32),
             "ready": plgpu.Barrier(num_arrivals=len(solved) + 2, num_barriers=STAGES),
         },
         grid=(lanes, heads, parts),
         grid_names=("lane", "head", "part"),
         kernel_name="gated_delta_fold",
-        **_options(interpret),
+        **hopper.options(interpret, approx_math=True, reduction_scratch_bytes=0),
     )(solved, gates, values, slots, *_plan(slots, fresh, lanes))
     return outputs, jax.freeze(pool)
 
@@ -256,18 +256,6 @@ def _fold_kernel(
         fetch(first + stage, stage)
     lax.fori_loop(first, end, fold_tile, zero())
     plgpu.wait_smem_to_gmem(0)
-
-
-def _options(interpret: bool) -> dict[str, Any]:
-    return {
-        "compiler_params": plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-        "interpret": plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
-    }
-
-
-def _swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
 
 
 def _transposed(ref: Any) -> Any:

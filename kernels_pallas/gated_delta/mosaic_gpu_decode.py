@@ -5,6 +5,7 @@ thread, folds the tokens into the state, and applies the gated norm. The heads o
 they read the same window of the convolution and one of them overwrites it.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from kernels_pallas.gated_delta.inputs import UNIT_EPS, DecodeRows, MixerWeights
 
 DIM = 128  # of keys and of values
 ROWS = 64  # of a state, in registers at a time
+PARTS = DIM // ROWS
 _QUERY, _KEY, _VALUE, _OUTPUT = range(4)
 
 
@@ -48,10 +50,8 @@ def decode(
         head = key_head * group + member
         sections = [_head_channels(index) for index in (key_head, key_heads + key_head, 2 * key_heads + head)]
 
-        hopper.start_next_kernel(interpret)
         taps = [[_load(weights.conv.at[tap, section]) for tap in range(kept + 1)] for section in sections]
-        rate, step_bias, scale = jnp.exp(weights.log_rate[head]), weights.step_bias[head], _load(weights.norm)
-        hopper.await_earlier_kernels(interpret)
+        log_rate, step_bias, scale = weights.log_rate[head], weights.step_bias[head], _load(weights.norm)
         slot, count, resumes = rows.slots[row], rows.counts[row], rows.starts[row] > 0
 
         def idle() -> None:
@@ -59,9 +59,11 @@ def decode(
                 outputs[row, token, _head_channels(head)] = _zeros().astype(outputs.dtype)
 
         def mix() -> None:
-            plgpu.copy_gmem_to_smem(state_pool.at[slot, head], state_smem, state_ready)
+            for part in range(PARTS):
+                stored = state_pool.at[slot, head, _part_rows(part)]
+                plgpu.copy_gmem_to_smem(stored, state_smem.at[part], state_ready.at[part])
             recent = [
-                [_select(resumes, _load(window_pool.at[slot, past, section]), _zeros()) for past in range(kept)]
+                [_load(window_pool.at[slot, past, section]) for past in range(kept)]
                 + [_load(projected.at[row, token, section]) for token in range(width)]
                 for section in sections
             ]
@@ -70,8 +72,10 @@ def decode(
             scalars = [
                 [projected[row, token, first_scalar + nth * heads] for nth in range(2)] for token in range(width)
             ]
+            for each in recent:  # only now, so that all the loads above are in flight together
+                each[:kept] = _select(resumes, each[:kept], [_zeros()] * kept)
             for token, (step_size, strength) in enumerate(scalars):
-                gate_smem[token, 0] = jnp.exp(-rate * _softplus(step_size.astype(jnp.float32) + step_bias))
+                gate_smem[token, 0] = jnp.exp(-jnp.exp(log_rate) * _softplus(step_size.astype(jnp.float32) + step_bias))
                 gate_smem[token, 1] = _sigmoid(strength.astype(jnp.float32))
                 for kind in (_QUERY, _KEY, _VALUE):
                     terms = [tap * x for tap, x in zip(taps[kind], recent[kind][token:], strict=False)]
@@ -83,11 +87,14 @@ def decode(
             if store and group > 1:
                 plgpu.barrier_arrive(windows_read)
 
-            plgpu.barrier_wait(state_ready)
-            pl.loop(0, DIM // ROWS)(lambda part: _fold(state_smem, vector_smem, gate_smem, part, count, resumes, store))
-            if store:
-                plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(state_smem, state_pool.at[slot, head])
+            @pl.loop(0, PARTS)
+            def _(part: jax.Array) -> None:
+                plgpu.barrier_wait(state_ready.at[part])
+                _fold(state_smem, vector_smem, gate_smem, part, count, resumes, store)
+                if store:
+                    plgpu.commit_smem()
+                    plgpu.copy_smem_to_gmem(state_smem.at[part], state_pool.at[slot, head, _part_rows(part)])
+
             for token in range(width):
                 mixed = _load(vector_smem.at[_OUTPUT, token])
                 mixed *= lax.rsqrt((mixed * mixed).sum() / DIM + eps) * scale
@@ -97,8 +104,9 @@ def decode(
                 store_window(recent, _VALUE)
                 if group > 1:
                     plgpu.barrier_wait(windows_read)
-                pl.when(member == 0)(lambda: (store_window(recent, _QUERY), store_window(recent, _KEY))[0])
-                plgpu.wait_smem_to_gmem(0)
+                for kind in (_QUERY, _KEY):
+                    pl.when(member == 0)(functools.partial(store_window, recent, kind))
+                plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
         def store_window(recent: list[list[jax.Array]], kind: int) -> None:
             for past in range(kept):
@@ -114,10 +122,10 @@ def decode(
         kernel,
         out_type=jax.ShapeDtypeStruct((batch, width, heads * DIM), projected.dtype),
         scratch_types=[
-            hopper.swizzled((DIM, DIM), jnp.float32),
+            hopper.swizzled((PARTS, ROWS, DIM), jnp.float32),
             plgpu.SMEM((4, width, DIM), jnp.float32),
             plgpu.SMEM((width, 2), jnp.float32),
-            plgpu.Barrier(),
+            plgpu.Barrier(num_barriers=PARTS),
             plgpu.ClusterBarrier(collective_axes=("member",)) if clustered else plgpu.Barrier(),
         ],
         grid=(batch, key_heads),
@@ -139,7 +147,7 @@ def _fold(
     store: bool,
 ) -> None:
     """Folds the tokens into some rows of the state. Rows do not interact, and a row's sums stay inside a warp."""
-    rows = pl.ds(pl.multiple_of(part * ROWS, ROWS), ROWS)
+    rows = _part_rows(part)
 
     def spread(vector: jax.Array, axis: int) -> jax.Array:
         return lax.broadcast_in_dim(vector, (ROWS, DIM), [axis])
@@ -156,10 +164,14 @@ def _fold(
         return state
 
     zero = plgpu.layout_cast(jnp.zeros((ROWS, DIM), jnp.float32), plgpu.Layout.WGMMA)
-    state = _select(resumes, plgpu.load(state_smem.at[rows], layout=plgpu.Layout.WGMMA), zero)
+    state = _select(resumes, plgpu.load(state_smem.at[part], layout=plgpu.Layout.WGMMA), zero)
     state = lax.fori_loop(0, count, fold_token, state)
     if store:
-        state_smem[rows] = state
+        state_smem[part] = state
+
+
+def _part_rows(part: Any) -> Any:
+    return pl.ds(part * ROWS, ROWS)
 
 
 def _head_channels(index: Any) -> Any:
@@ -174,7 +186,7 @@ def _zeros() -> jax.Array:
     return plgpu.layout_cast(jnp.zeros(DIM, jnp.float32), plgpu.Layout.WG_STRIDED((DIM,), 1))
 
 
-def _select(condition: jax.Array, chosen: jax.Array, other: jax.Array) -> jax.Array:
+def _select(condition: jax.Array, chosen: Any, other: Any) -> Any:
     return lax.cond(condition, lambda: chosen, lambda: other)
 
 

@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from kernels_pallas import hopper
 from kernels_pallas.grouped_matmul.tiling import cut_groups, tile_height
 
 ROWS = 64  # wgmma's fixed height
@@ -73,22 +74,20 @@ def multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, *, in
             plgpu.copy_smem_to_gmem(result_smem.at[moved], result.at[tile, :, strip])
             plgpu.wait_smem_to_gmem(0)
 
-    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
     spread = rows.at[tiles.start[:, None] + jnp.arange(height)].get(mode="clip")
     result = plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((len(spread), height, outputs), rows.dtype),
         scratch_types=[
-            plgpu.SMEM((stages, ROWS, launch.depth), rows.dtype, transforms=swizzled),
-            plgpu.SMEM((stages, launch.strip, launch.depth), rows.dtype, transforms=swizzled),
-            plgpu.SMEM((ROWS, launch.strip), rows.dtype, transforms=swizzled),
+            hopper.swizzled((stages, ROWS, launch.depth), rows.dtype),
+            hopper.swizzled((stages, launch.strip, launch.depth), rows.dtype),
+            hopper.swizzled((ROWS, launch.strip), rows.dtype),
             plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         ],
         grid=(len(spread), outputs // launch.strip),
         grid_names=("tile", "strip"),
         kernel_name="grouped_matmul",
-        compiler_params=plgpu.CompilerParams(reduction_scratch_bytes=0),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        **hopper.options(interpret, reduction_scratch_bytes=0),
     )(spread, matrices, tiles.group, tiles.size)
 
     # Each row moved by the padding of the groups before its own.

@@ -12,7 +12,9 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas.backend import Backend, Choice, choose_if_suited, half_precision_obstacle
 from kernels_pallas.numerics import product, project, swiglu
 
-MAX_ROWS = 64  # more are bound by arithmetic, where XLA's products are as good
+# Where XLA's products are as fast or faster: with more rows, and with fewer if the outputs do not fill the card.
+MAX_ROWS = 64
+NARROW_OUTPUTS, MAX_NARROW_ROWS = 8192, 16
 
 
 def select(request: str, device: Any, *, dtype: DTypeLike, hidden_size: int) -> Choice:
@@ -33,7 +35,8 @@ def linear(
 ) -> Float[Array, "... outputs"]:
     """x @ weight.T, summed in f32. If `gated`, the result is silu(its first half) * its second half."""
     rows = math.prod(x.shape[:-1])
-    if backend == "plain" or not 0 < rows <= MAX_ROWS or not _fits(weight, gated):
+    most = MAX_NARROW_ROWS if len(weight) < NARROW_OUTPUTS else MAX_ROWS
+    if backend == "plain" or not 0 < rows <= most or not _fits(weight, gated):
         return swiglu(project(x, weight, dtype)).astype(dtype) if gated else project(x, weight, dtype)
     result = _kernel(x.reshape(1, rows, -1), weight[None], None, dtype, gated, backend)
     return result.reshape(*x.shape[:-1], -1)

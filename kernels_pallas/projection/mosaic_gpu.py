@@ -2,8 +2,6 @@
 
 A thread block streams 64 rows of the weight as wgmma's left operand, so the tokens are the narrow side and need padding
 only to 8. Where that leaves too few blocks, a cluster of them shares out the inputs and its first block sums up.
-
-A block fills its pipeline with weights before the kernel ahead of it has finished.
 """
 
 import dataclasses
@@ -18,12 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kernels_pallas import hopper
 
 STRIP = 64  # outputs in a thread block: wgmma's fixed height
-ENOUGH_BLOCKS = 120
 MAX_SPLITS = 8  # the largest cluster
-IN_FLIGHT_BYTES = 12 * 2**20  # over the card: under half of its shared memory, so that the next kernel fits beside
-BLOCK_BYTES = (48 * 2**10, 104 * 2**10)
-STAGE_BYTES = 24 * 2**10
-L2_BYTES = 0
+IN_FLIGHT_BYTES = 12 * 2**20  # over the card
+BLOCK_BYTES = (48 * 2**10, 104 * 2**10)  # the least and the most in flight for a block
+STAGE_BYTES = 36 * 2**10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,71 +29,48 @@ class Launch:
     stages: int  # steps in flight
 
 
-def _launch(strips: int, inputs: int, stage_rows: int, max_splits: int) -> Launch:
+def _launch(strips: int, inputs: int, halves: int, width: int, clusters: bool) -> Launch:
+    enough_blocks = 120 if strips * halves * STRIP * inputs > 2**23 else 60  # a small weight would not repay the sum
+    max_splits = min(MAX_SPLITS, 256 // (halves * width)) if clusters else 1  # the parts must fit in shared memory
     splits = 1
-    while 2 * splits <= max_splits and strips * splits < ENOUGH_BLOCKS and inputs % (2 * splits * 128) == 0:
+    while 2 * splits <= max_splits and strips * splits < enough_blocks and inputs % (2 * splits * 128) == 0:
         splits *= 2
-    share = inputs // splits
-    depth = max(
-        size
-        for size in (64, 128, 256)
-        if share % size == 0 and (size == 64 or 2 * size * stage_rows <= STAGE_BYTES * 1.5)
-    )
+    share, column_bytes = inputs // splits, 2 * (halves * STRIP + width)
+    depth = max((size for size in (128, 256) if share % size == 0 and size * column_bytes <= STAGE_BYTES), default=64)
     room = min(max(IN_FLIGHT_BYTES // (strips * splits), BLOCK_BYTES[0]), BLOCK_BYTES[1])
-    return Launch(splits, depth, min(share // depth, max(2, room // (2 * depth * stage_rows))))
+    return Launch(splits, depth, min(share // depth, max(2, room // (depth * column_bytes))))
 
 
 def multiply(
     x: jax.Array, weights: jax.Array, chosen: jax.Array | None, dtype: Any, gated: bool, *, interpret: bool = False
 ) -> jax.Array:
-    """For each of the `chosen` weights, or for the only one, the product with its share of `x`, [groups, rows, inputs]."""
+    """Multiplies each `chosen` weight, or the only one, by its share of `x`, which is [shares, rows, inputs]."""
     groups, halves = 1 if chosen is None else len(chosen), 1 + gated
     (rows, inputs), outputs = x.shape[1:], weights.shape[1] // halves
     width = pl.cdiv(rows, 8) * 8
     if rows > 8 or interpret:  # on the card, a copy fills up a single tile with zeros, and cuts it short again
         x = jnp.pad(x, ((0, 0), (0, width - rows), (0, 0)))
     strips = pl.cdiv(outputs, STRIP)
-    launch = _launch(
-        groups * strips, inputs, halves * STRIP + width, 1 if interpret else min(MAX_SPLITS, 256 // (halves * width))
-    )
+    launch = _launch(groups * strips, inputs, halves, width, clusters=not interpret)  # it cannot store to a peer
     splits, depth, stages = dataclasses.astuple(launch)
     steps = inputs // splits // depth
-    ahead = min(steps - stages, L2_BYTES // (groups * strips * splits * halves * STRIP * depth * 2))
 
     def kernel(x_ref: Any, weights: Any, chosen: Any, result: Any, *scratch: Any) -> None:
         weight_smem, x_smem, part_smem, result_smem, ready, parts_ready = scratch
         group, strip = lax.axis_index("group"), lax.axis_index("strip")
         split = lax.axis_index("split") if splits > 1 else 0
         first_output = pl.multiple_of(jnp.minimum(strip * STRIP, outputs - STRIP), 32)  # the last strip may overlap
-        tokens = pl.ds(pl.multiple_of(0 * strip, 8), width)
+        tokens = pl.ds(pl.multiple_of(0 * strip, 8), width)  # a static slice may not reach past the last row
+        index, x_index = chosen[0][group] if chosen else 0, lax.div(group, groups // len(x))
 
-        def columns(step: Any) -> Any:
-            return pl.ds((split * steps + step) * depth, depth)
-
-        def fetch_weights(step: Any, stage: Any) -> None:
+        def fetch(step: Any, stage: Any) -> None:
+            columns = pl.ds((split * steps + step) * depth, depth)
             for half in range(halves):
-                source = weights.at[index, pl.ds(half * outputs + first_output, STRIP), columns(step)]
+                source = weights.at[index, pl.ds(half * outputs + first_output, STRIP), columns]
                 plgpu.copy_gmem_to_smem(source, weight_smem.at[stage, half], ready.at[stage])
+            plgpu.copy_gmem_to_smem(x_ref.at[x_index, tokens, columns], x_smem.at[stage], ready.at[stage])
 
-        def fetch_x(step: Any, stage: Any) -> None:
-            source = x_ref.at[lax.div(group, groups // len(x)), tokens, columns(step)]
-            plgpu.copy_gmem_to_smem(source, x_smem.at[stage], ready.at[stage])
-
-        hopper.start_next_kernel(interpret)
-        index = 0
-        if chosen:
-            hopper.await_earlier_kernels(interpret)
-            index = chosen[0][group]
-        pl.loop(0, stages)(lambda stage: fetch_weights(stage, stage))
-        if ahead and not chosen:
-
-            @pl.loop(stages, stages + ahead)
-            def _(step):
-                for half in range(halves):
-                    plgpu.async_prefetch(weights.at[index, pl.ds(half * outputs + first_output, STRIP), columns(step)])
-
-        hopper.await_earlier_kernels(interpret)
-        pl.loop(0, stages)(lambda stage: fetch_x(stage, stage))
+        pl.loop(0, stages)(lambda stage: fetch(stage, stage))
 
         def accumulate(*totals: Any) -> list[jax.Array]:
             @pl.loop(0, steps)
@@ -107,11 +80,7 @@ def multiply(
                 for half, total in enumerate(totals):
                     plgpu.wgmma(total, weight_smem.at[stage, half], x_smem.at[stage].transpose((1, 0)))
                 plgpu.wgmma_wait(0)
-
-                @pl.when(step + stages < steps)
-                def _() -> None:
-                    fetch_weights(step + stages, stage)
-                    fetch_x(step + stages, stage)
+                pl.when(step + stages < steps)(lambda: fetch(step + stages, stage))
 
             return [total[...] for total in totals]
 
@@ -137,7 +106,7 @@ def multiply(
             result_smem.transpose((1, 0))[...] = plgpu.layout_cast(value.astype(dtype), plgpu.Layout.WGMMA_TRANSPOSED)
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(result_smem, result.at[group, tokens, pl.ds(first_output, STRIP)])
-            plgpu.wait_smem_to_gmem(0)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
         if splits > 1:
             lax.cond(split == 0, finish, send)

@@ -25,7 +25,8 @@ def exact(x, weight, gated):
         (1, 96, 2048, False, "float32"),  # on a GPU, a cluster of 8, and a last strip that overlaps
         (3, 128, 1344, True, "bfloat16"),  # more steps than stages
         (12, 192, 512, True, "float32"),
-        (64, 64, 1024, False, "bfloat16"),
+        (16, 64, 1024, False, "bfloat16"),
+        (60, 8192, 128, True, "bfloat16"),
         (65, 40, 72, True, "bfloat16"),  # left to XLA
     ],
 )
@@ -55,23 +56,6 @@ def test_add_norm(size, backend):
     expected = stream.astype(np.float64) + 0.5 * update.astype(np.float64)
     assert relative_error(total, expected) < 3e-3
     assert relative_error(normed, expected / np.sqrt((expected**2).mean(1, keepdims=True) + 0.3) * (1 + weight)) < 4e-3
-
-
-@pytest.mark.parametrize("backend", BACKENDS[2:])
-def test_a_chain_of_kernels_that_start_early_waits_for_its_inputs(backend):
-    ups, downs = normal(4, 4096, 1024, scale=1 / 32), normal(4, 1024, 2048, scale=1 / 45)
-
-    def run(x, ups, downs, backend):
-        update = x
-        for up, down in zip(ups, downs, strict=True):
-            x, normed = add_norm(x, update, jnp.ones(1024), factor=1.0, eps=1e-6, offset=0.0, backend=backend)
-            units = linear(normed, up, dtype=x.dtype, gated=True, backend=backend)
-            update = linear(units, down, dtype=x.dtype, backend=backend)
-        return update
-
-    run, weights = jax.jit(run, static_argnums=3), jax.device_put((list(ups), list(downs)))
-    for x in normal(50, 2, 1024):
-        assert relative_error(run(x, *weights, backend), run(x, *weights, "plain")) < 2e-2
 
 
 @needs_mosaic
