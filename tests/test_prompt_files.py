@@ -30,7 +30,8 @@ def test_text_that_looks_like_json(tmp_path):
         (b'{"prompt": "cut', "not JSON"),
         (b'{"question": "a"}', '"prompt" or "messages"'),
         (b'{"prompt": "a", "messages": []}', '"prompt" or "messages"'),
-        (b"[1]", "must be a string, or an object"),
+        (b"[", "JSON array"),
+        (b"1", "must be a string, or an object"),
         (b'{"prompt": " "}', "empty"),
         (b'{"prompt": "a", "top_p": 3}', "top_p=3"),
         (b'{"prompt": "a", "stop": ""}', "none of them empty"),
@@ -41,6 +42,11 @@ def test_text_that_looks_like_json(tmp_path):
 def test_a_bad_line_is_named_by_its_number(tmp_path, line, message):
     with pytest.raises(ValueError, match=f"^Line 3 of .*{message}"):
         read(tmp_path, "a.jsonl", b'"good"\r\n\r\n' + line)
+
+
+def test_a_column_with_gaps(tmp_path):
+    (tmp_path / "a").write_text('{"prompt": "a", "max_tokens": 3.0, "seed": null, "top_p": 0.5}')
+    assert repr(read_prompts(str(tmp_path / "a"), Format.AUTO)[0].sampling) == "{'max_tokens': 3, 'top_p': 0.5}"
 
 
 def test_no_prompts(tmp_path):

@@ -39,7 +39,8 @@ def chat(
     verbose: opt.Verbose = False,
 ) -> None:
     """Talk with a chat model. With no sampling option, the checkpoint's generation config applies."""
-    llm, params = opt.open_llm(context.params, 1)
+    llm = opt.open_llm(context.params, 1)
+    params = opt.sampling_params(llm, context.params)
     if not require_tokenizer(llm.tokenizer, "chat").has_chat_template:
         raise ValueError(f"{model} has no chat template. Use `jaxinfer generate`.")
     note(HELP)

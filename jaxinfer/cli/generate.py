@@ -1,6 +1,5 @@
 """`jaxinfer generate`: one answer as it is written, or a file's answers as they finish."""
 
-import dataclasses
 import json
 import sys
 from typing import Annotated, Any
@@ -11,7 +10,6 @@ import typer
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import COMPILING, note, print_answer
 from jaxinfer.cli.prompt_files import STANDARD_INPUT, Format, Line, blaming, read_prompts
-from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.prompts import require_tokenizer
 
@@ -55,21 +53,22 @@ def generate(
     options = context.params
     if prompt is None and (prompts is not None or not sys.stdin.isatty()):
         lines = read_prompts(STANDARD_INPUT if prompts is None else prompts, file_format)
-        _answer_lines(*opt.open_llm(options, max_num_seqs), lines, options)
+        _answer_lines(opt.open_llm(options, max_num_seqs), lines, options)
     elif prompt is None or prompts is not None:
         raise ValueError("Give either a prompt or --prompts FILE.")
     elif not prompt.strip():
         raise ValueError("The prompt is empty.")
     else:
-        llm, params = opt.open_llm(options, 1)
+        llm = opt.open_llm(options, 1)
+        params = opt.sampling_params(llm, options)
         print_answer(llm.stream(_encode(llm, {"prompt": prompt}, options), params), max_tokens, verbose=verbose)
 
 
-def _answer_lines(llm: LLM, params: SamplingParams, lines: list[Line], options: opt.Options) -> None:
+def _answer_lines(llm: LLM, lines: list[Line], options: opt.Options) -> None:
     by_id, total, failed = {}, 0, []
     for line in lines:
         with blaming(line.source, line.number):
-            own = dataclasses.replace(params, **line.sampling)
+            own = opt.sampling_params(llm, options, **line.sampling)
             by_id[llm.add_request(_encode(llm, line.record, options), own)], total = line, total + own.n
     note(COMPILING)
     with tqdm.tqdm(total=total, unit="seq", disable=not sys.stderr.isatty() or sys.stdout.isatty()) as bar:

@@ -17,6 +17,7 @@ from jaxinfer.parallel.mesh import make_mesh
 from jaxinfer.parallel.rules import MeshShape
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LIMITS = ("max_tokens", "stop", "seed")
 
 Options = Mapping[str, Any]
 Checkpoint = Annotated[str, typer.Option(help="A Hub id or a folder.")]
@@ -46,10 +47,8 @@ def mesh_of(options: Options) -> Mesh | None:
     return make_mesh(**sizes) if size > 1 else None
 
 
-def open_llm(options: Options, max_num_seqs: int | None) -> tuple[LLM, SamplingParams]:
-    """With no sampling option, the checkpoint's generation config applies."""
-    sampling, limits = _given(options, *RANGES), _given(options, "max_tokens", "stop", "seed")
-    params = SamplingParams(**sampling, **limits)  # checked before the slow part
+def open_llm(options: Options, max_num_seqs: int | None) -> LLM:
+    SamplingParams(**_given(options, *RANGES, *_LIMITS))  # checked before the slow part
     mesh = mesh_of(options)
     enable_compilation_cache()
     note(f"Loading {options['model']}")
@@ -57,9 +56,14 @@ def open_llm(options: Options, max_num_seqs: int | None) -> tuple[LLM, SamplingP
     llm = LLM(options["model"], mesh=mesh, max_num_seqs=max_num_seqs, **settings)
     if options["verbose"]:
         note(f"{llm}\n{llm.kernels}")
-    return llm, params if sampling else dataclasses.replace(
-        default_params(llm.model.config.generation_config), **limits
-    )
+    return llm
+
+
+def sampling_params(llm: LLM, options: Options, **own: Any) -> SamplingParams:
+    """With no sampling setting, in the options or a prompt's `own`, the checkpoint's generation config applies."""
+    given = _given(options, *RANGES, *_LIMITS) | own
+    base = SamplingParams() if given.keys() & RANGES.keys() else default_params(llm.model.config.generation_config)
+    return dataclasses.replace(base, **given)
 
 
 def opening_messages(options: Options) -> list[dict[str, str]]:

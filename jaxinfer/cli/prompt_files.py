@@ -35,7 +35,9 @@ class Line:
 
     @property
     def sampling(self) -> dict[str, Any]:
-        return {name: value for name, value in self.record.items() if name in _SAMPLING_FIELDS and value is not None}
+        given = {name: value for name, value in self.record.items() if name in _SAMPLING_FIELDS and value is not None}
+        # A table's column of integers turns into floats where it has gaps.
+        return {name: int(x) if isinstance(x, float) and x.is_integer() else x for name, x in given.items()}
 
 
 def read_prompts(path: str, kind: Format) -> list[Line]:
@@ -86,6 +88,8 @@ def _decode(data: bytes, source: str) -> str:
 
 
 def _record(text: str) -> dict[str, Any]:
+    if text.lstrip().startswith("["):
+        raise ValueError("It starts a JSON array. Write one string or object on each line instead.")
     try:
         record = json.loads(text)
     except json.JSONDecodeError as error:

@@ -40,6 +40,8 @@ def accept(
         speculation = dataclasses.replace(
             speculation, drafted=speculation.drafted + drafted, accepted=speculation.accepted + (agrees & kept[:, :-1])
         )
+        trials = jnp.broadcast_arrays(place, num_drafts[:, None], jnp.pad(agrees, ((0, 0), (0, 1))))
+        emitted = dataclasses.replace(emitted, trials=jnp.stack(trials, axis=2, dtype=jnp.int32))
     # A draft may be what spoiled the positions before it, so only a step without drafts can fail a row.
     rows = rows.with_failures(first_failure((spoiled & (num_drafts == 0), Status.NON_FINITE_LOGITS)))
     rows = dataclasses.replace(

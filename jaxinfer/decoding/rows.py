@@ -61,11 +61,14 @@ class Emitted:
     logprobs: Float[Array, "rows width"]
     top_tokens: Int[Array, "rows width top"]
     top_logprobs: Float[Array, "rows width top"]
+    # With drafts: the token's place in its step, the drafts of that step, and whether it is an accepted one.
+    trials: Int[Array, "rows width 3"] | None = None
 
     @staticmethod
     def nothing(rows: Rows, width: int) -> "Emitted":
         top = (len(rows.running), width, rows.sampling.logprobs)
-        return Emitted(*(jnp.zeros(shape, dtype) for shape in (top[:2], top) for dtype in (jnp.int32, jnp.float32)))
+        zeros = (jnp.zeros(shape, dtype) for shape in (top[:2], top) for dtype in (jnp.int32, jnp.float32))
+        return Emitted(*zeros, None if rows.speculation is None else jnp.zeros((*top[:2], 3), jnp.int32))
 
 
 def put_runs(array: jax.Array, starts: jax.Array, counts: jax.Array, values: jax.Array) -> jax.Array:

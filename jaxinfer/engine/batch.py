@@ -67,8 +67,8 @@ class Batch:
 
     def prefill(
         self, model: Model, ledgers: Ledgers, runs: dict[Seat, int], size: PrefillSize
-    ) -> dict[Scoring, tuple[list[float], bool]]:
-        """Returns new log-probabilities of the continuations, and whether those tokens are all the greedy ones."""
+    ) -> tuple[dict[Scoring, tuple[list[float], bool]], np.ndarray]:
+        """Returns the continuations' new log-probabilities with whether all are greedy, and the rows that met a NaN."""
         self.edit(model, ledgers)
         cached, counts, num_scored = np.zeros((3, len(self._all_rows)), np.int32)
         for seat, count in runs.items():
@@ -85,14 +85,14 @@ class Batch:
             budget=self._settings.budget,
             kernels=self._settings.kernels,
         )
-        scores, status = self._read(ledgers, self._all_rows, results)
+        (scores, spoiled), status = self._read(ledgers, self._all_rows, results)
         _check_planned(status)
         found, ends = {}, np.cumsum(num_scored)
         for seat in runs:
             if isinstance(seat.request, Scoring) and num_scored[seat.row]:
                 own = slice(ends[seat.row] - num_scored[seat.row], ends[seat.row])
                 found[seat.request] = (scores.logprobs[own].tolist(), bool(scores.is_greedy[own].all()))
-        return found
+        return found, spoiled
 
     def decode(
         self, model: Model, ledgers: Ledgers, seats: dict[Sample, Seat], steps: int, size: DecodeSize
@@ -156,5 +156,5 @@ def _produced(outcome: Any, row: int, sample: Sample) -> Produced:
     ended: FinishReason | None = None
     if not outcome.running[row]:
         ended = "error" if outcome.status[row] != Status.OK else "stop" if outcome.stopped[row] else "length"
-    drafted, accepted = ([], []) if outcome.draft_counts is None else outcome.draft_counts[:, row].tolist()
-    return Produced(emitted.tokens[new].tolist(), emitted.logprobs[new].tolist(), top, ended, drafted, accepted)
+    trials = [] if emitted.trials is None else emitted.trials[new].tolist()
+    return Produced(emitted.tokens[new].tolist(), emitted.logprobs[new].tolist(), top, ended, trials)

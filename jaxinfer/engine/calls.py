@@ -8,6 +8,7 @@ import tqdm.auto
 from jaxinfer.engine.core import Core
 from jaxinfer.engine.request import Inbox, Request, Sample
 from jaxinfer.engine.results import Completion
+from jaxinfer.validation import is_integer
 
 PROGRESS_DELAY = 2  # seconds before a bar appears
 
@@ -63,42 +64,36 @@ class Stepper:
 
     def __init__(self, core: Core) -> None:
         self.inbox: Inbox = {}
-        self.open: dict[int, list[Sample]] = {}  # by request id
+        self.open: set[Sample] = set()
         self._known: set[int] = set()
         self._core = core
+        self._reporting = False  # still set after a step that was interrupted
 
     def add(self, samples: list[Sample]) -> int:
-        request_id = samples[0].request_id
         try:
-            self._known.add(request_id)
-            self.open[request_id] = samples
+            self._known.add(samples[0].request_id)
+            self.open.update(samples)
             self._core.submit(samples)
         except BaseException:
-            self.open.pop(request_id, None)
+            self.open.difference_update(samples)
             self._core.abandon(samples)
             raise
-        return request_id
+        return samples[0].request_id
 
     def step(self) -> list[Completion]:
-        completions = self._core.advance(self.inbox, Sample.result, lambda: bool(self.open))
-        self._core.read(lambda: self._close(completions))
+        if self._reporting:
+            self._core.read(lambda: self.inbox.update((sample, None) for sample in list(self.open) if sample.ended))
+        self._reporting = True
+        changed = self._core.advance(self.inbox, lambda sample: (sample, sample.result()), lambda: bool(self.open))
+        completions = [completion for sample, completion in changed if sample in self.open]
+        self.open -= {sample for sample, completion in changed if completion.finish_reason}
+        self._reporting = False
         return completions
 
     def abort(self, request_id: Any) -> list[Completion]:
-        if not isinstance(request_id, int) or request_id not in self._known:
+        if not is_integer(request_id) or request_id not in self._known:
             raise ValueError(f"request_id={request_id!r} is not one that add_request returned.")
-        samples = self.open.pop(request_id, [])
+        samples = [sample for sample in list(self.open) if sample.request_id == request_id]
         self._core.abandon(samples)
-
-        def withdraw() -> list[Completion]:
-            for sample in samples:
-                self.inbox.pop(sample, None)
-            return [sample.result() for sample in samples]
-
-        return self._core.read(withdraw)
-
-    def _close(self, completions: list[Completion]) -> None:
-        for each in completions:
-            if each.finish_reason:
-                others = [s for s in self.open.pop(each.request_id, ()) if s.sample_index != each.sample_index]
-                self.open |= {each.request_id: others} if others else {}
+        self.open.difference_update(samples)
+        return sorted(self._core.read(lambda: [each.result() for each in samples]), key=lambda each: each.sample_index)

@@ -34,7 +34,7 @@ class Core:
         self._abandoned: collections.deque[Sequence[Request]] = collections.deque()
         self._scheduler = Scheduler(settings, self._counters, ())
         self._batch: Batch | None = None
-        self._lock = threading.Lock()
+        self._lock, self._turnstile = threading.Lock(), threading.Lock()
         self._in_doubt = False  # set while the state changes, and so still set after an exception
         self._closed = False
 
@@ -114,6 +114,9 @@ class Core:
     def _exclusively(
         self, action: Callable[[], Result], *, computes: bool = False, then: Callable[[], None] = lambda: None
     ) -> Result:
+        # A thread that comes back for its next step would win the lock again, but one that waits is past the turnstile.
+        with self._turnstile, self._lock:
+            pass
         with self._lock:
             if computes and self._closed:
                 raise ValueError("This LLM is closed. Make a new one.")
@@ -158,9 +161,6 @@ class Core:
         for request in advanced:
             if request.ended:
                 self._unfinished.pop(request, None)
-        # A NaN may have spread to the earlier tokens of its chunk, and other prompts must not inherit it.
-        if self.settings.caching and any(request.ended == "error" for request in advanced):
-            self._forget()
 
     def _prefill(self, batch: Batch) -> list[Request]:
         scheduler, settings = self._scheduler, self.settings
@@ -172,10 +172,13 @@ class Core:
         scoring = any(isinstance(seat.request, Scoring) for seat in runs)
         expected_tokens = min(settings.budget, settings.tile_width * sum(map(settings.tiles_for, expected)))
         size = self._sizes.for_prefill(tiles * settings.tile_width, scoring, expected_tokens)
-        for request, scores in batch.prefill(self.weights.placed, scheduler.ledgers, runs, size).items():
-            request.extend(*scores)
+        scores, spoiled = batch.prefill(self.weights.placed, scheduler.ledgers, runs, size)
+        for request, new in scores.items():
+            request.extend(*new)
         self._sizes.used.add(size)
         for seat, count in runs.items():
+            # A NaN may have spread to the earlier tokens of its chunk, and other prompts must not inherit it.
+            seat.shares = seat.shares and not spoiled[seat.row]
             scheduler.settle(seat, seat.cached + count)
         return [seat.request for seat in runs]
 
@@ -191,9 +194,9 @@ class Core:
         self._sizes.used.add(size)
         for (sample, seat), new in zip(seats.items(), produced, strict=True):
             before = len(sample.tokens)
-            sample.extend(new)
+            drafted, accepted = sample.extend(new)
             scheduler.settle(seat, seat.cached + len(new.tokens))
             counters.generated_tokens += len(sample.tokens) - before
-            counters.drafted += np.array(new.drafted, np.int64)
-            counters.accepted += np.array(new.accepted, np.int64)
+            counters.drafted += np.bincount(np.array(drafted, int), minlength=len(counters.drafted))
+            counters.accepted += np.bincount(np.array(accepted, int), minlength=len(counters.accepted))
         return list(seats)

@@ -45,6 +45,8 @@ class Intake:
     def chats(self, messages: Any, arguments: TemplateArguments) -> list[Prompt]:
         many = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
         tokenizer = require_tokenizer(self._tokenizer, "chat")
+        if not isinstance(arguments, Mapping | None) or not all(isinstance(name, str) for name in arguments or ()):
+            raise ValueError(f"chat_template_kwargs={arguments!r} must be a dict with strings as keys.")
         return [_chat(tokenizer, each, arguments or {}) for each in (messages if many else [messages])]
 
     def single(self, prompt: Any, arguments: TemplateArguments) -> list[Prompt]:

@@ -42,13 +42,15 @@ class Scores(NamedTuple):
     is_greedy: Bool[Array, " budget"]
 
 
+_Notes = tuple[Scores | None, Int[Array, " seats"]]  # and the tokens whose hidden state is not finite
+
+
 class Outcome(NamedTuple):
     emitted: Emitted
     lengths: Int[Array, " rows"]
     running: Bool[Array, " rows"]
     stopped: Bool[Array, " rows"]
     status: Int[Array, " rows"]
-    draft_counts: Int[Array, "2 rows K"] | None  # drafted, and accepted
 
 
 @functools.partial(jax.jit, donate_argnums=(1, 2))
@@ -61,7 +63,7 @@ def edit(model: Model, cache: Cache, board: Board, drafter: Drafter | None, edit
     rows, positions, values = edits.tokens
     board = board._replace(tokens=board.tokens.at[rows, positions].set(values, mode="drop"))
     if drafter is not None:
-        fresh = (NO_TOKEN + 0 * jnp.asarray(board.drafts), drafter.init_state(len(edits.arrived)))
+        fresh = (jnp.full((len(edits.arrived), 1), NO_TOKEN, jnp.int32), drafter.init_state(len(edits.arrived)))
         board = Board(board.tokens, *where_rows(edits.arrived, fresh, board[1:]))
     return dataclasses.replace(cache, groups=groups), board
 
@@ -93,21 +95,24 @@ def prefill(
     chunk: int,
     budget: int,
     kernels: KernelReport,
-) -> tuple[Cache, Scores | None, Int[Array, " seats"]]:
+) -> tuple[Cache, _Notes, Int[Array, " seats"]]:
     """Caches the next `counts` tokens of each seat, at most `budget` in all, and scores the last `num_scored`."""
     ends = cache.lengths + counts
 
-    def visit(cache: Cache, done: Chunk, scores: Scores | None) -> tuple[Cache, Scores | None]:
+    def visit(cache: Cache, done: Chunk, notes: _Notes) -> tuple[Cache, _Notes]:
+        (scores, spoiled), seat, positions = notes, done.tiles.seq[:, None], done.tiles.positions
         if scores is not None and num_scored is not None:
-            seat, positions = done.tiles.seq[:, None], done.tiles.positions
             scored = (positions >= 0) & (positions >= (ends - num_scored)[seat])
             places = jnp.where(scored, (jnp.cumsum(num_scored) - ends)[seat] + positions, budget)
             scores = _score(model, done, places, scores)
-        return loop.keep_drafter_up(model, cache, drafter, done, kernels), scores
+        spoiled = spoiled.at[seat].add(
+            ((positions >= 0) & ~jnp.isfinite(done.hidden).all(axis=2)).sum(1, keepdims=True)
+        )
+        return loop.keep_drafter_up(model, cache, drafter, done, kernels), (scores, spoiled)
 
     blank = None if num_scored is None else Scores(jnp.zeros(budget, jnp.float32), jnp.zeros(budget, bool))
-    runs = Runs(tokens, cache.lengths, counts, budget)
-    return append_runs(model, cache, runs, chunk, kernels, visit, blank)[:3]
+    runs, start = Runs(tokens, cache.lengths, counts, budget), (blank, jnp.zeros(len(counts), int))
+    return append_runs(model, cache, runs, chunk, kernels, visit, start)[:3]
 
 
 def _score(model: Model, done: Chunk, places: Int[Array, "tiles width"], scores: Scores) -> Scores:
@@ -153,8 +158,8 @@ def decode(
     emitted = Emitted.nothing(rows, max_steps * (rows.drafts.shape[1] + 1))
     cache, rows, emitted, _ = loop.decode(model, cache, rows, drafter, emitted, history.lengths, steps, kernels)
 
-    own, counts = own._replace(tokens=rows.history.tokens), None
+    own = own._replace(tokens=rows.history.tokens)
     if after := rows.speculation:
-        own, counts = Board(own.tokens, after.drafts, after.drafter_state), jnp.stack([after.drafted, after.accepted])
+        own = Board(own.tokens, after.drafts, after.drafter_state)
     board = jax.tree.map(lambda array, new: array.at[seats].set(new, mode="drop"), board, own)
-    return cache, board, Outcome(emitted, rows.history.lengths, rows.running, rows.stopped, rows.status, counts)
+    return cache, board, Outcome(emitted, rows.history.lengths, rows.running, rows.stopped, rows.status)

@@ -78,8 +78,7 @@ class Produced(NamedTuple):
     logprobs: list[float]
     top_logprobs: list[dict[int, float]]
     ended: FinishReason | None
-    drafted: list[int]  # by draft position
-    accepted: list[int]
+    trials: list[list[int]]  # see Emitted
 
 
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)
@@ -95,7 +94,8 @@ class Sample(Request):
     num_drafted: int = 0
     num_accepted: int = 0
 
-    def extend(self, new: Produced) -> None:
+    def extend(self, new: Produced) -> tuple[list[int], list[int]]:
+        """Returns the draft position of each draft that counts, and of each accepted one."""
         count, ended, transcript = len(new.tokens), new.ended, self.transcript
         if transcript and transcript.stops:
             before, shown = transcript, count - (ended == "stop")
@@ -104,8 +104,9 @@ class Sample(Request):
                 count = bisect.bisect_left(range(shown), True, key=lambda n: before.feed(new.tokens[:n]).has_stop)
                 ended, transcript = "stop", before.feed(new.tokens[:count])
         length, start = len(self.tokens), len(self.logprobs)
-        self.num_drafted += sum(new.drafted)
-        self.num_accepted += sum(new.accepted)
+        drafted, accepted = _tally(new.trials[:count], stopped=ended == "stop")
+        self.num_drafted += len(drafted)
+        self.num_accepted += len(accepted)
         self.inbox[self] = None
         self.tokens[length:], self.logprobs[start:], self.top_logprobs[start:], self.transcript, self.ended = (
             new.tokens[:count],
@@ -114,6 +115,7 @@ class Sample(Request):
             transcript,
             ended,
         )
+        return drafted, accepted
 
     def result(self, first_token: int = 0, first_character: int = 0) -> Completion:
         text = self._text()
@@ -138,3 +140,11 @@ class Sample(Request):
         unread = self.tokens[self.prompt_length + self.transcript.num_tokens :]
         self.transcript = self.transcript.feed(unread[:-1] if self.ended == "stop" else unread)
         return self.transcript.final_text if self.ended else self.transcript.certain_text
+
+
+def _tally(trials: list[list[int]], *, stopped: bool) -> tuple[list[int], list[int]]:
+    drafted = [position for place, offered, _ in trials if place == 0 for position in range(offered)]
+    if stopped and trials:  # the drafts after a stop were never judged
+        place, offered, _ = trials[-1]
+        del drafted[len(drafted) - max(0, offered - place - 1) :]
+    return drafted, [place for place, _, accepted in trials if accepted]

@@ -27,6 +27,7 @@ class Seat:
     claim: Claim
     cached: int
     marks: set[int]  # lengths still ahead that others are likely to resume from
+    shares: bool  # whether what it computes goes into the prefix cache
 
     @property
     def row(self) -> int:
@@ -46,6 +47,7 @@ class Scheduler:
         self._settings, self._counters = settings, counters
         self._budget_tiles = settings.budget // settings.tile_width
         self._free_rows = list(reversed(range(settings.layout.num_seqs)))
+        self._awaited: dict[Request, tuple[Seat, int]] = {}  # whose prefill a request waits for, and up to where
         self._held_back = False  # whether a request waits only for other prompts to be prefilled
 
     def admit(self) -> list[Seat]:
@@ -59,6 +61,11 @@ class Scheduler:
         admitted: list[Seat] = []
         self._held_back, open_rows = False, len(self._free_rows)
         for request, _ in zip(self.waiting, range(open_rows), strict=False):
+            leader, shared = self._awaited.get(request, (None, 0))
+            if leader and leader in prefilling and leader.cached < shared:
+                self._held_back = True
+                continue
+            self._awaited.pop(request, None)
             hit = self._index.match(request.tokens, request.reusable)
             if self._follows_another(request, hit, prefilling):
                 self._held_back = True
@@ -103,10 +110,11 @@ class Scheduler:
     def settle(self, seat: Seat, cached: int) -> None:
         """Takes note that a program has brought the seat's cache to that length."""
         seat.cached, request = cached, seat.request
-        if self._settings.caching:
+        passed = sorted(mark for mark in seat.marks if mark <= cached)
+        seat.marks.difference_update(passed)
+        if seat.shares:
             self._index.add_pages(seat.claim, request.tokens, min(cached, len(request.tokens) - 1))
-            for mark in sorted(mark for mark in seat.marks if mark <= cached):
-                seat.marks.remove(mark)
+            for mark in passed:
                 self._index.add_end(seat.claim, request.tokens, mark)
         if request.ended:
             self.remove(request)
@@ -119,12 +127,14 @@ class Scheduler:
         self._counters.preemptions += 1
 
     def remove(self, request: Request) -> None:
-        """What it has computed stays in the prefix cache. Nobody goes on from a scored choice, so its end does not."""
+        """What it has computed stays in the prefix cache. Nobody goes on from an error or a scored choice."""
         self.waiting.pop(request, None)
+        self._awaited.pop(request, None)
         if seat := self.seats.pop(request, None):
             length = min(seat.cached, len(request.tokens) - 1)  # a stop string may have cut the tokens short
             resumable = length == seat.cached or not self._index.needs_snapshots
-            if self._settings.caching and resumable and not (request.ended and isinstance(request, Scoring)):
+            dead_end = request.ended == "error" or (request.ended and isinstance(request, Scoring))
+            if seat.shares and resumable and not dead_end:
                 self._index.add_end(seat.claim, request.tokens, length, leaving=True)
             self._index.release(seat.claim)
             self._free_rows.append(seat.row)
@@ -134,7 +144,9 @@ class Scheduler:
         if self._index.needs_snapshots:
             marks.update(range(0, request.reusable, self._settings.snapshot_interval))
         marks = {mark for mark in marks if hit.length < mark < len(request.tokens) and self._settings.caching}
-        self.seats[request] = Seat(request, self._index.claim(self._free_rows.pop(), hit), hit.length, marks)
+        self.seats[request] = Seat(
+            request, self._index.claim(self._free_rows.pop(), hit), hit.length, marks, self._settings.caching
+        )
         if request.num_cached_tokens is None:
             request.num_cached_tokens = hit.length
             self._counters.prompt_tokens += request.prompt_length
@@ -154,6 +166,7 @@ class Scheduler:
                 shared = request.reusable if shared >= request.reusable else self._whole_pages(shared)
                 if shared > max(hit.length, seat.cached):
                     seat.marks.add(shared)
+                    self._awaited[request] = seat, shared
                     return True
         return False
 

@@ -12,6 +12,7 @@ CONTEXT_TOKENS = 8
 class _Decoded:
     tokenizer: Tokenizer
     skip_special: bool
+    stops: tuple[str, ...]  # to look for in it
     context: list[int]  # new tokens are decoded behind these, because some tokenizers drop a leading space
     settled: str = ""
     pending: list[int] = dataclasses.field(default_factory=list)  # tokens that end in the middle of a character
@@ -28,7 +29,7 @@ class _Decoded:
         if piece.endswith(HALF_CHARACTER):
             return dataclasses.replace(self, pending=pending, pending_text=piece)
         context = pending if piece else (self.context + pending)[-CONTEXT_TOKENS * 8 :]
-        return _Decoded(self.tokenizer, self.skip_special, context, self.settled + piece)
+        return _Decoded(self.tokenizer, self.skip_special, self.stops, context, self.settled + piece)
 
     def _decode(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=self.skip_special)
@@ -36,30 +37,33 @@ class _Decoded:
 
 @dataclasses.dataclass(frozen=True)
 class Transcript:
-    stops: tuple[str, ...]
-    # Without special tokens; and, since a stop string may spell one out, also with them.
-    views: tuple[_Decoded, ...]
+    views: tuple[_Decoded, ...]  # without special tokens; and with them, if a stop string spells one out
     num_tokens: int = 0
 
     @staticmethod
     def after(prompt: list[int], tokenizer: Tokenizer, stops: tuple[str, ...]) -> "Transcript":
-        skips = (True, False) if stops else (True,)
-        return Transcript(stops, tuple(_Decoded(tokenizer, skip, prompt[-CONTEXT_TOKENS:]) for skip in skips))
+        plain = _Decoded(tokenizer, True, stops, prompt[-CONTEXT_TOKENS:])
+        spelled = tuple(stop for stop in stops if tokenizer._strip_special(stop) != stop)
+        return Transcript((plain, _Decoded(tokenizer, False, spelled, plain.context)) if spelled else (plain,))
 
     def feed(self, tokens: list[int]) -> "Transcript":
         if not tokens:
             return self
-        return Transcript(self.stops, tuple(view.feed(tokens) for view in self.views), self.num_tokens + len(tokens))
+        return Transcript(tuple(view.feed(tokens) for view in self.views), self.num_tokens + len(tokens))
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return self.views[0].stops
 
     @property
     def has_stop(self) -> bool:
-        return any(stop in view.text for view in self.views for stop in self.stops)
+        return any(stop in view.text for view in self.views for stop in view.stops)
 
     @property
     def final_text(self) -> str:
         """Up to the first stop string."""
         for view in self.views:
-            if starts := [view.text.index(stop) for stop in self.stops if stop in view.text]:
+            if starts := [view.text.index(stop) for stop in view.stops if stop in view.text]:
                 return _shown(view, view.text[: min(starts)])
         return self.views[0].text
 
@@ -69,7 +73,7 @@ class Transcript:
         lengths = []
         for view in self.views:
             text = view.text.rstrip(HALF_CHARACTER)
-            begun = [size for stop in self.stops for size in range(len(stop)) if text.endswith(stop[:size])]
+            begun = [size for stop in view.stops for size in range(len(stop)) if text.endswith(stop[:size])]
             lengths.append(len(_shown(view, text[: len(text) - max(begun, default=0)])))
         return self.views[0].text[: min(lengths)]
 

@@ -10,19 +10,21 @@ from jaxinfer.models.resharding import reshard
 from jaxinfer.models.spmd import model_sharding, placed_specs
 from jaxinfer.validation import is_traced
 
+_NOT_ARCHITECTURE = ("stop_token_ids", "generation_config", "max_model_len", "mtp")
+
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
     model: Model
-    placed: Model  # the same buffers, committed to their devices, as a program's signature always has them
+    placed: Model  # the buffers in use, committed to their devices, as a program's signature always has them
     own_head: bool  # whether the MTP head came from a folder, and so outlasts the model's weights
 
     @staticmethod
     def of(model: Model, *, uses_head: bool, own_head: bool) -> "Weights":
-        used = model if uses_head else _without_head(model)
+        used = model if uses_head else _with_head_of(None, model)
         specs = placed_specs(used.config, used.mesh)
         shardings = jax.tree.map(lambda spec: model_sharding(model, spec.partition), specs)
-        return Weights(model, jax.device_put(used, shardings), own_head and uses_head)
+        return Weights(model, jax.device_put(used, shardings), own_head)
 
     def check_alive(self) -> None:
         check_not_donated(
@@ -36,38 +38,44 @@ class Weights:
         if not isinstance(model, Model) or is_traced(model):
             raise ValueError(f"update_weights takes a Model, outside jit, and not this {type(model).__name__}.")
         check_not_donated(model)
-        old = self.placed
-        keeps_head = old.mtp is not None and (self.own_head or model.mtp is None)
-        if old.mtp is None or keeps_head:
-            model, old = _without_head(model), _without_head(old)
-        ignored = {name: getattr(old.config, name) for name in ("stop_token_ids", "generation_config", "max_model_len")}
-        if dataclasses.replace(model.config, **ignored) != old.config:
-            raise ValueError(f"{model!r} has another architecture or MTP head than this LLM's {old!r}. Make a new LLM.")
-        if model.mesh != old.mesh:
-            model = reshard(model, old.mesh)
-
-        def place(new: Any, named: tuple[Any, jax.Array]) -> jax.Array:
-            path, like = named
-            if new.shape != like.shape:
-                raise ValueError(
-                    f"model{jax.tree_util.keystr(path)} has shape {list(new.shape)}, not {list(like.shape)}."
-                )
-            return jax.device_put(new if new.dtype == like.dtype else new.astype(like.dtype), like.sharding)
-
-        named, structure = jax.tree.flatten_with_path(old)
-        placed = jax.tree.unflatten(
-            structure, [place(*pair) for pair in zip(jax.tree.leaves(model), named, strict=True)]
-        )
-        if keeps_head:
-            placed = dataclasses.replace(placed, mtp=self.placed.mtp, config=self.placed.config)
-            check_not_donated(placed, "They are those of the MTP head, so pass a model that has one.")
-        return Weights(placed, placed, self.own_head)
-
-
-def _without_head(model: Model) -> Model:
-    return dataclasses.replace(model, mtp=None, config=dataclasses.replace(model.config, mtp=None))
+        old, uses_head = self.model, self.placed.mtp is not None
+        if (
+            dataclasses.replace(model.config, **{name: getattr(old.config, name) for name in _NOT_ARCHITECTURE})
+            != old.config
+        ):
+            raise ValueError(f"{model!r} has another architecture than this LLM's {old!r}. Make a new LLM.")
+        head_fits = model.config.mtp == old.config.mtp
+        if head_fits and (not self.own_head or _is_donated(old.mtp)):
+            return Weights.of(_placed_like(old, model), uses_head=uses_head, own_head=self.own_head)
+        if uses_head and (_is_donated(old.mtp) or (model.mtp is not None and not self.own_head)):
+            raise ValueError("This LLM drafts with an MTP head, and needs one of the same shape on the new model.")
+        body = _placed_like(_with_head_of(None, old), _with_head_of(None, model))
+        return Weights.of(_with_head_of(old, body), uses_head=uses_head, own_head=self.own_head)
 
 
 def check_not_donated(model: Model, advice: str = "Pass the model that the donating function returned.") -> None:
-    if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(model)):
+    if _is_donated(model):
         raise ValueError(f"The model's weights were donated to a jitted function, or deleted. {advice}")
+
+
+def _is_donated(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(tree))
+
+
+def _with_head_of(source: Model | None, model: Model) -> Model:
+    head, config = (None, None) if source is None else (source.mtp, source.config.mtp)
+    return dataclasses.replace(model, mtp=head, config=dataclasses.replace(model.config, mtp=config))
+
+
+def _placed_like(old: Model, model: Model) -> Model:
+    """`old` may have been donated: only its shapes, dtypes and devices are read."""
+    if model.mesh != old.mesh:
+        model = reshard(model, old.mesh)
+    named, structure = jax.tree.flatten_with_path(old)
+    specs, leaves = jax.tree.leaves(placed_specs(old.config, old.mesh)), []
+    for new, (path, like), spec in zip(jax.tree.leaves(model), named, specs, strict=True):
+        if new.shape != like.shape:
+            raise ValueError(f"model{jax.tree_util.keystr(path)} has shape {list(new.shape)}, not {list(like.shape)}.")
+        cast = new if new.dtype == like.dtype else new.astype(like.dtype)
+        leaves.append(jax.device_put(cast, model_sharding(old, spec.partition)))
+    return jax.tree.unflatten(structure, leaves)

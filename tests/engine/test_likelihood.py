@@ -43,6 +43,14 @@ def test_it_resumes_after_a_preemption(engine, drafting, monkeypatch, caching):
     assert llm.stats().num_preemptions == 2
 
 
+def test_one_early_token_makes_a_choice_not_greedy(engine, drafting):
+    (rest,) = solo(drafting, [*CONTEXT, 5], greedy(20))
+    assert [each.is_greedy for each in engine().loglikelihood([CONTEXT, [*CONTEXT, 5]], [[5, *rest], rest])] == [
+        False,
+        True,
+    ]
+
+
 def test_texts_and_bad_input(engine):
     llm = engine()
     (text,), (from_nothing,) = llm.loglikelihood("ab", " cd"), llm.loglikelihood("", "ab cd")

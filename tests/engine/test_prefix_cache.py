@@ -26,6 +26,7 @@ def hit(llm, model, prompt, count=6):
 def test_a_full_hit_gets_its_lookahead_blocks(engine, drafting, drafts):
     llm, params = engine(num_speculative_tokens=drafts), ji.SamplingParams(temperature=5, seed=0, max_tokens=50)
     params = dataclasses.replace(params, ignore_eos=True)
+    llm.generate([Y, Z, Y[3:]], greedy(1))  # so that every block must be won from the cache
     (first,), (again,) = (llm.generate(X[:8], params) for _ in range(2))
     assert (first.num_cached_tokens, again.num_cached_tokens) == (0, 7)
     assert [first.token_ids] == [again.token_ids] == solo(drafting, X[:8], params)
@@ -155,8 +156,26 @@ def test_a_prompt_that_fails_does_not_spoil_the_prefix_that_it_shares(engine, at
         embedding=head.at[0].set(np.nan), head=head, config=dataclasses.replace(attention_only.config, tied_head=False)
     )
     llm = engine(broken, num_speculative_tokens=0)
-    assert llm.generate([*X[:5], 0, 3, 3], greedy(2))[0].finish_reason == "error"
-    hit(llm, attention_only, X[:7])
+    failed, beside = llm.generate([[*X[:5], 0, *Y], X[:7]], greedy(6))
+    assert failed.finish_reason == "error" and [beside.token_ids] == solo(attention_only, X[:7], greedy(6))
+    request = llm.add_request([*Y[:5], 0, *X], greedy(6))
+    llm.step()
+    llm.abort(request)
+    assert [hit(llm, attention_only, prompt[:7]) for prompt in (Y, X)] == [0, 6]
+
+
+def test_a_stop_string_in_mid_round_ends_the_counts_and_leaves_no_wrong_snapshot(engine, drafting):
+    llm, params = engine(), ji.SamplingParams(temperature=5, seed=0, max_tokens=50, ignore_eos=True)
+    (whole,) = engine().generate(X[:5], params)
+    token = next(token for token in whole.token_ids[6:] if llm.tokenizer.decode([token]) not in whole.text[:6])
+    (cut,) = llm.generate(X[:5], dataclasses.replace(params, stop=llm.tokenizer.decode([token])))
+    by_id = dataclasses.replace(params, stop_token_ids=[token])
+    expected = ji.generate(drafting, [X[:5]], [5], jax.random.key(0), sampling=by_id, num_speculative_tokens=3)
+    assert cut.token_ids == expected.tokens[0, : expected.lengths[0]].tolist()
+    stats = llm.stats()
+    assert stats.drafted_by_position == expected.drafted_by_position[0].tolist()
+    assert stats.accepted_by_position == expected.accepted_by_position[0].tolist() and cut.num_accepted > 0
+    assert assert_snapshots_are_states(llm, drafting) == [4]
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")

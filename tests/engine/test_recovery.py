@@ -61,6 +61,18 @@ def test_an_interrupt_anywhere_loses_and_leaks_nothing(engine, drafting, expecte
     assert kept and ids(llm.generate(PROMPTS, PARAMS)) == expected
 
 
+def test_an_interrupted_step_loses_no_result(engine, expected):
+    llm, reported = engine(), []
+    for back in range(-1, 30):  # its last points, where the result is on its way out
+        request = llm.add_request(PROMPTS[0], PARAMS[0])
+        if back < 1:
+            total = interrupted(lambda: reported.extend(llm.step()), None)
+        else:
+            interrupted(lambda: reported.extend(llm.step()), total - back + 1)
+        reported += drain(llm).values()
+        assert ids(each for each in reported if each.request_id == request) == expected[:1]
+
+
 def test_an_exception_after_donation_keeps_what_had_finished(engine, expected, monkeypatch):
     llm, decode, calls = engine(), programs.decode, []
 
@@ -133,6 +145,8 @@ def test_a_model_without_the_head_keeps_it_and_another_model_is_refused(engine, 
     llm = engine()
     llm.update_weights(ji.load(checkpoint("qwen3_5_moe"), dtype="float32"))
     assert llm.model.has_mtp_head and ids(llm.generate(PROMPTS, PARAMS)) == expected
+    (plain := ji.LLM(drafting)).update_weights(drafting)
+    assert jax.tree.structure(plain.model) == jax.tree.structure(drafting)
     for message, other in {
         "another architecture": hybrid,
         "takes a Model": {},

@@ -9,6 +9,7 @@ import jaxinfer as ji
 from jaxinfer.decoding.setup import step_options
 from jaxinfer.engine import batch, sizing
 from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize
+from jaxinfer.engine.prefix_index import PrefixIndex
 from tests.engine.audit import LENGTH, SIZES, audit, drain, greedy, ids, solo
 from tests.speculation.scripted import scripted
 from tests.tiny import random_tokens
@@ -58,6 +59,34 @@ def test_pools_are_conserved_through_waiting_preemption_and_aborts(engine, draft
     assert stats.num_generated_tokens == sum(len(each.token_ids) for each in finished.values())
     assert sum(stats.accepted_by_position) == sum(each.num_accepted for each in finished.values()) > 0
     assert sum(stats.drafted_by_position) == sum(each.num_drafted for each in finished.values())
+
+
+def test_the_preempted_go_first_and_newcomers_wait_for_a_rounds_worth_of_room(engine):
+    llm = engine(num_speculative_tokens=0)
+    requests = [llm.add_request(random_tokens(3, seed=seed), greedy(61)) for seed in range(7)]
+    assert [request for request, _ in drain(llm)] == requests
+    preempted = llm.stats().num_preemptions
+
+    llm.add_request(X[:3] + Y[:36], greedy(25))  # 10 pages now, and 14 within a round
+    while not llm.step():
+        pass
+    llm.add_request(Y + X[:4], greedy(2))  # 11 pages: there are that many only until the first has grown
+    llm.step()
+    assert llm.stats().num_waiting == 1 and drain(llm) and llm.stats().num_preemptions == preempted > 0
+
+
+def test_an_aborted_request_is_not_reported_again(engine):
+    llm = engine()
+    request = llm.add_request(X[:3], greedy(60))
+    llm.generate(Y[:3], greedy(2))
+    assert llm.abort(request)[0].token_ids and llm.step() == []
+
+
+def test_followers_of_a_long_prompt_are_not_matched_at_every_step(engine, monkeypatch):
+    llm, match, calls = engine(), PrefixIndex.match, []
+    monkeypatch.setattr(PrefixIndex, "match", lambda *arguments: calls.append(None) or match(*arguments))
+    assert [each.num_cached_tokens for each in llm.generate(X, greedy(1, n=4))] == [0, 39, 39, 39]
+    assert len(calls) == 1 + 2 * 3
 
 
 def test_a_drafters_state_and_drafts_last_across_rounds_and_start_afresh_in_a_used_row(engine, drafting):

@@ -67,7 +67,7 @@ class Dictation:
     def advance(self, inbox, read):
         count = self.rng.randint(1, 5)
         new, self.tokens = self.tokens[:count], self.tokens[count:]
-        self.sample.extend(Produced(new, [0.0] * len(new), [], None if self.tokens else "length", [], []))
+        self.sample.extend(Produced(new, [0.0] * len(new), [], None if self.tokens else "length", []))
         return [read(self.sample)]
 
     def abandon(self, samples):
@@ -81,6 +81,7 @@ class Dictation:
         (" a 日本語  🙂é b", (), " a 日本語  🙂é b", " a 日本語  🙂é b"),
         ("ab ab🙂 ab🙂c xy", ["ab🙂c", "xy"], "ab ab🙂 ", "ab ab🙂 ab🙂c"),
         ("aaab x", "aab", "a", "aaab"),
+        ("a<|t|>b", ["|", ">b"], "ab", "a<|t|>b"),
         ("x ab", "abc", "x ab", "x ab"),
         ("<|t|>ab<|t|>xy c", "b<|t|>x", "a", "<|t|>ab<|t|>x"),
         ("a<|t|> b<|t|><|t|> c", "never", "a b c", "a<|t|> b<|t|><|t|> c"),

@@ -50,6 +50,11 @@ def test_a_saved_head_drafts_the_same_from_its_folder(base, trained, tmp_path):
     llm = ji.LLM(base, num_speculative_tokens=3, drafter=str(tmp_path / "new" / "head"), max_model_len=32)
     llm.update_weights(training.attach_head(base))  # the folder's head stays
     assert [each.num_accepted for each in llm.generate(PROMPTS[64:], GREEDY)] == expected.num_accepted.tolist()
+    llm.update_weights(jax.tree.map(lambda weight: weight + 0, llm.model))
+    llm.update_weights(
+        jax.jit(lambda model: jax.tree.map(lambda weight: weight + 0, model), donate_argnums=0)(llm.model)
+    )
+    assert [each.num_accepted for each in llm.generate(PROMPTS[64:], GREEDY)] == expected.num_accepted.tolist()
 
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
