@@ -46,14 +46,19 @@ def paged_attention(
     scale = dim**-0.5 if scale is None else scale
 
     # A rank's tokens are stored in order, so the causal mask is a count per query and no back end knows of DCP.
-    visible = jnp.repeat(split.count_on_rank(positions + 1, rank), group, axis=1)
-    rows = queries.reshape(tiles, width, kv_heads, group, dim).swapaxes(1, 2).reshape(tiles, kv_heads, -1, dim)
-    if backend == "plain":
-        output, lse = plain.attend(rows, pages, table, visible, scale)
-    else:
-        from kernels_pallas.paged_attention import mosaic_gpu  # slow to import, and needs a recent JAX
+    visible = split.count_on_rank(positions + 1, rank)
+    attend = plain.attend
+    if backend != "plain":
+        # These are slow to import, and need a recent JAX.
+        from kernels_pallas.paged_attention import mosaic_gpu, mosaic_gpu_prefill
 
-        output, lse = mosaic_gpu.attend(rows, pages, table, visible, scale, interpret=backend == "interpret")
+        interpret = backend == "interpret"
+        if mosaic_gpu_prefill.suits(tiles, width, heads, kv_heads, scale, interpret):
+            return mosaic_gpu_prefill.attend(queries, pages, table, visible, scale, interpret=interpret)
+        attend = functools.partial(mosaic_gpu.attend, interpret=interpret)
+
+    rows = queries.reshape(tiles, width, kv_heads, group, dim).swapaxes(1, 2).reshape(tiles, kv_heads, -1, dim)
+    output, lse = attend(rows, pages, table, jnp.repeat(visible, group, axis=1), scale)
     return (
         output.reshape(tiles, kv_heads, width, group, dim).swapaxes(1, 2).reshape(queries.shape),
         lse.reshape(tiles, kv_heads, width, group).swapaxes(1, 2).reshape(tiles, width, heads),

@@ -4,12 +4,13 @@ A thread block takes up to 64 query rows of one KV head (tokens x the head's que
 the keys and values through shared memory. One body is launched in two ways:
 
 - decoding has few rows, which include a verification's several queries, and splits the keys to fill the card;
-- prefill has many blocks of rows, each of which stops at its own causal limit.
+- prefill, where `mosaic_gpu_prefill` does not suit, has many blocks of rows, each with its own causal limit.
 """
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,7 +25,9 @@ from kernels_pallas.paged_attention.merge import merge_parts
 ROWS = 64  # wgmma's fixed height
 KEYS = 64  # keys per step of the loop
 MULTIPROCESSORS = 132
+RESTART_KEYS = 256  # going on to a second tile costs a block about as much as this many keys
 LOWEST_SCORE = -1e30  # finite, so that a row with no visible key never computes inf - inf
+SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest score, sum of weights
 
@@ -33,18 +36,26 @@ _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest sc
 class Launch:
     splits: int  # thread blocks that share one sequence's keys
     stages: int  # steps of keys and values in flight
+    # Tiles start in order of length, longest first, so that no long one is left running alone at the end.
+    sort: bool = False
+    # Order is no help where all blocks start at once. There a long tile's blocks go on to a short tile, whose own
+    # blocks exit and leave their share of the bandwidth to the long ones.
+    pair: bool = False
 
 
 def _decode_launch(blocks: int, dim: int, max_steps: int) -> Launch:
     # At 256 a multiprocessor holds two blocks of one stage, or one of two, which leaves fewer splits to merge.
     per_multiprocessor = 1 if dim == 256 and blocks <= 8 else 2
     splits = max(1, min(MULTIPROCESSORS * per_multiprocessor // blocks, max_steps))
-    return Launch(splits, stages=1 if dim == 256 and per_multiprocessor == 2 else 2)
+    stages = 1 if dim == 256 and per_multiprocessor == 2 else 2
+    sort = splits <= 2 and blocks * splits > MULTIPROCESSORS
+    return Launch(splits, stages, sort, pair=sort and blocks <= 2 * MULTIPROCESSORS)
 
 
 def _prefill_launch(blocks: int, dim: int, max_steps: int) -> Launch:
     # Two blocks on a multiprocessor overlap one's softmax with the other's products; at 256 that leaves one stage.
-    return Launch(splits=max(1, min(MULTIPROCESSORS // blocks, max_steps)), stages=1 if dim == 256 else 2)
+    splits = max(1, min(MULTIPROCESSORS // blocks, max_steps))
+    return Launch(splits, stages=1 if dim == 256 else 2, sort=blocks > 2 * MULTIPROCESSORS)
 
 
 def attend(
@@ -69,25 +80,31 @@ def attend(
     queries = jnp.pad(queries, ((0, 0), (0, 0), (0, row_blocks * moved_rows - rows), (0, 0)))
     visible = jnp.pad(visible, ((0, 0), (0, row_blocks * ROWS - rows))).reshape(tiles, row_blocks, ROWS)
 
-    swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
-    grid = (launch.splits, tiles, kv_heads, row_blocks)
+    most_visible = visible.max(axis=-1)
+    # Like all that follows from the positions alone, this is computed once for all layers.
+    ranking = lax.sort_key_val(most_visible.max(axis=-1), jnp.arange(tiles, dtype=jnp.int32)) if launch.sort else ()
+
+    parts = (launch.splits, tiles, kv_heads, row_blocks)
+    axes = {"split": launch.splits, "tile": tiles, "head": kv_heads, "row_block": row_blocks}
+    if launch.sort:  # blocks start in the grid's order
+        axes = {"tile": tiles} | axes
     outputs, lses = plgpu.kernel(
         functools.partial(_kernel, scale=scale, launch=launch, interpret=interpret),
         out_type=(
-            jax.ShapeDtypeStruct((*grid, moved_rows, dim), dtype),
-            jax.ShapeDtypeStruct((*grid, ROWS), jnp.float32),
+            jax.ShapeDtypeStruct((*parts, moved_rows, dim), dtype),
+            jax.ShapeDtypeStruct((*parts, ROWS), jnp.float32),
         ),
         scratch_types={
-            "row_smem": plgpu.SMEM((ROWS, dim), dtype, transforms=swizzled),
-            "key_smem": plgpu.SMEM((launch.stages, KEYS, dim), dtype, transforms=swizzled),
-            "value_smem": plgpu.SMEM((launch.stages, KEYS, dim), dtype, transforms=swizzled),
+            "row_smem": plgpu.SMEM((ROWS, dim), dtype, transforms=SWIZZLED),
+            "key_smem": plgpu.SMEM((launch.stages, KEYS, dim), dtype, transforms=SWIZZLED),
+            "value_smem": plgpu.SMEM((launch.stages, KEYS, dim), dtype, transforms=SWIZZLED),
             "lse_smem": plgpu.SMEM((ROWS,), jnp.float32),
             "rows_ready": plgpu.Barrier(),
             "keys_ready": plgpu.Barrier(num_barriers=launch.stages),
             "values_ready": plgpu.Barrier(num_barriers=launch.stages),
         },
-        grid=grid,
-        grid_names=("split", "tile", "head", "row_block"),
+        grid=tuple(axes.values()),
+        grid_names=tuple(axes),
         kernel_name="paged_attention",
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
@@ -96,12 +113,41 @@ def attend(
         lax.bitcast_convert_type(pages, dtype),
         table,
         visible,
-        visible.max(axis=-1),
+        most_visible,
+        *ranking,
     )
-    return merge_parts(outputs.reshape(*grid[:3], -1, dim)[:, :, :, :rows], lses.reshape(*grid[:3], -1)[:, :, :, :rows])
+    outputs, lses = outputs.reshape(*parts[:3], -1, dim), lses.reshape(*parts[:3], -1)
+    return merge_parts(outputs[:, :, :, :rows], lses[:, :, :, :rows])
 
 
-def _kernel(
+def _kernel(*refs: Any, launch: Launch, **options: Any) -> None:
+    """Chooses the block's tiles."""
+    place = tuple(map(lax.axis_index, ("split", "head", "row_block")))
+    rank = lax.axis_index("tile")
+    attend_tile: Callable[..., None] = functools.partial(_attend_tile, launch=launch, **options)
+    if not launch.sort:
+        attend_tile(rank, place, *refs)
+        return
+    *inputs, lengths, order, outputs, lses = refs  # lengths and order are [tiles], shortest first
+    last = order.shape[0] - 1
+    own = order[last - rank]
+    if not launch.pair:
+        attend_tile(own, place, *inputs, outputs, lses)
+        return
+
+    # The n-th longest takes on the n-th shortest if the two together are hardly longer than the longest of all.
+    partner, longest = order[rank], lengths[last]
+    together = lengths[last - rank] + RESTART_KEYS + lengths[rank]
+    paired = (together <= longest + lax.div(longest, 16)) & (2 * rank != last)
+
+    @pl.loop(0, jnp.where(paired, jnp.where(2 * rank < last, 2, 0), 1))
+    def _(index: jax.Array) -> None:
+        attend_tile(jnp.where(index == 0, own, partner), place, *inputs, outputs, lses)
+
+
+def _attend_tile(
+    tile: jax.Array,
+    place: tuple[jax.Array, ...],
     queries: Any,
     pages: Any,
     table: Any,
@@ -121,7 +167,7 @@ def _kernel(
     launch: Launch,
     interpret: bool,
 ) -> None:
-    split, tile, head, row_block = map(lax.axis_index, ("split", "tile", "head", "row_block"))
+    split, head, row_block = place
     moved_rows, dim = queries.shape[-2:]
     steps_per_page = pages.shape[3] // KEYS
     per_row = plgpu.Layout.WGMMA.reduce(1)
@@ -155,20 +201,20 @@ def _kernel(
         first_key = (first_step + step) * KEYS
 
         plgpu.barrier_wait(keys_ready.at[stage])
-        scores = _matmul(row_smem, key_smem.at[stage].transpose((1, 0))) * (scale * math.log2(math.e))
+        scores = matmul(row_smem, key_smem.at[stage].transpose((1, 0))) * (scale * math.log2(math.e))
         fetch(step + launch.stages, stage, 0)
         key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=plgpu.Layout.WGMMA)
-        scores = jnp.where(key < _across(row_limit - first_key, KEYS), scores, -jnp.inf)
+        scores = jnp.where(key < across(row_limit - first_key, KEYS), scores, -jnp.inf)
 
         new_top = jnp.maximum(top, scores.max(axis=1))
         decay = jnp.exp2(top - new_top)
-        weights = jnp.exp2(scores - _across(new_top, KEYS))
+        weights = jnp.exp2(scores - across(new_top, KEYS))
         total = total * decay + weights.sum(axis=1)
 
         values = value_smem.at[stage]
         plgpu.barrier_wait(values_ready.at[stage])
-        pl.when(num_keys - first_key < KEYS)(lambda: _zero_rows_from(values, num_keys - first_key))
-        weighted = _accumulate(weighted * _across(decay, dim), weights.astype(values.dtype), values, interpret)
+        pl.when(num_keys - first_key < KEYS)(lambda: zero_rows_from(values, num_keys - first_key))
+        weighted = accumulate(weighted * across(decay, dim), weights.astype(values.dtype), values, interpret)
         fetch(step + launch.stages, stage, 1)
         return weighted, new_top, total
 
@@ -179,7 +225,7 @@ def _kernel(
     )
     weighted, top, total = lax.fori_loop(0, steps, fold_keys, empty)
 
-    row_smem[...] = (weighted * _across(1 / jnp.maximum(total, 1e-30), dim)).astype(row_smem.dtype)
+    row_smem[...] = (weighted * across(1 / jnp.maximum(total, 1e-30), dim)).astype(row_smem.dtype)
     lse_smem[...] = top * math.log(2) + jnp.log(total)
     plgpu.commit_smem()
     plgpu.copy_smem_to_gmem(moved, outputs.at[split, tile, head, row_block])
@@ -187,11 +233,11 @@ def _kernel(
     plgpu.wait_smem_to_gmem(0)
 
 
-def _across(per_row: jax.Array, columns: int) -> jax.Array:
+def across(per_row: jax.Array, columns: int) -> jax.Array:
     return lax.broadcast_in_dim(per_row, (ROWS, columns), [0])
 
 
-def _zero_rows_from(values: Any, first_unused: jax.Array) -> None:
+def zero_rows_from(values: Any, first_unused: jax.Array) -> None:
     """Unused slots may hold NaN, which a weight of 0 would not hide. Narrow strips spare the registers."""
     for column in range(0, values.shape[1], 64):
         strip = values.at[:, pl.ds(column, 64)]
@@ -200,7 +246,7 @@ def _zero_rows_from(values: Any, first_unused: jax.Array) -> None:
     plgpu.commit_smem()
 
 
-def _matmul(left: Any, right: Any) -> jax.Array:
+def matmul(left: Any, right: Any) -> jax.Array:
     def run(accumulator: Any) -> jax.Array:
         plgpu.wgmma(accumulator, left, right)
         return accumulator[...]
@@ -208,7 +254,7 @@ def _matmul(left: Any, right: Any) -> jax.Array:
     return pl.run_scoped(run, plgpu.ACC((left.shape[0], right.shape[1]), jnp.float32))
 
 
-def _accumulate(start: jax.Array, left: jax.Array, right: Any, interpret: bool) -> jax.Array:
+def accumulate(start: jax.Array, left: jax.Array, right: Any, interpret: bool) -> jax.Array:
     """start + left @ right, with `left` in registers and `right` in shared memory."""
     if interpret:  # JAX 0.11's interpreter has neither run_state nor a left operand in registers
         total = start + jnp.dot(left.astype(jnp.float32), right[...].astype(jnp.float32))

@@ -123,6 +123,58 @@ def test_dcp_ranks_merge_to_the_unsplit_result(split, backend):
     problem.check(*merge_parts(jnp.stack(outputs), jnp.stack(lses)))
 
 
+@pytest.fixture
+def small_card(backend, monkeypatch):
+    """Sets the count of multiprocessors, so that a few tiles get the launch that many get on a real card."""
+
+    def shrink(multiprocessors):
+        if backend != "plain":
+            monkeypatch.setattr("kernels_pallas.paged_attention.mosaic_gpu.MULTIPROCESSORS", multiprocessors)
+
+    paged_attention.clear_cache()
+    yield shrink
+    paged_attention.clear_cache()
+
+
+# Each has more jobs than a card of three has thread blocks.
+FULL_PREFILLS = {
+    "odd-group-64": ((450, 101, 0, 128), (64, 37, 0, 64), 3, 1, 64),
+    "two-kv-heads-128": ((7, 390, 256), (7, 64, 64), 4, 2, 128),
+    "256": ((64, 0, 300, 192), (64, 0, 64, 20), 4, 1, 256),
+    "large-pages-float16": ((330, 129), (64, 1), 4, 1, 64, 192, jnp.float16),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", FULL_PREFILLS)
+def test_prefill_that_fills_the_card(name, backend, small_card):
+    small_card(3)
+    problem = Problem(*FULL_PREFILLS[name])
+    if backend != "plain":
+        from kernels_pallas.paged_attention.mosaic_gpu_prefill import suits
+
+        assert suits(*problem.queries.shape[:3], problem.kv_heads, 1.0, backend == "interpret")
+    problem.check(*problem.run(backend))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_prefill_that_fills_the_card_merges_over_dcp_ranks(backend, small_card):
+    small_card(2)
+    split = TokenSplit(2, 8)
+    problem = Problem((64, 5, 600), (64, 5, 64), 2, 1, 64)  # the second rank has nothing for the first 8 tokens
+    outputs, lses = zip(*(problem.run(backend, split, rank) for rank in range(split.size)), strict=True)
+    problem.check(*merge_parts(jnp.stack(outputs), jnp.stack(lses)))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("multiprocessors", "dim"), [(2, 64), (4, 256), (7, 128)], ids=["waves", "pairs", "splits"])
+def test_ragged_decoding_that_fills_the_card(multiprocessors, dim, backend, small_card):
+    """Two pairs of these lengths are short enough to share thread blocks, one is not, and one length is left over."""
+    small_card(multiprocessors)
+    problem = Problem((70, 600, 0, 250, 130, 65, 200), (1, 2, 0, 1, 2, 1, 1), 2, 1, dim)
+    problem.check(*problem.run(backend))
+
+
 def test_merging_empty_parts_and_then_a_real_one():
     output, lse = merge_parts(jnp.zeros((2, 1, 3)), jnp.full((2, 1), -jnp.inf))
     assert output.tolist() == [[0, 0, 0]] and lse.tolist() == [-np.inf]
@@ -142,14 +194,14 @@ def test_writes_fill_the_owners_slots_and_no_others(split):
 
 @needs_mosaic
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("width", [1, 4, 64])
-def test_lowers_for_cuda(width, dim):
+@pytest.mark.parametrize(("tiles", "width"), [(8, 1), (8, 4), (100, 1), (200, 1), (2, 64), (8, 64)])
+def test_lowers_for_cuda(tiles, width, dim):
     shape = jax.ShapeDtypeStruct
     traced = jax.jit(functools.partial(paged_attention, backend="mosaic_gpu")).trace(
-        shape((8, width, 12, dim), jnp.bfloat16),
+        shape((tiles, width, 12, dim), jnp.bfloat16),
         shape((100, 2, 2, 64, dim), jnp.bfloat16),
-        shape((8, 32), jnp.int32),
-        shape((8, width), jnp.int32),
+        shape((tiles, 32), jnp.int32),
+        shape((tiles, width), jnp.int32),
     )
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
