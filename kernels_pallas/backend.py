@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-Backend = Literal["plain", "mosaic_gpu", "interpret"]
+Backend = Literal["plain", "mosaic_gpu", "interpret", "mosaic_tpu", "tpu_interpret"]
 
-REQUESTS = ("auto", "plain", "pallas", "interpret")
+TPU_REQUESTS = ("tpu", "tpu_interpret")
+REQUESTS = ("auto", "plain", "pallas", "interpret", *TPU_REQUESTS)
 MOSAIC_GPU_MIN_JAX = (0, 11, 2)
 
 
@@ -31,15 +32,21 @@ def choose(op: str, request: str, device: Any, shape_obstacle: str | None) -> Ch
         raise ValueError(f"kernels={request!r} is not one of {', '.join(REQUESTS)}.")
     if request == "plain":
         return Choice(op, "plain", "asked for")
+    if request in TPU_REQUESTS:
+        return Choice(op, "plain", "it has no TPU kernel")
     device_obstacle = None if request == "interpret" else _device_obstacle(device)
     obstacle = device_obstacle or _version_obstacle() or shape_obstacle
     if obstacle and request == "auto":
         return Choice(op, "plain", obstacle)
     if obstacle:
-        raise ValueError(f"kernels={request!r} cannot run {op}: {obstacle}. Use kernels='auto' or 'plain'.")
+        raise refusal(op, request, obstacle)
     if request == "interpret":
         return Choice(op, "interpret", "asked for")
     return Choice(op, "mosaic_gpu", f"{device.device_kind} and the shapes allow it")
+
+
+def refusal(op: str, request: str, obstacle: str) -> ValueError:
+    return ValueError(f"kernels={request!r} cannot run {op}: {obstacle}. Use kernels='auto' or 'plain'.")
 
 
 def choose_if_suited(op: str, request: str, device: Any, shape_obstacle: str | None) -> Choice:

@@ -42,6 +42,25 @@ _HYBRID = _COMMON | {
 _STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 28}
 _HYBRID_MOE = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 40}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 0.7,
+}
+_MAMBA = (
+    _COMMON
+    | _MULTIPLIERS
+    | {
+        "model_type": "granitemoehybrid",
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "shared_intermediate_size": 40,
+        "mamba_n_heads": 12,
+        "mamba_d_state": 10,
+        "mamba_chunk_size": 32,
+    }
+)
 CONFIGS = {
     "llama": _COMMON | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
     "llama3-rope": _COMMON
@@ -62,7 +81,12 @@ CONFIGS = {
     "qwen3_moe": _COMMON | _EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0]},
     "granitemoe": _COMMON
     | {"model_type": "granitemoe", "num_local_experts": 8, "num_experts_per_tok": 3}
-    | {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.4, "logits_scaling": 0.7},
+    | _MULTIPLIERS,
+    "granite_hybrid": _MAMBA
+    | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}
+    | {"mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_d_conv": 3},
+    "granite_hybrid_moe": _MAMBA
+    | {"num_local_experts": 8, "num_experts_per_tok": 3, "position_embedding_type": "nope"},
 }
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
 

@@ -67,8 +67,8 @@ class Emitted:
     @staticmethod
     def nothing(rows: Rows, width: int) -> "Emitted":
         top = (len(rows.running), width, rows.sampling.logprobs)
-        zeros = (jnp.zeros(shape, dtype) for shape in (top[:2], top) for dtype in (jnp.int32, jnp.float32))
-        return Emitted(*zeros, None if rows.speculation is None else jnp.zeros((*top[:2], 3), jnp.int32))
+        zeros: Any = (jnp.zeros(shape, dtype) for shape in (top[:2], top) for dtype in (jnp.int32, jnp.float32))
+        return Emitted(*[*zeros, None if rows.speculation is None else jnp.zeros((*top[:2], 3), jnp.int32)])
 
 
 def put_runs(array: jax.Array, starts: jax.Array, counts: jax.Array, values: jax.Array) -> jax.Array:

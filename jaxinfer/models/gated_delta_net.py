@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxinfer.cache.specs import RecurrentSpec
-from jaxinfer.cache.view import LayerCache, kernels_of, prepend_window, store_window
+from jaxinfer.cache.view import LayerCache
 from jaxinfer.kernels import KernelSelectors
 from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection, RMSNorm
+from jaxinfer.models.recurrent import RecurrentMixer, fold
 from jaxinfer.models.weights import Sections, Site, concatenate, transposed
 from jaxinfer.options import StepOptions
 from jaxinfer.parallel.rules import HeadSplit, MeshShape
@@ -91,52 +92,33 @@ class GatedDeltaConfig:
 
 
 @struct.dataclass
-class GatedDeltaNet:
-    input: InputProjection
-    conv: Sections  # [taps, 1, channels]
+class GatedDeltaNet(RecurrentMixer):
     log_rate: Float[Array, " heads"]
     step_bias: Float[Array, " heads"]
     norm: RMSNorm
-    output: OutputProjection
     config: GatedDeltaConfig = struct.field(pytree_node=False)
-    split: HeadSplit = struct.field(pytree_node=False)
 
-    def __call__(
-        self, x: jax.Array, positions: jax.Array, cache: LayerCache | None
-    ) -> tuple[jax.Array, LayerCache | None]:
-        kernels, projected = kernels_of(cache), self.input(x, kernels_of(cache))
-        mixed, cache = self._mix(projected, positions, cache)
-        if cache is not None and cache.tiles.tentative:
-            cache = dataclasses.replace(cache, pending=projected)
-        return self.output(mixed, kernels), cache
-
-    def commit(self, cache: LayerCache) -> LayerCache:
-        """A state cannot be rolled back, so the kept tokens are folded in again from their saved projections."""
-        _, committed = self._mix(cache.pending, cache.tiles.positions, cache)
-        return cast(LayerCache, committed)
-
-    def _mix(
+    def mix(
         self, projected: jax.Array, positions: jax.Array, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        """All that lies between the two projections."""
         if cache is not None and not cache.tiles.chained and cache.kernels["gated_delta_mixer"].backend != "plain":
             return self._mix_in_one_kernel(projected, cache)
-        config, heads = self.config, self.split.heads.local
+        config, heads, tokens = self.config, self.split.heads.local, positions.shape
         channels = config.channels(heads, self.split.keys.local)
         unmixed, *gates = lax.split(projected, (sum(channels), channels[2], heads, heads), axis=2)
         gate, step_size, strength = (each.astype(jnp.float32) for each in gates)
-        if cache is None:
-            extended = jnp.pad(unmixed, ((0, 0), (config.conv_taps - 1, 0), (0, 0)))
-        else:
-            extended = prepend_window(unmixed, cache)
-        inputs = self._delta_inputs(extended, step_size, strength, real=positions >= 0)
-
-        precision = lax.Precision.HIGHEST if projected.dtype == jnp.float32 else lax.Precision.HIGH
-        if cache is None:
-            mixed = gated_delta.delta_rule_sequences(inputs, precision=precision)
-        else:
-            mixed, states = _fold(inputs, cache, precision)
-            cache = (cache if cache.tiles.tentative else store_window(extended, cache)).updated(states=states)
+        convolved, cache = self.convolve(unmixed, cache)
+        directions, values = jnp.split(jax.nn.silu(convolved), [2 * channels[0]], axis=-1)
+        directions = self.split.keys_in_use(directions.reshape(*tokens, 2, -1, config.key_dim), axis=3)
+        directions *= lax.rsqrt((directions * directions).sum(axis=-1, keepdims=True) + gated_delta.UNIT_EPS)
+        inputs = gated_delta.DeltaInputs(
+            queries=directions[:, :, 0] * config.key_dim**-0.5,
+            keys=directions[:, :, 1],
+            values=values.reshape(*tokens, heads, config.value_dim),
+            log_decay=-jnp.exp(self.log_rate.astype(jnp.float32)) * jax.nn.softplus(step_size + self.step_bias),
+            beta=jax.nn.sigmoid(strength),
+        )
+        mixed, cache = fold(inputs, positions, cache, projected.dtype, ("gated_delta_step", "gated_delta_chunks"))
         return self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate), cache
 
     def _mix_in_one_kernel(self, projected: jax.Array, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
@@ -152,32 +134,3 @@ class GatedDeltaNet:
             backend=cache.kernels["gated_delta_mixer"].backend,
         )
         return mixed, cache.updated(states=states, windows=windows)
-
-    def _delta_inputs(
-        self, extended: jax.Array, step_size: jax.Array, strength: jax.Array, real: jax.Array
-    ) -> gated_delta.DeltaInputs:
-        config, (tiles, width), conv = self.config, real.shape, self.conv.joined().astype(jnp.float32)
-        taps = [extended[:, tap : tap + width] * conv[tap, 0] for tap in range(config.conv_taps)]
-        convolved = jax.nn.silu(sum(taps[1:], taps[0]))
-        directions, values = jnp.split(convolved, [2 * self.split.keys.local * config.key_dim], axis=-1)
-        directions = self.split.keys_in_use(directions.reshape(tiles, width, 2, -1, config.key_dim), axis=3)
-        directions *= lax.rsqrt((directions * directions).sum(axis=-1, keepdims=True) + gated_delta.UNIT_EPS)
-        log_decay = -jnp.exp(self.log_rate.astype(jnp.float32)) * jax.nn.softplus(step_size + self.step_bias)
-        # Padding is zeroed, not only gated off: a rejected draft may have been NaN.
-        return gated_delta.DeltaInputs(
-            queries=directions[:, :, 0] * config.key_dim**-0.5,
-            keys=jnp.where(real[..., None, None], directions[:, :, 1], 0),
-            values=jnp.where(real[..., None], values, 0).reshape(tiles, width, -1, config.value_dim),
-            log_decay=jnp.where(real[..., None], log_decay, 0),
-            beta=jnp.where(real[..., None], jax.nn.sigmoid(strength), 0),
-        )
-
-
-def _fold(inputs: gated_delta.DeltaInputs, cache: LayerCache, precision: lax.Precision) -> tuple[jax.Array, jax.Array]:
-    tiles, kernels = cache.tiles, cache.kernels
-    stored = cache.pool["states"], cache.table[:, 0], tiles.start == 0
-    if tiles.chained:
-        backend = kernels["gated_delta_chunks"].backend
-        return gated_delta.delta_rule_chunks(inputs, *stored, precision=precision, backend=backend)
-    backend = kernels["gated_delta_step"].backend
-    return gated_delta.delta_rule_step(inputs, *stored, store=not tiles.tentative, backend=backend)

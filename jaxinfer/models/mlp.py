@@ -7,7 +7,7 @@ from flax import struct
 
 from jaxinfer.kernels import KernelReport, KernelSelectors
 from jaxinfer.models.layers import InputProjection, OutputProjection
-from jaxinfer.models.weights import Site
+from jaxinfer.models.weights import Sections, Site
 from jaxinfer.options import StepOptions
 
 
@@ -16,9 +16,14 @@ class MLPConfig:
     size: int
     bias: bool = False
     name: str = "mlp"
+    fused: bool = False  # whether gate and up are stored as one tensor, under Granite's names
 
     def specs(self, layer: Site) -> "MLP":
         site, units = layer.child(self.name), layer.mesh.split("MLP units", self.size)
+        if self.fused:
+            halves = site.tensor("input_linear.weight", 2 * self.size, site.hidden_size).cut(0, [self.size] * 2)
+            gate_up = InputProjection(Sections.of([half.split(0, units) for half in halves]))
+            return MLP(gate_up, OutputProjection.specs(site, "output_linear", self.size, units))
         sections = dict.fromkeys(["gate_proj", "up_proj"], (self.size, units))
         return MLP(
             gate_up=InputProjection.specs(site, sections, bias=self.bias),

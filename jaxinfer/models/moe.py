@@ -33,6 +33,7 @@ class MoEConfig:
     size: int  # of one expert
     renormalise: bool = True  # the chosen experts' weights, to a sum of 1
     shared_size: int = 0  # of an expert that every token takes, behind a gate of its own
+    beside: MLPConfig | None = None  # or else one with no gate, which is a part of the layer in its own right
     name: str = "mlp"
 
     def specs(self, layer: Site) -> "MoE":
@@ -40,11 +41,14 @@ class MoEConfig:
         experts_per_rank(self.num_experts, site.mesh.ep)
         experts, units = site.mesh.split("experts", self.num_experts), site.mesh.split("expert units", self.size)
         router, gate, up, down = self._stored_tensors(site)
+        shared = self.beside.specs(layer) if self.beside else None
+        if self.shared_size:
+            shared = MLPConfig(self.shared_size, name="shared_expert").specs(site)
         return MoE(
             router=router,
             gate_up=Sections.of([part.split(0, experts).split(1, units) for part in (gate, up)], axis=1),
             down=down.split(0, experts).split(2, units),
-            shared=MLPConfig(self.shared_size, name="shared_expert").specs(site) if self.shared_size else None,
+            shared=shared,
             shared_gate=site.tensor("shared_expert_gate.weight", 1, hidden) if self.shared_size else None,
             config=self,
             experts=experts,
@@ -102,8 +106,9 @@ class MoE:
             mixed, load = self._grouped_by_expert(tokens, weights, ids, backend_of(kernels, "grouped_matmul"))
         mixed = self.experts.gather(self.units.sum(mixed.astype(jnp.float32)), axis=0)[: real.size].reshape(x.shape)
 
-        if self.shared is not None and self.shared_gate is not None:
-            mixed += jax.nn.sigmoid(project(x, self.shared_gate)) * self.shared(x, real, kernels)[0]
+        if self.shared is not None:
+            gate = 1 if self.shared_gate is None else jax.nn.sigmoid(project(x, self.shared_gate))
+            mixed += gate * self.shared(x, real, kernels)[0]
         return mixed.astype(x.dtype), self.experts.gather(load, axis=0)
 
     def _route(self, tokens: jax.Array, kernels: KernelReport | None) -> tuple[jax.Array, jax.Array]:

@@ -18,7 +18,8 @@ class Rotary:
     def __call__(
         self, x: Float[Array, "*tokens heads dim"], positions: Int[Array, "*tokens"]
     ) -> Float[Array, "*tokens heads dim"]:
-        half = len(self.frequencies)
+        if not (half := len(self.frequencies)):
+            return x
         angles = positions[..., None, None].astype(jnp.float32) * np.asarray(self.frequencies, np.float32)
         cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
         first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)

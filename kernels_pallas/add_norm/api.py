@@ -37,6 +37,6 @@ def add_norm(
         return stream, rms_norm(stream, weight, eps, offset)
     from kernels_pallas.add_norm import mosaic_gpu  # slow to import, and needs a recent JAX
 
-    rows = (array.reshape(-1, len(weight)) for array in (stream, update))
+    rows = stream.reshape(-1, len(weight)), update.reshape(-1, len(weight))
     total, normed = mosaic_gpu.add_norm(*rows, weight, factor, eps, offset, interpret=backend == "interpret")
     return total.reshape(stream.shape), normed.reshape(stream.shape)

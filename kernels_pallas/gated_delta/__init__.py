@@ -6,7 +6,8 @@ Each value head keeps an f32 state S of `[value_dim, key_dim]`. For every token:
     S = S + outer(beta * (v - S @ k), k)
     output = S @ q
 
-A token with `log_decay = 0` and `beta = 0` leaves the state as it was, which is how padding is expressed.
+A token with `log_decay = 0` and `beta = 0` leaves the state as it was, which is how padding is expressed. With no
+`beta` the second line is `S = S + outer(v, k)`, the recurrence of Mamba2.
 """
 
 from kernels_pallas.gated_delta.api import (

@@ -31,7 +31,7 @@ def select_chunks(request: str, device: Any, *, key_dim: int, value_dim: int, dt
 
 
 def select_mixer(request: str, device: Any, *, key_dim: int, value_dim: int, group: int, whole_groups: bool) -> Choice:
-    """`group` value heads read each key head. A device without `whole_groups` projects key heads that it does not use."""
+    """`group` value heads read each key head. Without `whole_groups`, a device projects key heads it does not use."""
     obstacle = None
     if (key_dim, value_dim) != (128, 128):
         obstacle = f"the kernel is for keys and values of 128, not {key_dim} and {value_dim}"
@@ -82,7 +82,7 @@ def delta_rule_chunks(
         return plain.delta_rule_chunks(inputs, states, slots, fresh, precision=precision)
     from kernels_pallas.gated_delta import mosaic_gpu_chunks as kernel
 
-    width = inputs.beta.shape[1]
+    width = inputs.values.shape[1]
     padding = [(0, 0), (0, max(0, kernel.WIDTH - width))]
     padded = jax.tree.map(lambda x: jnp.pad(x, padding + [(0, 0)] * (x.ndim - 2)), inputs)
     outputs, states = kernel.chunks(padded, states, slots, fresh, interpret=backend == "interpret")

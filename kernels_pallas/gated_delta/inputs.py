@@ -14,7 +14,7 @@ class DeltaInputs(NamedTuple):
     keys: Float[Array, "*tokens key_heads key_dim"]
     values: Float[Array, "*tokens heads value_dim"]
     log_decay: Float[Array, "*tokens heads"]
-    beta: Float[Array, "*tokens heads"]
+    beta: Float[Array, "*tokens heads"] | None  # None: the values are written uncorrected, in plain JAX only
 
 
 class MixerWeights(NamedTuple):

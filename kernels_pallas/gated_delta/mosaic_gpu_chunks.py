@@ -54,6 +54,7 @@ def chunks(
             f"The kernel takes tiles of {WIDTH} tokens, heads of {DIM}, and a multiple of the key heads as value heads,"
             f" not keys of {inputs.keys.shape} and values of {inputs.values.shape}."
         )
+    assert inputs.beta is not None
     elapsed = jnp.cumsum(inputs.log_decay.swapaxes(1, 2), axis=2)  # [tiles, heads, width]
     from_start, to_end = jnp.exp(elapsed), jnp.exp(elapsed[..., -1:] - elapsed)
     # The negation has a row of its own because Mosaic merges two loads of one row, even into different layouts.

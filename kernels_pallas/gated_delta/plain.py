@@ -22,7 +22,7 @@ def step(
     def fold_token(state: jax.Array, token: DeltaInputs) -> tuple[jax.Array, jax.Array]:
         queries, keys, values, log_decay, beta = token
         state = state * jnp.exp(log_decay)[..., None, None]
-        update = beta[..., None] * (values - (state * keys[..., None, :]).sum(axis=-1))
+        update = values if beta is None else beta[..., None] * (values - (state * keys[..., None, :]).sum(axis=-1))
         state = state + update[..., None] * keys[..., None, :]
         return state, (state * queries[..., None, :]).sum(axis=-1)
 
@@ -72,7 +72,7 @@ class _Chunk(NamedTuple):
     """All that can be known of a chunk before its starting state S: its updates are `base - probe @ S.T`."""
 
     base: Float[Array, "... heads width value_dim"]
-    probe: Float[Array, "... heads width key_dim"]
+    probe: Float[Array, "... heads width key_dim"] | None
     queries: Float[Array, "... heads width key_dim"]  # decayed from the chunk's start
     keys: Float[Array, "... heads width key_dim"]  # decayed to the chunk's end
     attention: Float[Array, "... heads width width"]  # from each query to the updates up to its own
@@ -84,18 +84,20 @@ def _solve_chunks(inputs: DeltaInputs, precision: lax.Precision) -> _Chunk:
     einsum = functools.partial(jnp.einsum, precision=precision)
     inputs = _per_value_head(inputs)
     queries, keys, values = (x.swapaxes(-2, -3) for x in inputs[:3])  # [..., heads, width, dim]
-    log_decay, beta = (x.swapaxes(-1, -2) for x in inputs[3:])  # [..., heads, width]
-    width = beta.shape[-1]
-
-    elapsed = jnp.cumsum(log_decay, axis=-1)
+    elapsed = jnp.cumsum(inputs.log_decay.swapaxes(-1, -2), axis=-1)  # [..., heads, width]
+    width = elapsed.shape[-1]
     # Masking before the exponential keeps the upper triangle, and so the gradient, finite.
     between = jnp.exp(jnp.where(jnp.tri(width, dtype=bool), elapsed[..., :, None] - elapsed[..., None, :], -jnp.inf))
     from_start = jnp.exp(elapsed)[..., None]
-    coupling = jnp.tril(beta[..., None] * einsum("...ik,...jk->...ij", keys, keys) * between, -1)
-    solved = _invert_unit_lower(coupling, precision) * beta[..., None, :]
+    base, probe = values, None
+    if inputs.beta is not None:
+        beta = inputs.beta.swapaxes(-1, -2)
+        coupling = jnp.tril(beta[..., None] * einsum("...ik,...jk->...ij", keys, keys) * between, -1)
+        solved = _invert_unit_lower(coupling, precision) * beta[..., None, :]
+        base, probe = (einsum("...ij,...jk->...ik", solved, x) for x in (values, keys * from_start))
     return _Chunk(
-        base=einsum("...ij,...jv->...iv", solved, values),
-        probe=einsum("...ij,...jk->...ik", solved, keys * from_start),
+        base=base,
+        probe=probe,
         queries=queries * from_start,
         keys=keys * between[..., -1, :, None],
         attention=einsum("...ik,...jk->...ij", queries, keys) * between,
@@ -122,7 +124,7 @@ def _invert_unit_lower(lower: Float[Array, "... n n"], precision: lax.Precision)
 
 def _fold_chunk(state: jax.Array, chunk: _Chunk, precision: lax.Precision) -> tuple[jax.Array, jax.Array]:
     einsum = functools.partial(jnp.einsum, precision=precision)
-    updates = chunk.base - einsum("...ik,...vk->...iv", chunk.probe, state)
+    updates = chunk.base if chunk.probe is None else chunk.base - einsum("...ik,...vk->...iv", chunk.probe, state)
     output = einsum("...ik,...vk->...iv", chunk.queries, state) + einsum("...ij,...jv->...iv", chunk.attention, updates)
     return state * chunk.decay[..., None, None] + einsum("...iv,...ik->...vk", updates, chunk.keys), output
 

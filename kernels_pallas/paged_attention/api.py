@@ -8,19 +8,35 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from kernels_pallas.backend import Backend, Choice, choose, half_precision_obstacle
+from kernels_pallas.backend import TPU_REQUESTS, Backend, Choice, choose, half_precision_obstacle, refusal
 from kernels_pallas.paged_attention import plain
 from kernels_pallas.paged_attention.layout import UNSPLIT, TokenSplit
 
 
 def select(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
     """The back end for these shapes on `device`. Raises if `request` names one that cannot run."""
+    if request in TPU_REQUESTS:
+        return _select_tpu(request, device, dtype, head_dim, page_size)
     obstacle = half_precision_obstacle(dtype)
     if head_dim not in (64, 128, 256):
         obstacle = f"the kernel takes head sizes 64, 128 and 256, not {head_dim}"
     elif page_size % 64:
         obstacle = f"the kernel takes a page_size that is a multiple of 64, not {page_size}"
     return choose("paged_attention", request, device, obstacle)
+
+
+def _select_tpu(request: str, device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
+    if request == "tpu_interpret":
+        return Choice("paged_attention", "tpu_interpret", "asked for")
+    for holds, obstacle in (
+        (device.platform == "tpu", f"the kernel needs a TPU, and the device is {device.device_kind}"),
+        (jnp.dtype(dtype) != jnp.float16, "the kernel takes bfloat16 or float32"),
+        (head_dim % 128 == 0, f"the kernel takes a head size that is a multiple of 128, not {head_dim}"),
+        (page_size % 16 == 0, f"the kernel takes a page_size that is a multiple of 16, not {page_size}"),
+    ):
+        if not holds:
+            raise refusal("paged_attention", request, obstacle)
+    return Choice("paged_attention", "mosaic_tpu", "asked for; it has not yet been run on a TPU")
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "split", "backend"))
@@ -48,7 +64,11 @@ def paged_attention(
     # A rank's tokens are stored in order, so the causal mask is a count per query and no back end knows of DCP.
     visible = split.count_on_rank(positions + 1, rank)
     attend = plain.attend
-    if backend != "plain":
+    if backend in ("mosaic_tpu", "tpu_interpret"):
+        from kernels_pallas.paged_attention import mosaic_tpu
+
+        attend = functools.partial(mosaic_tpu.attend, interpret=backend == "tpu_interpret")
+    elif backend != "plain":
         # These are slow to import, and need a recent JAX.
         from kernels_pallas.paged_attention import mosaic_gpu, mosaic_gpu_prefill
 

@@ -69,7 +69,7 @@ def test_an_interrupted_step_loses_no_result(engine, expected):
             total = interrupted(lambda: reported.extend(llm.step()), None)
         else:
             interrupted(lambda: reported.extend(llm.step()), total - back + 1)
-        reported += drain(llm).values()
+        reported.extend(drain(llm).values())
         assert ids(each for each in reported if each.request_id == request) == expected[:1]
 
 

@@ -1,11 +1,14 @@
 """Reads a Hugging Face config.json into a ModelConfig. Each family is a reader in a small file."""
 
+import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.config import ModelConfig, Origin
 from jaxinfer.models.families import granite, llama, qwen, qwen3_5
 from jaxinfer.models.families.options import Options
+from jaxinfer.models.families.quantisation import read_fp8_block
 
 FAMILIES: dict[str, Callable[[Options], ModelConfig]] = {
     "llama": llama.read,
@@ -18,6 +21,7 @@ FAMILIES: dict[str, Callable[[Options], ModelConfig]] = {
     "qwen3_5_moe_text": qwen3_5.read_moe,
     "qwen3_next": qwen3_5.read_next,
     "granitemoe": granite.read,
+    "granitemoehybrid": granite.read_hybrid,
 }
 
 
@@ -28,7 +32,8 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
         raise ValueError(f"The architecture {model_type!r} is not supported. These are: {', '.join(FAMILIES)}.")
     stem = model_type.removesuffix("_text").replace("_", "")
     for name in options.items("architectures", str):
-        if name.lower().replace("_", "") not in (f"{stem}forcausallm", f"{stem}forconditionalgeneration"):
+        spelled = name.lower().replace("_", "").removeprefix("fsdp")  # training with FSDP renames the class
+        if spelled not in (f"{stem}forcausallm", f"{stem}forconditionalgeneration"):
             raise ValueError(
                 f"The architecture {name} is not supported. The causal language models of these types are: "
                 f"{', '.join(FAMILIES)}."
@@ -36,6 +41,7 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
     if any(name.startswith("AutoModel") for name in options.section("auto_map")):
         raise ValueError("The config's auto_map names model code of its own, which jaxinfer does not run.")
     config = FAMILIES[model_type](options)
+    config = dataclasses.replace(config, origin=Origin(copy.deepcopy(dict(raw)), read_fp8_block(options)))
     has_head = options.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors
     options.account_for_the_rest()
     return config.with_mtp() if has_head else config

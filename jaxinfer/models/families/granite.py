@@ -1,21 +1,101 @@
-"""Granite MoE: Llama's attention with experts, and constant multipliers in four places."""
+"""Granite: Llama's attention, with constant multipliers in four places. Granite 3 has experts, and 4.0-H has Mamba2."""
 
 import dataclasses
+import math
+from collections.abc import Sequence
 
-from jaxinfer.models.config import ModelConfig, Multipliers
-from jaxinfer.models.families.common import attention_everywhere, read_attention, read_decoder, read_moe
+from jaxinfer.models.attention import AttentionConfig
+from jaxinfer.models.config import MixerConfig, ModelConfig, Multipliers
+from jaxinfer.models.families.common import (
+    attention_everywhere,
+    check_divides,
+    read_attention,
+    read_decoder,
+    read_mixers,
+    read_moe,
+)
 from jaxinfer.models.families.options import Options
+from jaxinfer.models.mamba2 import Mamba2Config
+from jaxinfer.models.mlp import MLPConfig
+from jaxinfer.models.moe import MoEConfig
+from jaxinfer.models.rotary import Rotary
 
 
 def read(options: Options) -> ModelConfig:
-    bias, scale = options.flag("attention_bias"), options.number("attention_multiplier", 1)
-    attention, max_length = read_attention(options, scale=scale, qkv_bias=bias, output_bias=bias)
-    mixers = attention_everywhere(options, attention)
+    attention, max_length = _read_attention(options)
     moe = read_moe(options, "intermediate_size", name="block_sparse_moe")
+    return _read_decoder(options, "granitemoe", attention_everywhere(options, attention), moe, max_length)
+
+
+def read_hybrid(options: Options) -> ModelConfig:
+    attention, max_length = _read_attention(options)
+    options.require("position_embedding_type", "rope", "nope")
+    options.require("normalization_function", "rmsnorm")
+    if options.take("position_embedding_type") != "rope":
+        attention = dataclasses.replace(attention, rotary=Rotary(()))
+    mamba = _read_mamba(options)
+    # transformers 5 renamed both kinds.
+    kinds: dict[str, MixerConfig] = {"mamba": mamba, "attention": attention}
+    mixers = read_mixers(options, kinds | {"linear_attention": mamba, "full_attention": attention}, ["mamba"])
+
+    shared = MLPConfig(options.count("shared_intermediate_size", 1024), name="shared_mlp", fused=True)
+    feed_forward: MLPConfig | MoEConfig = shared
+    if options.take("num_local_experts") != 0:
+        feed_forward = read_moe(options, "intermediate_size", name="block_sparse_moe", beside=shared)
+    # These are for training, for a way of computing that gives the same result, or for experts where there are none.
+    for key in (
+        "init_method",
+        "time_step_min",
+        "time_step_max",
+        "mamba_chunk_size",
+        "intermediate_size",
+        "num_experts_per_tok",
+    ):
+        options.take(key)
+    return _read_decoder(options, "granitemoehybrid", mixers, feed_forward, max_length)
+
+
+def _read_attention(options: Options) -> tuple[AttentionConfig, int]:
+    bias, scale = options.flag("attention_bias"), options.number("attention_multiplier", 1)
+    return read_attention(options, scale=scale, qkv_bias=bias, output_bias=bias)
+
+
+def _read_mamba(options: Options) -> Mamba2Config:
+    heads, groups = options.count("mamba_n_heads", 128), options.count("mamba_n_groups", 1)
+    size = options.count("mamba_expand", 2) * options.count("hidden_size")
+    check_divides("mamba_n_groups", groups, "mamba_n_heads", heads)
+    check_divides("mamba_n_heads", heads, "mamba_expand times hidden_size", size)
+    options.require("mamba_d_head", size // heads, "auto")
+    return Mamba2Config(
+        heads=heads,
+        groups=groups,
+        head_dim=size // heads,
+        state_dim=options.count("mamba_d_state", 256),
+        conv_taps=options.count("mamba_d_conv", 4),
+        conv_bias=options.flag("mamba_conv_bias", True),
+        projection_bias=options.flag("mamba_proj_bias"),
+        step_limits=_read_step_limits(options),
+    )
+
+
+def _read_step_limits(options: Options) -> tuple[float, float]:
+    limits = options.take("time_step_limit", (0.0, math.inf))
+    try:  # transformers 5 writes infinity as {"__float__": "Infinity"}
+        low, high = (float(each["__float__"] if isinstance(each, dict) else each) for each in limits)
+    except (TypeError, ValueError, KeyError):
+        low = high = math.nan
+    if not 0 <= low <= high:
+        raise ValueError(f"The config's time_step_limit is {limits!r}; it must be a lower and an upper limit.")
+    return low, high
+
+
+def _read_decoder(
+    options: Options, family: str, mixers: Sequence[MixerConfig], feed_forward: MLPConfig | MoEConfig, max_length: int
+) -> ModelConfig:
     multipliers = Multipliers(
         embedding=options.number("embedding_multiplier", 1),
         residual=options.number("residual_multiplier", 1),
         logits=1 / options.number("logits_scaling", 1),
     )
-    config = read_decoder(options, "granitemoe", mixers, max_length, feed_forwards=[moe] * len(mixers))
+    config = read_decoder(options, family, tuple(mixers), max_length, feed_forwards=[feed_forward] * len(mixers))
     return dataclasses.replace(config, multipliers=multipliers)
