@@ -140,6 +140,8 @@ def test_bench_times_drafts_the_engine_and_its_requests(folder):
     assert result["speculative_tokens_per_s"] * result["speculative_step_ms"] / 1000 > 1  # some drafts were accepted
     result = engine.measure_requests(model, 1, run)
     assert (result["prompt_tokens"], result["cached_tokens"], result["few_requests"]) == (511, 510, 2)
+    result = engine.measure_throughput(model, 1, run, num_requests=2)
+    assert result["total_tokens_per_s"] * result["time_s"] == pytest.approx(120) and not result["preemptions"]
 
 
 def test_plan_needs_no_devices():

@@ -2,13 +2,17 @@
 
 import dataclasses
 import functools
+import os
 import time
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxinfer.bench.timing import read_bandwidth, short_and_extra
+from jaxinfer.checkpoint.loader import load
+from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.decoding.generate import GenerateOutput
 from jaxinfer.decoding.packing import pack_sampling
 from jaxinfer.decoding.params import SamplingParams
@@ -16,6 +20,7 @@ from jaxinfer.decoding.setup import cache_layout, check_cache_fits, step_options
 from jaxinfer.generation import generate
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.moe import MoE
+from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import model_sharding
 
 
@@ -31,6 +36,21 @@ class Run:
     @property
     def speculation(self) -> dict[str, Any]:
         return {"num_speculative_tokens": self.num_drafts, "drafter": self.drafter}
+
+
+def has_random_weights(name: str) -> bool:
+    return name in PRESETS or name.endswith(".json")
+
+
+def open_model(name: str, dtype: str, mesh: Mesh | None) -> Model:
+    """`name` is a preset or a config file, for random weights, or else a checkpoint."""
+    if has_random_weights(name):
+        return random_model(name, dtype=dtype, mesh=mesh)
+    try:
+        return load(name, dtype=dtype, mesh=mesh)
+    except ValueError as error:
+        hint = "" if "/" in name or os.path.isdir(name) else f" The presets are: {', '.join(PRESETS)}."
+        raise ValueError(f"{error}{hint}") from error
 
 
 def random_prompts(vocab_size: int, batch: int, context: int, seed: int = 0) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Times `LLM` with its default sizes: its decoding, its queue and its prefix cache."""
+"""Times `LLM`: its decoding, its throughput, its queue and its prefix cache."""
 
 import itertools
 import statistics
@@ -11,6 +11,7 @@ from jaxinfer.bench.timing import seconds, short_and_extra
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.llm import LLM
 from jaxinfer.models.decoder import Model
+from jaxinfer.options import PAGE_SIZE
 
 REPEATED_TOKENS = 4096
 QUEUE = {"context": 48, "new_tokens": 17}  # a request of the queue
@@ -19,8 +20,8 @@ QUEUE = {"context": 48, "new_tokens": 17}  # a request of the queue
 class Caller:
     """Every call has new prompts, unless it names a seed."""
 
-    def __init__(self, model: Model, run: Run, max_num_seqs: int | None = None) -> None:
-        self.llm = LLM(model, kernels=run.kernels, max_num_seqs=max_num_seqs, **run.speculation)
+    def __init__(self, model: Model, run: Run, max_num_seqs: int | None = None, **sizes: Any) -> None:
+        self.llm = LLM(model, kernels=run.kernels, max_num_seqs=max_num_seqs, **run.speculation, **sizes)
         self._seeds = itertools.count(1)
 
     def __call__(self, count: int, context: int, new_tokens: int, seed: int | None = None) -> list[Any]:
@@ -39,6 +40,27 @@ def tokens_per_second(model: Model, batch: int, run: Run) -> float:
         if call.llm.stats().num_preemptions:
             raise ValueError("LLM's default pool cannot hold this batch at once. Lower --batch or --context.")
     return batch * run.steps / extra
+
+
+def measure_throughput(model: Model, batch: int, run: Run, *, num_requests: int) -> dict[str, Any]:
+    """The pool is sized to hold `batch` requests at once. An untimed first run compiles."""
+    length = run.context + run.steps
+    call = Caller(model, run, batch, max_model_len=length, num_pages=batch * -(-length // PAGE_SIZE))
+    with call.llm:
+        call(min(batch, num_requests), run.context, 2)
+        compiled = call.llm.stats().num_compilations
+        time = seconds(lambda: call(num_requests, run.context, run.steps))
+        stats = call.llm.stats()
+    return {
+        "batch": batch,
+        "requests": num_requests,
+        "context": run.context,
+        "new_tokens": run.steps,
+        "time_s": time,
+        "total_tokens_per_s": num_requests * length / time,
+        "preemptions": stats.num_preemptions,
+        "compilations_while_timed": stats.num_compilations - compiled,
+    }
 
 
 def measure_requests(model: Model, batch: int, run: Run) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +12,10 @@ from rich.table import Table
 
 from jaxinfer.bench import attention, decoding, engine, ops, peer
 from jaxinfer.bench.timing import read_bandwidth
-from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
-from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.decoding.setup import select_kernels
 from jaxinfer.devices import default_device
-from jaxinfer.models.presets import PRESETS
+from jaxinfer.models.decoder import Model
 from jaxinfer.parallel.mesh import mesh_shape
 
 Report = dict[str, Any]
@@ -33,25 +30,16 @@ def model_report(
     mesh: Mesh | None,
     with_transformers: bool = False,
     with_engine: bool = False,
-    of_requests: bool = False,
+    measure: Callable[[Model, int, decoding.Run], Report] = decoding.measure,
 ) -> Report:
-    """`name` is a preset or a config file, for random weights, or else a checkpoint."""
-    random_weights = name in PRESETS or name.endswith(".json")
+    random_weights = decoding.has_random_weights(name)
     if with_transformers and random_weights:
         raise ValueError("--transformers needs a checkpoint, not a preset or a config.")
     if with_transformers:
         peer.check_installed()
-    try:
-        model = random_model(name, dtype=dtype, mesh=mesh) if random_weights else load(name, dtype=dtype, mesh=mesh)
-    except ValueError as error:
-        hint = (
-            "" if random_weights or "/" in name or os.path.isdir(name) else f" The presets are: {', '.join(PRESETS)}."
-        )
-        raise ValueError(f"{error}{hint}") from error
-
-    model, drafter = with_drafter(model, run.drafter, run.num_drafts)
+    model, drafter = with_drafter(decoding.open_model(name, dtype, mesh), run.drafter, run.num_drafts)
     run = dataclasses.replace(run, drafter="mtp") if names_a_folder(run.drafter) else run
-    results = [(engine.measure_requests if of_requests else decoding.measure)(model, batch, run) for batch in batches]
+    results = [measure(model, batch, run) for batch in batches]
     for result in results if with_engine else ():
         result["engine_tokens_per_s"] = speed = engine.tokens_per_second(model, result["batch"], run)
         result["engine_share"] = speed / result.get("speculative_tokens_per_s", result["tokens_per_s"])

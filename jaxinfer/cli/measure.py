@@ -1,15 +1,18 @@
 """`jaxinfer bench` and `jaxinfer plan`."""
 
 import dataclasses
+import functools
 import json
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import typer
 
-from jaxinfer.bench import report
+from jaxinfer.bench import decoding, report
+from jaxinfer.bench import startup as process
 from jaxinfer.bench.decoding import Run
+from jaxinfer.bench.engine import measure_requests, measure_throughput
 from jaxinfer.bench.ops import OPS
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import note
@@ -41,17 +44,21 @@ def bench(
     ] = None,
     engine: Annotated[bool, typer.Option("--engine", help="Time LLM's decoding too.")] = False,
     requests: Annotated[bool, typer.Option("--requests", help="Time LLM's queue and prefix cache instead.")] = False,
+    throughput: Annotated[int | None, typer.Option(min=1, help="Time so many requests through LLM instead.")] = None,
+    startup: Annotated[bool, typer.Option("--startup", help="Time a new process's first token instead.")] = False,
     as_json: opt.AsJson = False,
 ) -> None:
     """Measure step time, tokens/s, compile time, peak memory and the share of the memory floor."""
     jax.config.update("jax_enable_compilation_cache", False)  # compile times are cold ones
     mesh = opt.mesh_of(command.params)
-    if (op or attention) and mesh is not None:
-        raise ValueError(f"{'--op' if op else '--attention'} times one device, so it takes no mesh.")
-    if op and (attention or requests or engine or transformers):
-        raise ValueError("--op stands alone: it does not go with --attention, --requests, --engine or --transformers.")
-    if attention + requests + (engine or transformers) > 1:
-        raise ValueError("--attention and --requests each stand alone: they do not go with --engine or --transformers.")
+    modes = [f"--{name}" for name in ("op", "attention", "startup", "requests", "throughput") if command.params[name]]
+    if modes and (len(modes) > 1 or engine or transformers):
+        raise ValueError(
+            f"{modes[0]} stands alone: it does not go with another such option, --engine or --transformers."
+        )
+    if (op or attention or startup) and mesh is not None:
+        raise ValueError(f"{modes[0]} times one device, so it takes no mesh.")
+    run = Run(context, steps, repeats, kernels, num_speculative_tokens, drafter)
     if op:
         note(f"Compiling {', '.join(op)}")
         start = time.perf_counter()
@@ -59,10 +66,17 @@ def bench(
     elif attention:
         note("Timing decode attention")
         results = report.attention_report(kernels)
+    elif startup:
+        note(f"Starting {model} twice")
+        results = process.measure(model, dtype, run)
     else:
         note(f"Timing {model}")
-        run = Run(context, steps, repeats, kernels, num_speculative_tokens, drafter)
-        parts = {"with_transformers": transformers, "with_engine": engine, "of_requests": requests}
+        measure = measure_requests if requests else decoding.measure
+        parts: Any = {
+            "with_transformers": transformers,
+            "with_engine": engine,
+            "measure": functools.partial(measure_throughput, num_requests=throughput) if throughput else measure,
+        }
         results = report.model_report(model, batch or [1], run, dtype=dtype, mesh=mesh, **parts)
     if as_json:
         print(json.dumps(results, indent=2))
