@@ -5,6 +5,7 @@ from jaxinfer.cache.invariants import check_cache
 from jaxinfer.cache.planner import BlockPlan, plan_blocks
 from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.random_weights import random_model
+from jaxinfer.checkpoint.saver import save
 from jaxinfer.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from jaxinfer.decoding.drafter import DraftContext, Drafter
 from jaxinfer.decoding.generate import GenerateOutput
@@ -60,6 +61,7 @@ __all__ = [
     "prefill",
     "random_model",
     "release_sequences",
+    "save",
     "select_kernels",
     "start_generation",
     "token_logprobs",

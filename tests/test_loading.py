@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,9 @@ from jaxinfer.checkpoint.generation_config import default_params, sampling_entri
 from jaxinfer.models.decoder import model_specs
 from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
+from jaxinfer.models.weights import count_parameters
 from jaxinfer.parallel.rules import MeshShape
+from tests.checkpoint_files import edit_json, edit_tensors
 from tests.tiny import CONFIGS
 from tests.tiny_tokenizer import save_tokenizer
 
@@ -27,30 +30,22 @@ def folder(checkpoint, tmp_path):
     return shutil.copytree(checkpoint("llama"), tmp_path / "model")
 
 
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, changes):
-    tensors = safetensors.numpy.load_file(folder / "model.safetensors") | changes
-    safetensors.numpy.save_file({k: v for k, v in tensors.items() if v is not None}, folder / "model.safetensors")
-
-
 @pytest.mark.parametrize(
-    ("preset", "parameters"),
+    ("preset", "parameters", "in_head"),
     [
-        ("0.8B", 752393024),
-        ("2B", 1881825088),
-        ("4B", 4205751296),
-        ("9B", 8953803264),
-        ("27B", 26895998464),
-        ("35B-A3B", 34660610688),
-        ("122B-A10B", 122111526912),
-        ("397B-A17B", 396346350336),
+        ("0.8B", 752393024, 20452864),
+        ("2B", 1881825088, 60828160),
+        ("4B", 4205751296, 120599552),
+        ("9B", 8953803264, 243290624),
+        ("27B", 26895998464, 424699392),
+        ("35B-A3B", 34660610688, 844640768),
+        ("122B-A10B", 122111526912, 2523679232),
+        ("397B-A17B", 396346350336, 6595568128),
     ],
 )
-def test_presets_have_the_published_parameter_counts(preset, parameters):
-    assert model_specs(read_config(PRESETS[f"Qwen3.5-{preset}"]), MeshShape()).num_parameters == parameters
+def test_presets_have_the_published_parameter_counts(preset, parameters, in_head):
+    specs = model_specs(read_config(PRESETS[f"Qwen3.5-{preset}"]), MeshShape())
+    assert (specs.num_parameters, count_parameters(specs.mtp)) == (parameters, in_head)
 
 
 def test_random_weights_follow_the_seed(folder):
@@ -218,7 +213,7 @@ def test_an_unused_gpu_warns(folder, monkeypatch):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_loading_takes_one_copy_of_memory_and_no_torch(tmp_path):
+def test_loading_takes_one_copy_of_memory_saving_one_shard_and_neither_takes_torch(tmp_path):
     config = CONFIGS["qwen3"] | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
     (tmp_path / "config.json").write_text(json.dumps(config))
     specs = jax.tree.leaves(model_specs(read_config(config), MeshShape()))
@@ -227,13 +222,21 @@ def test_loading_takes_one_copy_of_memory_and_no_torch(tmp_path):
     script = """
 import re, sys, jax, jaxinfer
 peak = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+jax.config.update("jax_num_cpu_devices", 2)
 jax.devices()
 before = peak()
 model = jaxinfer.load(sys.argv[1], dtype="float32")
-assert not {"torch", "transformers"} & set(sys.modules)
 print((peak() - before) / (4 * model.num_parameters))
+del model
+model = jaxinfer.load(sys.argv[1], dtype="float32", mesh=jaxinfer.make_mesh(tp=2))  # whose weights must be gathered
+jaxinfer.checkpoint.saver.SHARD_BYTES, before = 20_000_000, peak()
+jaxinfer.save(model, sys.argv[1])
+print((peak() - before) / (4 * model.num_parameters))
+assert not {"torch", "transformers"} & set(sys.modules)
 """
-    assert float(subprocess.check_output([sys.executable, "-c", script, tmp_path])) < 1.2
+    command, on_cpu = [sys.executable, "-c", script, tmp_path], os.environ | {"JAX_PLATFORMS": "cpu"}
+    loading, saving = map(float, subprocess.check_output(command, env=on_cpu).split())
+    assert loading < 1.2 and saving < 0.3
 
 
 def test_experts_load_alike_fused_one_by_one_or_mixed(checkpoint, tmp_path):

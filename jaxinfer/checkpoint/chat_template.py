@@ -46,7 +46,7 @@ def _part_text(part: Any, index: int) -> str:
 def render(template: str, variables: Mapping[str, Any]) -> str:
     try:
         return _compile(template).render(variables)
-    except (jinja2.TemplateError, TypeError) as error:
+    except (jinja2.TemplateError, TypeError, ArithmeticError, RecursionError) as error:
         raise ValueError(f"The chat template refused the conversation: {error}") from error
 
 

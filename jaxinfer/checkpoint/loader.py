@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxinfer.checkpoint.fp8 import join_scales
 from jaxinfer.checkpoint.generation_config import sampling_entries
 from jaxinfer.checkpoint.shards import read_weight
-from jaxinfer.checkpoint.source import Source
+from jaxinfer.checkpoint.source import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, Source
 from jaxinfer.checkpoint.tensors import StoredTensor, list_tensors
 from jaxinfer.checkpoint.tokenizer import stop_tokens_of_tokenizer
 from jaxinfer.devices import check_fits, resolve_dtype, warn_if_gpu_is_unused
@@ -21,28 +22,39 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import read_config
 from jaxinfer.models.families.options import Options
+from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
 from jaxinfer.models.spmd import local_devices, placed_specs
 from jaxinfer.models.weights import device_bytes
 
-# Tensors that text generation has no use for: the image encoder and a buffer of old exports.
-_UNUSED = re.compile(r"(model\.)?(language_model\.)?visual\..*|.*\.rotary_emb\.inv_freq")
+IMAGE_ENCODER = re.compile(r"(model\.)?(language_model\.)?visual\..*")
+# Tensors that text generation has no use for: those, and a buffer of old exports.
+_UNUSED = re.compile(rf"{IMAGE_ENCODER.pattern}|.*\.rotary_emb\.inv_freq")
 _MTP = re.compile(r"(model\.)?mtp\..*")
 _HEAD = "lm_head.weight"
 
 
-def load(path: str | os.PathLike[str], *, dtype: Any = "auto", mesh: Mesh | None = None, mtp: bool = True) -> Model:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    dtype: Any = "auto",
+    mesh: Mesh | None = None,
+    mtp: bool = True,
+    revision: str | None = None,
+) -> Model:
     """Loads a Hugging Face checkpoint, given its Hub id or its folder. On a mesh, each host reads only its own shards.
 
     `dtype="auto"` is float32 on CPUs and on GPUs without bfloat16, memory permitting, and bfloat16 elsewhere.
     `mtp=False` leaves out the checkpoint's MTP head, which only speculative decoding uses.
+    `revision` is a branch, a tag or a commit on the Hub.
     """
-    return load_source(Source(path), dtype, mesh, mtp)
+    return load_source(Source(path, revision), dtype, mesh, mtp)
 
 
 def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool = True) -> Model:
     config = dataclasses.replace(_read_configs(source), mtp=None)
     dtype = dtype_that_fits(config, dtype, mesh)
-    tensors = list_tensors(source)
+    tensors = join_scales(list_tensors(source), config.origin.fp8_block)
+    _check_kind(source, tensors)
     if config.tied_head and _HEAD in tensors:
         config = _settle_stored_head(config, tensors)
     of_mtp = {name: tensor for name, tensor in tensors.items() if _MTP.fullmatch(name)}
@@ -65,25 +77,39 @@ def dtype_that_fits(config: ModelConfig, dtype: Any, mesh: Mesh | None) -> jnp.d
 
 
 def _read_configs(source: Source) -> ModelConfig:
-    config = read_config(source.json("config.json", required=True) or {})
-    generation = source.json("generation_config.json")
+    config = read_config(source.json(CONFIG, required=True) or {})
+    generation = source.json(GENERATION_CONFIG)
     stops = {*config.stop_token_ids, *Options(generation or {}).items("eos_token_id", int)}
     return dataclasses.replace(
         config,
         stop_token_ids=tuple(sorted(stops | stop_tokens_of_tokenizer(source))),
         generation_config=None if generation is None else sampling_entries(generation),
+        origin=dataclasses.replace(config.origin, files=source.texts([GENERATION_CONFIG, *TOKENIZER_FILES])),
     )
+
+
+def _check_kind(source: Source, tensors: dict[str, StoredTensor]) -> None:
+    """What the config does not tell."""
+    if any(name.endswith(".qweight") for name in tensors):
+        raise ValueError(f"{source.name} is quantised with GPTQ or AWQ, which is not supported. {USE_THE_ORIGINAL}")
+    if any(".lora_A." in name for name in tensors):
+        raise ValueError(f"{source.name} holds a LoRA adapter that is not merged. Merge it with merge_and_unload.")
+    if source.has("adapter_config.json"):
+        warnings.warn(f"{source.name} also holds an adapter, which is not applied.", stacklevel=4)
 
 
 def _settle_stored_head(config: ModelConfig, tensors: dict[str, StoredTensor]) -> ModelConfig:
     """A tied checkpoint may store its head too. A mere copy is dropped; one that was trained apart is used."""
     embedding = next((tensors[name] for name in tensors if name.endswith("model.embed_tokens.weight")), None)
     tensors[_HEAD].check((config.vocab_size, config.hidden_size))
-    if embedding:
-        embedding.check(tensors[_HEAD].shape)
-        if np.array_equal(embedding.read(), tensors[_HEAD].read()):
-            del tensors[_HEAD]
-            return config
+    if embedding is None:  # of two names for one tensor, some trainers keep this one
+        nested = any(name.startswith("model.language_model.") for name in tensors)
+        tensors[f"model{'.language_model' * nested}.embed_tokens.weight"] = tensors.pop(_HEAD)
+        return config
+    embedding.check(tensors[_HEAD].shape)
+    if np.array_equal(embedding.read(), tensors[_HEAD].read()):
+        del tensors[_HEAD]
+        return config
     return dataclasses.replace(config, tied_head=False)
 
 
@@ -91,13 +117,16 @@ def _settle_mtp(
     config: ModelConfig, dtype: jnp.dtype, mesh: Mesh | None, tensors: dict[str, StoredTensor], checkpoint: str
 ) -> ModelConfig:
     """Configs do not tell whether there is a head, so its tensors do. The model is whole without one."""
+    # A head trained here has a dense MLP of its own size, even on a model with experts.
+    gate = next((tensors[name] for name in tensors if name.endswith("mtp.layers.0.mlp.gate_proj.weight")), None)
     try:
-        check_tensors(placed_specs(config.with_mtp(), mesh, tensors).mtp, tensors, checkpoint)
-        dtype_that_fits(config.with_mtp(), dtype, mesh)
+        with_head = config.with_mtp(gate.shape[0] if gate and gate.shape else None)
+        check_tensors(placed_specs(with_head, mesh, tensors).mtp, tensors, checkpoint)
+        dtype_that_fits(with_head, dtype, mesh)
     except ValueError as error:
         warnings.warn(f"The checkpoint's MTP head is left out. {error}", stacklevel=4)
         return config
-    return config.with_mtp()
+    return with_head
 
 
 def check_tensors(specs: Any, tensors: dict[str, StoredTensor], checkpoint: str) -> None:

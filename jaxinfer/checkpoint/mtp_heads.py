@@ -17,7 +17,8 @@ import safetensors.numpy
 
 from jaxinfer.checkpoint.loader import check_tensors
 from jaxinfer.checkpoint.shards import as_tensors, read_weight
-from jaxinfer.checkpoint.tensors import StoredTensor, list_file
+from jaxinfer.checkpoint.source import Source, folder_path
+from jaxinfer.checkpoint.tensors import StoredTensor, list_file, read_index
 from jaxinfer.decoding.drafter import Drafter
 from jaxinfer.decoding.setup import DRAFTER_NAMES, select_drafter
 from jaxinfer.models.decoder import Model, check_model
@@ -42,6 +43,8 @@ def save_head(model: Model, folder: str | os.PathLike[str]) -> None:
     if isinstance(mlp := model.config.mtp.feed_forward, MLPConfig):
         metadata["mlp_size"] = str(mlp.size)
     path = _file_in(folder)
+    if path.is_file() and FILE in read_index(Source(path.parent)).values():
+        raise ValueError(f"{path} is a part of the checkpoint in that folder. Use another folder.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # an interrupted save keeps the old head
@@ -94,11 +97,7 @@ def names_a_folder(drafter: Any) -> bool:
 
 
 def _file_in(folder: Any) -> Path:
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise ValueError(f"Expected the path of a folder, not {folder!r}.")
-    if (path := Path(os.path.expanduser(folder))).is_file():
-        raise ValueError(f"{path} is a file. Give a folder; the head is the {FILE} in it.")
-    return path / FILE
+    return folder_path(folder) / FILE
 
 
 def _read_metadata(path: Path, tensors: dict[str, StoredTensor]) -> dict[str, str]:

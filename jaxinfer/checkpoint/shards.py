@@ -1,6 +1,7 @@
 """Reads a weight from a checkpoint straight onto its shards, and turns weights back into tensors."""
 
 import math
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -31,15 +32,25 @@ def read_weight(spec: WeightSpec, tensors: dict[str, StoredTensor], dtype: jnp.d
     return weight.block_until_ready()  # or host copies would queue up behind the transfers
 
 
-def as_tensors(specs: Any, weights: Any) -> dict[str, np.ndarray]:
-    """The tensors from which `read_weight` would give these weights."""
+def as_tensors(specs: Any, weights: Any, only: Container[str] | None = None) -> dict[str, np.ndarray]:
+    """The tensors from which `read_weight` would give these weights, or `only` some of them."""
     tensors: dict[str, np.ndarray] = {}
     for spec, weight in zip(jax.tree.leaves(specs), jax.tree.leaves(weights), strict=True):
-        array = np.asarray(weight)
-        for piece in spec.pieces:
+        if not (pieces := [piece for piece in spec.pieces if only is None or piece.tensor in only]):
+            continue
+        array = _on_host(weight)
+        for piece in pieces:
             tensor = tensors.setdefault(piece.tensor, np.empty(piece.tensor_shape, array.dtype))
             tensor[piece.source] = array[piece.target].T if piece.transposed else array[piece.target]
     return tensors
+
+
+def _on_host(weight: Any) -> np.ndarray:
+    """An array keeps its host copy for as long as it lives, so this asks a short-lived one on the same buffers."""
+    if isinstance(weight, jax.Array):
+        buffers = [shard.data for shard in weight.addressable_shards]
+        weight = jax.make_array_from_single_device_arrays(weight.shape, weight.sharding, buffers)
+    return np.asarray(weight)
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:

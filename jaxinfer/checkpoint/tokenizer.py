@@ -11,6 +11,7 @@ import tokenizers
 
 from jaxinfer.checkpoint.chat_template import Conversation, render, text_messages
 from jaxinfer.checkpoint.source import Source
+from jaxinfer.models.families.options import Options
 from jaxinfer.validation import integer_array
 
 # Options of transformers' apply_chat_template that a template would pass over in silence.
@@ -124,9 +125,9 @@ class Tokenizer:
         return f"Tokenizer({self._backend.get_vocab_size()} tokens)"
 
 
-def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
+def load_tokenizer(path: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
     """Loads the tokenizer.json and the chat template of a Hub id or a folder."""
-    source = Source(path)
+    source = Source(path, revision)
     return _read(source, source.text("tokenizer.json", required=True) or "")
 
 
@@ -141,8 +142,8 @@ def stop_tokens_of_tokenizer(source: Source) -> set[int]:
     eos = _named_tokens(source, config).get("eos_token")
     if eos is None:
         return set()
-    added = config.get("added_tokens_decoder") or {}
-    if listed := {int(index) for index, token in added.items() if _content(token) == eos}:
+    added = Options(config).section("added_tokens_decoder")
+    if listed := {int(index) for index, token in added.items() if index.isdecimal() and _content(token) == eos}:
         return listed
     tokenizer = find_tokenizer(source)
     return set() if tokenizer is None or tokenizer.eos_token_id is None else {tokenizer.eos_token_id}
@@ -155,9 +156,11 @@ def _read(source: Source, definition: str) -> Tokenizer:
         raise ValueError(f"tokenizer.json of {source.name} is not a tokenizer: {error}") from error
     config = source.json("tokenizer_config.json") or {}
     template = source.text("chat_template.jinja") or config.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return Tokenizer(backend, _named_tokens(source, config), template)
+    if isinstance(template, list) and all(isinstance(entry, Mapping) for entry in template):
+        template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
+    if not isinstance(template, str | None):
+        raise ValueError(f"The chat_template of {source.name} must be text, or a list of named templates.")
+    return Tokenizer(backend, _named_tokens(source, config), template or None)
 
 
 def _named_tokens(source: Source, config: Mapping[str, Any]) -> dict[str, str]:

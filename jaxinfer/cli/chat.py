@@ -15,6 +15,7 @@ HELP = "Type a message. /clear starts over, Ctrl-C withdraws a turn, and /exit o
 def chat(
     context: typer.Context,
     model: opt.Checkpoint = opt.DEFAULT_MODEL,
+    revision: opt.Revision = None,
     system: opt.System = None,
     thinking: opt.Thinking = None,
     max_tokens: int = 2048,

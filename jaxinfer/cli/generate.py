@@ -24,6 +24,7 @@ def generate(
     ] = None,
     file_format: Annotated[Format, typer.Option("--format", help="Of --prompts.")] = Format.AUTO,
     model: opt.Checkpoint = opt.DEFAULT_MODEL,
+    revision: opt.Revision = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     system: opt.System = None,
     thinking: opt.Thinking = None,

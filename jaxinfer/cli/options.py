@@ -21,6 +21,7 @@ _LIMITS = ("max_tokens", "stop", "seed")
 
 Options = Mapping[str, Any]
 Checkpoint = Annotated[str, typer.Option(help="A Hub id or a folder.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub model.")]
 DType = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
 Kernels = Annotated[str, typer.Option(help="auto, plain, or pallas (an error where a kernel cannot run).")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
@@ -52,7 +53,7 @@ def open_llm(options: Options, max_num_seqs: int | None) -> LLM:
     mesh = mesh_of(options)
     enable_compilation_cache()
     note(f"Loading {options['model']}")
-    settings = _given(options, "dtype", "kernels", "max_model_len", "num_speculative_tokens", "drafter")
+    settings = _given(options, "revision", "dtype", "kernels", "max_model_len", "num_speculative_tokens", "drafter")
     llm = LLM(options["model"], mesh=mesh, max_num_seqs=max_num_seqs, **settings)
     if options["verbose"]:
         note(f"{llm}\n{llm.kernels}")

@@ -44,6 +44,7 @@ class LLM:
         model: str | os.PathLike[str] | Model,
         *,
         tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
+        revision: str | None = None,
         dtype: Any = "auto",
         mesh: Mesh | None = None,
         kernels: KernelRequest = "auto",
@@ -67,7 +68,7 @@ class LLM:
         num_snapshots = None if num_snapshots is None else check_count("num_snapshots", num_snapshots)
         if not isinstance(enable_prefix_caching, bool):
             raise ValueError(f"enable_prefix_caching={enable_prefix_caching!r} must be True or False.")
-        loaded, self._tokenizer = _open(model, tokenizer, dtype, mesh)
+        loaded, self._tokenizer = _open(model, tokenizer, revision, dtype, mesh)
         loaded, chosen = with_drafter(loaded, drafter, num_drafts)
         uses_head = isinstance(chosen, MTPDrafter)
 
@@ -211,14 +212,18 @@ class LLM:
             raise
 
 
-def _open(model: Any, tokenizer: Any, dtype: Any, mesh: Mesh | None) -> tuple[Model, Tokenizer | None]:
+def _open(
+    model: Any, tokenizer: Any, revision: str | None, dtype: Any, mesh: Mesh | None
+) -> tuple[Model, Tokenizer | None]:
+    if revision is not None and isinstance(model, Model):
+        raise ValueError(f"revision={revision!r} applies to a Hub id, and this Model is loaded. Give it to ji.load.")
     if mesh is None and isinstance(model, Model):
         mesh = model.mesh
     check_one_host(mesh, "LLM schedules")
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-        tokenizer = load_tokenizer(tokenizer)
+        tokenizer = load_tokenizer(tokenizer, revision=revision if tokenizer == model else None)
     if not isinstance(model, Model):
-        source = Source(model)
+        source = Source(model, revision)
         return load_source(source, dtype, mesh), tokenizer or find_tokenizer(source)
     check_not_donated(model)
     if dtype != "auto" and explicit_dtype(dtype) != model.dtype:

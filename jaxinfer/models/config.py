@@ -1,7 +1,8 @@
 """A model's architecture, as a hashable value. It holds nothing of devices or kernels."""
 
 import dataclasses
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 import jax
 
@@ -57,6 +58,15 @@ class MTPConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class Origin:
+    """What a model was read from, kept so that it can be saved even when that is gone."""
+
+    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # config.json
+    fp8_block: tuple[int, int] | None = None
+    files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the tokenizer's and the generation config
+
+
+@dataclasses.dataclass(frozen=True)
 class ModelConfig:
     family: str
     vocab_size: int
@@ -71,6 +81,8 @@ class ModelConfig:
     # The sampling entries of generation_config.json, with each value as JSON text. None if there is no such file.
     generation_config: tuple[tuple[str, str], ...] | None = None
     mtp: MTPConfig | None = dataclasses.field(default=None, repr=False)
+    # Not compared, so that checkpoints of one architecture share a tree structure and their compilations.
+    origin: Origin = dataclasses.field(default_factory=Origin, repr=False, compare=False)
 
     def with_mtp(self, mlp_size: int | None = None) -> "ModelConfig":
         """With an MTP head shaped like the model's last layers, or with a dense MLP of `mlp_size` in it."""

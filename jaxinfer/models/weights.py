@@ -5,7 +5,7 @@ The loader and its checks, the random weights, the shardings and the placement r
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -135,7 +135,7 @@ class Site:
     name: str  # the prefix of its tensors
     hidden_size: int
     mesh: MeshShape
-    stored: Collection[str] = ()  # the checkpoint's tensors, which tell its layouts apart
+    stored: Container[str] = ()  # the checkpoint's tensors, which tell its layouts apart
 
     def has(self, name: str) -> bool:
         return f"{self.name}.{name}" in self.stored

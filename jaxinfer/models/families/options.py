@@ -21,7 +21,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
             *("attn_logit_softcapping", "attn_output_gate", "clip_qkv", "compression_config"),
             *("dual_chunk_attention_config", "final_logit_softcapping", "is_encoder_decoder", "mlp_bias"),
             *("no_rope_layers", "num_experts", "num_local_experts", "per_layer_config", "pruned_heads"),
-            *("quantization", "quantization_config", "rope_interleaved", "scale_depth", "sliding_window"),
+            *("rope_interleaved", "scale_depth", "sliding_window"),
             *("use_bidirectional_attention", "use_mrope", "use_qk_norm", "use_sliding_window"),
         ],
         (False, {}, []),

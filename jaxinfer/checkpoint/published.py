@@ -1,0 +1,48 @@
+"""The config.json and the tensor names under which transformers expects a model."""
+
+import dataclasses
+from typing import Any
+
+from jaxinfer.models.decoder import Model
+from jaxinfer.models.families import FAMILIES
+from jaxinfer.models.spmd import placed_specs
+
+# Where the loader knows several layouts, these endings of tensor names select the one that a family is published in.
+_GRANITE_EXPERTS, _SINGLE_EXPERTS = ".block_sparse_moe.router.layer.weight", ".experts.0.gate_proj.weight"
+_ENDINGS = {"qwen3_moe": (_SINGLE_EXPERTS,), "qwen3_next": (_SINGLE_EXPERTS, ".in_proj_qkvz.weight")}
+
+# Entries about what a saved folder does not hold: an image encoder, quantised weights, code and other files.
+_DROPPED = {
+    *("text_config", "vision_config", "image_token_id", "video_token_id", "language_model_only"),
+    *("vision_start_token_id", "vision_end_token_id", "quantization_config", "auto_map", "transformers_weights"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _NamesEndingIn:
+    endings: tuple[str, ...]
+
+    def __contains__(self, name: str) -> bool:
+        return name.endswith(self.endings)
+
+
+def published_specs(model: Model) -> Model:
+    endings = (_GRANITE_EXPERTS, *_ENDINGS.get(model.config.family, ()))
+    return placed_specs(model.config, model.mesh, _NamesEndingIn(endings))
+
+
+def published_config(model: Model) -> dict[str, Any]:
+    """The config that the model was read from, for its text model alone and as the model is now."""
+    config, raw = model.config, model.config.origin.config
+    text = raw.get("text_config") or {}
+    entries = dict(text) | {key: value for key, value in raw.items() if value is not None or key not in text}
+    entries = {key: value for key, value in entries.items() if key not in _DROPPED}
+    if (text_type := f"{entries['model_type']}_text") in FAMILIES:
+        entries["model_type"] = text_type
+    if isinstance(names := entries.get("architectures"), list):
+        entries["architectures"] = [name.replace("ConditionalGeneration", "CausalLM") for name in names]
+    if "mtp_num_hidden_layers" in entries:  # other engines take it to mean a head shaped like the model's layers
+        entries["mtp_num_hidden_layers"] = int(config.mtp is not None and config == config.with_mtp())
+    if "torch_dtype" in entries:
+        entries["torch_dtype"] = model.dtype.name
+    return entries | {"dtype": model.dtype.name, "tie_word_embeddings": config.tied_head}
