@@ -32,6 +32,7 @@ def compare(model: ji.Model, tokenizer: ji.Tokenizer, prompts: list[str], drafte
             answers[count] = llm.chat(as_chat(prompt), GREEDY)[0].token_ids
             seconds[count] += time.perf_counter() - start
             same[count] += answers[count] == answers[0]
+    print(f"The last answer: {tokenizer.decode(answers[0])!r}")
     for count, llm in llms.items():
         stats = llm.stats()
         shares = [
@@ -48,7 +49,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--prompts", type=int, default=512)
+    parser.add_argument("--prompts", type=int, default=640)
     arguments = parser.parse_args()
     model, tokenizer = ji.load(arguments.model), ji.load_tokenizer(arguments.model)
 

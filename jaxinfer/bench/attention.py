@@ -88,6 +88,7 @@ def _case(shape: Shape, kernels: str, lengths: np.ndarray, positions: np.ndarray
         max_error=MAX_ERROR,
         size=2 * 2 * int(lengths.sum()) * shape.kv_heads * shape.head_dim,
         calls=24,
+        common=2,
     )
 
 

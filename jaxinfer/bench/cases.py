@@ -27,5 +27,6 @@ class Case:
     max_error: float  # relative, in the output and in the state
     size: int  # bytes that a call must move
     calls: int  # in the timed chain: a few milliseconds' worth on an H100
+    common: int = 0  # the last few inputs are the same for every layer, so a step works on them only once
     flops: int = 0  # of a call, where they can be its limit
     peer: Peer | None = None

@@ -68,5 +68,6 @@ def case(shape: Shape, kernels: str) -> Case:
         max_error=2e-2 if prefill else 1e-4,  # the prefill kernel's products take bfloat16
         size=4 * (passes * math.prod(pool) + 2 * batch * tokens * (key_heads + heads) * dim),
         calls=6 if prefill else 24,
+        common=2,
         peer=Peer("fla", shape._asdict()),
     )

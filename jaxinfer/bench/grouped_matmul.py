@@ -11,6 +11,7 @@ from jaxinfer.bench.cases import Case
 from jaxinfer.devices import default_device
 from kernels_pallas import grouped_matmul
 from kernels_pallas.backend import Backend
+from kernels_pallas.projection import linear_by_expert
 
 EXPERTS_PER_TOKEN = 8
 ROUTINGS = 8  # that calls take in turn, or the few matrices that one token needs would stay in the L2 cache
@@ -21,13 +22,14 @@ class Shape(NamedTuple):
     experts: int = 256
     inputs: int = 2048
     outputs: int = 1024
+    by_choice: bool = False  # as a model multiplies so few rows: unsorted, each by its own expert
 
 
-SHAPES = (Shape(8), Shape(512), Shape(4096), Shape(65536))
+SHAPES = (Shape(8, by_choice=True), Shape(8), Shape(512), Shape(4096), Shape(65536))
 
 
 def case(shape: Shape, kernels: str) -> Case:
-    rows, experts, inputs, outputs = shape
+    rows, experts, inputs, outputs, by_choice = shape
     choice = grouped_matmul.select(kernels, default_device(), dtype=jnp.bfloat16, inputs=inputs, outputs=outputs)
     routings = group_sizes(rows, experts)
 
@@ -36,11 +38,13 @@ def case(shape: Shape, kernels: str) -> Case:
         return (
             jax.random.normal(rows_key, (rows, inputs), jnp.bfloat16),
             jax.random.normal(matrices_key, (experts, outputs, inputs), jnp.bfloat16),
-            [jnp.asarray(sizes, jnp.int32) for sizes in routings],
+            [jnp.asarray(np.arange(experts).repeat(sizes)[None] if by_choice else sizes) for sizes in routings],
         ), None
 
     def multiply(backend: Backend, arguments: Any, state: None, call: int) -> tuple[jax.Array, None]:
         rows, matrices, routings = arguments
+        if by_choice:
+            return linear_by_expert(rows[None], matrices, routings[call % ROUTINGS], backend=backend), None
         return grouped_matmul.grouped_matmul(rows, matrices, routings[call % ROUTINGS], backend=backend), None
 
     return Case(

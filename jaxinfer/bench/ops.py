@@ -72,7 +72,9 @@ def measure(cases: Sequence[Case], note: Callable[[str], None] = lambda _: None)
 def trace(case: Case) -> Programs:
     make = jax.jit(lambda seed: case.make(jax.random.key(seed, impl="rbg"))).trace(0)
     expect, short, long = (
-        jax.jit(functools.partial(_chain, step, count), keep_unused=True).trace(*_arguments(case, *make.out_info))
+        jax.jit(functools.partial(_chain, step, count, case.common), keep_unused=True).trace(
+            *_arguments(case, *make.out_info)
+        )
         for step, count in ((case.reference, 1), (case.step, 1), (case.step, 1 + _calls(case)))
     )
     return Programs(make, expect, short, long, jax.jit(_error).trace(short.out_info[0], expect.out_info[0]))
@@ -121,7 +123,9 @@ def _arguments(case: Case, inputs: Any, state: Any) -> tuple[list[Any], Any]:
     return [inputs] * (1 + _calls(case)), state
 
 
-def _chain(step: Step, count: int, inputs: list[Any], state: Any) -> tuple[tuple[jax.Array, Any], jax.Array]:
+def _chain(
+    step: Step, count: int, common: int, inputs: list[Any], state: Any
+) -> tuple[tuple[jax.Array, Any], jax.Array]:
     """Returns the last output and state. The state is not donated, so it is copied once however long the chain.
 
     The barriers keep the calls in order, and one number from each output keeps XLA from dropping it.
@@ -129,7 +133,7 @@ def _chain(step: Step, count: int, inputs: list[Any], state: Any) -> tuple[tuple
     outputs: list[jax.Array] = []
     for call in range(count):
         own, state, outputs[-1:] = lax.optimization_barrier((inputs[call], state, outputs[-1:]))
-        output, state = step(own, state, call)
+        output, state = step((*own[: len(own) - common], *inputs[0][len(own) - common :]), state, call)
         outputs.append(output)
     outputs = lax.optimization_barrier(outputs)
     return (outputs[-1], state), jnp.stack([each.ravel()[0] for each in outputs])

@@ -39,10 +39,10 @@ def train_head(
     tokenizer: Tokenizer | None = None,
     sampling: SamplingParams = DEFAULT_SAMPLING,
     draft_steps: int = 3,
-    epochs: int = 4,
+    epochs: int = 3,
     learning_rate: float = 2e-3,
     max_length: int = 512,
-    batch_tokens: int = 2048,
+    batch_tokens: int = 1024,
     seed: int = 0,
     progress: bool = True,
 ) -> Model:

@@ -9,7 +9,7 @@ from jaxinfer.engine.prompts import check_vocabulary, encode_prompts
 from jaxinfer.models.decoder import Model
 from jaxinfer.training.batches import Example
 
-DEFAULT_SAMPLING = SamplingParams(temperature=0.5, max_tokens=160)
+DEFAULT_SAMPLING = SamplingParams(temperature=0.9, max_tokens=144)
 ROWS = 64  # a CPU too generates fastest in a wide batch
 
 

@@ -32,7 +32,7 @@ def step(
         queries: Any,
         keys: Any,
         values: Any,
-        decay: Any,
+        log_decay: Any,
         beta: Any,
         slots: Any,
         resumes: Any,
@@ -61,16 +61,16 @@ def step(
         def load_token(token: int) -> tuple[jax.Array, ...]:
             key, query = (load(ref.at[row, token, key_head], 1) for ref in (keys, queries))
             value = load(values.at[row, token, head, rows], 0)
-            return key, query, value, decay[row, token, head], beta[row, token, head]
+            return key, query, value, log_decay[row, token, head], beta[row, token, head]
 
         upcoming = load_token(0)
         pl.when(resume)(lambda: plgpu.barrier_wait(state_ready))
         state = plgpu.load(state_smem, layout=plgpu.Layout.WGMMA)
         for token in range(width):
-            key, query, value, token_decay, token_beta = upcoming
+            key, query, value, token_log_decay, token_beta = upcoming
             if token + 1 < width:
                 upcoming = load_token(token + 1)
-            state = state * token_decay
+            state = state * jnp.exp(token_log_decay)
             state = state + spread(token_beta * (value - (state * spread(key, 1)).sum(axis=1)), 0) * spread(key, 1)
             output_smem[token] = (state * spread(query, 1)).sum(axis=1)
 
@@ -81,7 +81,7 @@ def step(
             pl.when(slot >= 0)(lambda: plgpu.copy_smem_to_gmem(state_smem, stored))
         for token in range(width):
             plgpu.copy_smem_to_gmem(output_smem.at[token], outputs.at[row, token, head, rows])
-        plgpu.wait_smem_to_gmem(0)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
     outputs = plgpu.kernel(
         kernel,
@@ -99,7 +99,7 @@ def step(
         inputs.queries,
         inputs.keys,
         inputs.values,
-        jnp.exp(inputs.log_decay),
+        inputs.log_decay,
         inputs.beta,
         slots,
         (~fresh & (slots >= 0)).astype(jnp.int32),
