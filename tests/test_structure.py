@@ -15,7 +15,7 @@ ORDER = [
     ),
     *(
         f"jaxinfer.{part}"
-        for part in ("checkpoint", "generation", "engine", "training", "placement", "bench", "compilation_cache", "cli")
+        for part in ("checkpoint", "generation", "engine", "training", "placement", "compilation_cache", "bench", "cli")
     ),
 ]
 FILE_LIBRARIES = {"huggingface_hub", "safetensors", "tokenizers", "jinja2"}

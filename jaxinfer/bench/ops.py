@@ -133,7 +133,7 @@ def _chain(
     outputs: list[jax.Array] = []
     for call in range(count):
         own, state, outputs[-1:] = lax.optimization_barrier((inputs[call], state, outputs[-1:]))
-        output, state = step((*own[: len(own) - common], *inputs[0][len(own) - common :]), state, call)
+        output, state = step((*own[:-common], *inputs[0][-common:]) if common else own, state, call)
         outputs.append(output)
     outputs = lax.optimization_barrier(outputs)
     return (outputs[-1], state), jnp.stack([each.ravel()[0] for each in outputs])

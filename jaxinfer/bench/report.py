@@ -42,7 +42,7 @@ def model_report(
     results = [measure(model, batch, run) for batch in batches]
     for result in results if with_engine else ():
         result["engine_tokens_per_s"] = speed = engine.tokens_per_second(model, result["batch"], run)
-        result["engine_share"] = speed / result.get("speculative_tokens_per_s", result["tokens_per_s"])
+        result["engine_share"] = speed / result["speculative_tokens_per_s" if run.num_drafts else "tokens_per_s"]
     settings = {"context": run.context, "steps": run.steps, "repeats": run.repeats}
     for result in results if with_transformers else ():
         device = "cuda" if default_device().platform == "gpu" else "cpu"

@@ -67,8 +67,9 @@ class Emitted:
     @staticmethod
     def nothing(rows: Rows, width: int) -> "Emitted":
         top = (len(rows.running), width, rows.sampling.logprobs)
-        zeros: Any = (jnp.zeros(shape, dtype) for shape in (top[:2], top) for dtype in (jnp.int32, jnp.float32))
-        return Emitted(*[*zeros, None if rows.speculation is None else jnp.zeros((*top[:2], 3), jnp.int32)])
+        trials = None if rows.speculation is None else jnp.zeros((*top[:2], 3), jnp.int32)
+        tokens, top_tokens = jnp.zeros(top[:2], jnp.int32), jnp.zeros(top, jnp.int32)
+        return Emitted(tokens, tokens.astype(jnp.float32), top_tokens, top_tokens.astype(jnp.float32), trials)
 
 
 def put_runs(array: jax.Array, starts: jax.Array, counts: jax.Array, values: jax.Array) -> jax.Array:
