@@ -91,6 +91,7 @@ def _encode_pair(
 def _encode(prompt: Any, what: str, tokenizer: Tokenizer | None) -> list[int]:
     if isinstance(prompt, str):
         return require_tokenizer(tokenizer, "A text prompt").encode(prompt) if prompt else []
-    if isinstance(prompt, list) and all(map(is_integer, prompt)):
-        return [int(token) for token in prompt]
+    # One token of each type is checked: the check is slow, and prompts are long.
+    if isinstance(prompt, list) and all(map(is_integer, dict(zip(map(type, prompt), prompt, strict=True)).values())):
+        return list(map(int, prompt))
     raise ValueError(f"{what} must be a string or a list of token ids, not {prompt!r:.80}. For messages, use `chat`.")
