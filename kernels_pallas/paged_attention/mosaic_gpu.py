@@ -20,14 +20,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int, Shaped
 
+from kernels_pallas import hopper
 from kernels_pallas.paged_attention.merge import merge_parts
 
 ROWS = 64  # wgmma's fixed height
 KEYS = 64  # keys per step of the loop
-MULTIPROCESSORS = 132
 RESTART_KEYS = 256  # going on to a second tile costs a block about as much as this many keys
 LOWEST_SCORE = -1e30  # finite, so that a row with no visible key never computes inf - inf
-SWIZZLED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest score, sum of weights
 
@@ -46,16 +45,16 @@ class Launch:
 def _decode_launch(blocks: int, dim: int, max_steps: int) -> Launch:
     # At 256 a multiprocessor holds two blocks of one stage, or one of two, which leaves fewer splits to merge.
     per_multiprocessor = 1 if dim == 256 and blocks <= 8 else 2
-    splits = max(1, min(MULTIPROCESSORS * per_multiprocessor // blocks, max_steps))
+    splits = max(1, min(hopper.MULTIPROCESSORS * per_multiprocessor // blocks, max_steps))
     stages = 1 if dim == 256 and per_multiprocessor == 2 else 2
-    sort = splits <= 2 and blocks * splits > MULTIPROCESSORS
-    return Launch(splits, stages, sort, pair=sort and blocks <= 2 * MULTIPROCESSORS)
+    sort = splits <= 2 and blocks * splits > hopper.MULTIPROCESSORS
+    return Launch(splits, stages, sort, pair=sort and blocks <= 2 * hopper.MULTIPROCESSORS)
 
 
 def _prefill_launch(blocks: int, dim: int, max_steps: int) -> Launch:
     # Two blocks on a multiprocessor overlap one's softmax with the other's products; at 256 that leaves one stage.
-    splits = max(1, min(MULTIPROCESSORS // blocks, max_steps))
-    return Launch(splits, stages=1 if dim == 256 else 2, sort=blocks > 2 * MULTIPROCESSORS)
+    splits = max(1, min(hopper.MULTIPROCESSORS // blocks, max_steps))
+    return Launch(splits, stages=1 if dim == 256 else 2, sort=blocks > 2 * hopper.MULTIPROCESSORS)
 
 
 def attend(
@@ -95,9 +94,9 @@ def attend(
             jax.ShapeDtypeStruct((*parts, ROWS), jnp.float32),
         ),
         scratch_types={
-            "row_smem": plgpu.SMEM((ROWS, dim), dtype, transforms=SWIZZLED),
-            "key_smem": plgpu.SMEM((launch.stages, KEYS, dim), dtype, transforms=SWIZZLED),
-            "value_smem": plgpu.SMEM((launch.stages, KEYS, dim), dtype, transforms=SWIZZLED),
+            "row_smem": hopper.swizzled((ROWS, dim), dtype),
+            "key_smem": hopper.swizzled((launch.stages, KEYS, dim), dtype),
+            "value_smem": hopper.swizzled((launch.stages, KEYS, dim), dtype),
             "lse_smem": plgpu.SMEM((ROWS,), jnp.float32),
             "rows_ready": plgpu.Barrier(),
             "keys_ready": plgpu.Barrier(num_barriers=launch.stages),
@@ -106,8 +105,7 @@ def attend(
         grid=tuple(axes.values()),
         grid_names=tuple(axes),
         kernel_name="paged_attention",
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        **hopper.options(interpret, approx_math=True, reduction_scratch_bytes=0),
     )(
         queries.reshape(tiles, kv_heads, row_blocks, moved_rows, dim),
         lax.bitcast_convert_type(pages, dtype),

@@ -17,12 +17,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int, Shaped
 
-from kernels_pallas.paged_attention import mosaic_gpu
+from kernels_pallas import hopper
 from kernels_pallas.paged_attention.mosaic_gpu import (
     KEYS,
     LOWEST_SCORE,
     ROWS,
-    SWIZZLED,
     accumulate,
     across,
     matmul,
@@ -106,7 +105,7 @@ def suits(tiles: int, width: int, heads: int, kv_heads: int, scale: float, inter
     # The interpreter hangs unless XLA has a thread for each warpgroup, which only a count of CPU devices assures.
     if interpret and not (jax.default_backend() == "cpu" and jax.local_device_count() > CONSUMERS + 1):
         return False
-    fills_card = 2 * tiles * heads > mosaic_gpu.MULTIPROCESSORS  # or else splitting the keys is faster
+    fills_card = 2 * tiles * heads > hopper.MULTIPROCESSORS  # or else splitting the keys is faster
     return width == ROWS and heads > kv_heads and fills_card and scale > 0  # maxima are taken before scaling
 
 
@@ -123,10 +122,10 @@ def attend(
     tiles, _, heads, dim = queries.shape
     kv_heads, dtype = pages.shape[2], queries.dtype
     pairs = pl.cdiv(heads // kv_heads, CONSUMERS)
-    blocks = min(mosaic_gpu.MULTIPROCESSORS, tiles * kv_heads * pairs)
+    blocks = min(hopper.MULTIPROCESSORS, tiles * kv_heads * pairs)
     copies = 1 if dim == 256 else 2  # of KEYS keys each, per step: as many as the registers allow
     ring = _Ring(
-        plgpu.SMEM((STAGES, copies * KEYS, dim), dtype, transforms=SWIZZLED),
+        hopper.swizzled((STAGES, copies * KEYS, dim), dtype),
         ready=plgpu.Barrier(num_arrivals=copies, num_barriers=STAGES),
         free=plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=STAGES),
     )
@@ -136,8 +135,8 @@ def attend(
         functools.partial(_kernel, pairs=pairs, blocks=blocks, scale=scale, interpret=interpret),
         out_type=(jax.ShapeDtypeStruct(queries.shape, dtype), jax.ShapeDtypeStruct((tiles, heads, ROWS), jnp.float32)),
         scratch_types={
-            "query_smem": plgpu.SMEM((CONSUMERS, ROWS, dim), dtype, transforms=SWIZZLED),
-            "output_smem": plgpu.SMEM((CONSUMERS, ROWS, min(dim, OUTPUT_COLUMNS)), dtype, transforms=SWIZZLED),
+            "query_smem": hopper.swizzled((CONSUMERS, ROWS, dim), dtype),
+            "output_smem": hopper.swizzled((CONSUMERS, ROWS, min(dim, OUTPUT_COLUMNS)), dtype),
             "keys": ring,
             "values": ring,
             "queries_ready": plgpu.Barrier(num_barriers=CONSUMERS),
@@ -149,8 +148,7 @@ def attend(
         num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
         kernel_name="paged_attention_prefill",
-        compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        **hopper.options(interpret, approx_math=True, reduction_scratch_bytes=0),
     )(queries, lax.bitcast_convert_type(pages, dtype), table, visible, order, visible.min(axis=1), most_visible)
     return output, lse.swapaxes(1, 2)
 

@@ -78,3 +78,16 @@ def test_the_engine_drafts_and_resumes_through_the_kernels(backend, budget):
 def test_a_head_size_with_no_prefill_kernel_is_reported():
     report = ji.select_kernels(ji.random_model(CONFIG | {"linear_key_head_dim": 64}, dtype="bfloat16"))
     assert report["gated_delta_chunks"].backend == "plain" and "not 64 and 128" in report["gated_delta_chunks"].reason
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_few_tokens_skip_the_sorting_of_experts(backend):
+    """Routing follows one input that both paths hold exactly, so rounding cannot choose other experts."""
+    model = ji.random_model(CONFIG | {"num_experts": 18}, dtype="bfloat16")
+    layer = jax.tree.map(lambda x: x * 6, model.layers[0].feed_forward)
+    x = jax.nn.one_hot(np.array([[3], [70], [9]]), 128, dtype="bfloat16") * 8
+    x, real = x.at[1].set(np.nan), np.array([[True], [False], [True]])
+    report = ji.select_kernels(model, kernels={"projection": "interpret" if backend == "interpret" else "pallas"})
+    assert "sort" not in jax.jit(lambda x: layer(x, real, report)).trace(x).jaxpr.pretty_print().replace("_sorted", "")
+    (mixed, load), (expected, expected_load) = (jax.jit(lambda x, k=k: layer(x, real, k))(x) for k in (report, None))
+    assert relative_error(mixed[::2], expected[::2]) < 1e-2 and load.tolist() == expected_load.tolist()
