@@ -21,6 +21,14 @@ def test_logits_and_64_greedy_tokens(smollm):
     assert_close(ji.forward(model, output.sequences), reference.logits(np.asarray(output.sequences)))
 
 
+def test_drafts_and_a_prefix_hit(smollm):
+    llm = ji.LLM(smollm, dtype="float32", num_speculative_tokens=3, max_model_len=128)
+    prompt = llm.tokenizer.encode("One, two, three. One, two, three. One,")
+    completions = llm.generate(prompt, ji.SamplingParams(temperature=0, max_tokens=12, n=2))
+    assert [each.token_ids for each in completions] == [Reference(smollm).greedy(prompt, 12)] * 2
+    assert completions[1].num_cached_tokens == len(prompt) - 1 and completions[1].num_accepted > 0
+
+
 @pytest.mark.parametrize("content", ["Plain.", "  Café 中文 🙂\r\n\n", "{{ 1 + 1 }}"])
 def test_chat_tokens_match_transformers(smollm, content):
     import transformers

@@ -181,3 +181,25 @@ def test_save_head_does_not_replace_a_shard(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"any": "mtp.safetensors"}}))
     with pytest.raises(ValueError, match="part of the checkpoint"):
         training.save_head(model, folder)
+
+
+def test_a_head_that_was_not_loaded_is_not_saved_over(with_mtp, tmp_path):
+    folder = shutil.copytree(with_mtp(), tmp_path / "model")
+    with pytest.raises(ValueError, match="MTP head, which would be lost"):
+        ji.save(ji.load(folder, mtp=False), folder)
+    assert contents(folder) == contents(with_mtp())
+
+
+def test_another_tokenizers_files_go_and_half_a_tokenizer_is_not_written(folder, tmp_path):
+    other = tmp_path / "other"
+    (other / "additional_chat_templates").mkdir(parents=True)
+    for target in (folder, other):
+        (target / "added_tokens.json").write_text("{}")
+        ji.save(ji.load(folder), target)
+    assert contents(folder).keys() - contents(other).keys() == {"added_tokens.json"}
+    assert "additional_chat_templates" not in contents(other)
+
+    (folder / "tokenizer.json").unlink()
+    with pytest.warns(UserWarning, match="no tokenizer is saved"):
+        ji.save(ji.load(folder), tmp_path / "bare")
+    assert contents(tmp_path / "bare").keys() == {"config.json", "generation_config.json", "model.safetensors"}

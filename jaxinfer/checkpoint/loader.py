@@ -29,7 +29,7 @@ from jaxinfer.models.weights import device_bytes
 IMAGE_ENCODER = re.compile(r"(model\.)?(language_model\.)?visual\..*")
 # Tensors that text generation has no use for: those, and a buffer of old exports.
 _UNUSED = re.compile(rf"{IMAGE_ENCODER.pattern}|.*\.rotary_emb\.inv_freq")
-_MTP = re.compile(r"(model\.)?mtp\..*")
+MTP_HEAD = re.compile(r"(model\.)?mtp\..*")
 _HEAD = "lm_head.weight"
 
 
@@ -57,7 +57,7 @@ def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool = True)
     _check_kind(source, tensors)
     if config.tied_head and _HEAD in tensors:
         config = _settle_stored_head(config, tensors)
-    of_mtp = {name: tensor for name, tensor in tensors.items() if _MTP.fullmatch(name)}
+    of_mtp = {name: tensor for name, tensor in tensors.items() if MTP_HEAD.fullmatch(name)}
     of_model = {name: tensor for name, tensor in tensors.items() if name not in of_mtp}
     check_tensors(placed_specs(config, mesh, tensors), of_model, source.name)
     if mtp and of_mtp:

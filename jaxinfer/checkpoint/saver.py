@@ -5,13 +5,14 @@ import json
 import math
 import os
 import shutil
+import warnings
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import safetensors.numpy
 
-from jaxinfer.checkpoint.loader import IMAGE_ENCODER
+from jaxinfer.checkpoint.loader import IMAGE_ENCODER, MTP_HEAD
 from jaxinfer.checkpoint.published import published_config, published_specs
 from jaxinfer.checkpoint.shards import as_tensors
 from jaxinfer.checkpoint.source import CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER_FILES, Source, folder_path
@@ -21,6 +22,15 @@ from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.validation import is_traced
 
 SHARD_BYTES = 2_000_000_000  # the host holds one shard at a time
+# jaxinfer reads none of these, and transformers would mix them into the new tokenizer.
+_OTHER_TOKENIZER_FILES = (
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.json",
+    "additional_chat_templates",
+)
 
 
 def save(model: Model, path: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None) -> None:
@@ -38,9 +48,12 @@ def save(model: Model, path: str | os.PathLike[str], *, tokenizer: str | os.Path
         source.text("tokenizer.json", required=True)
         texts = {name: text for name, text in texts.items() if name not in TOKENIZER_FILES}
         texts |= source.texts(TOKENIZER_FILES)
+    if "tokenizer.json" not in texts and texts.keys() & {*TOKENIZER_FILES}:
+        warnings.warn("The model came with no tokenizer.json, so no tokenizer is saved. Pass tokenizer=.", stacklevel=2)
+        texts = {name: text for name, text in texts.items() if name not in TOKENIZER_FILES}
     texts[CONFIG] = json.dumps(published_config(model), indent=2, default=int) + "\n"  # a dict may hold NumPy integers
     try:
-        stale = [GENERATION_CONFIG, *_old_weights(folder), *(TOKENIZER_FILES if "tokenizer.json" in texts else ())]
+        stale = [GENERATION_CONFIG, *_old_weights(folder, model), *_old_tokenizer(folder, texts.get("tokenizer.json"))]
         with staged(folder, stale) as new:
             for name, text in texts.items():
                 (new / name).write_text(text, encoding="utf-8", newline="\n")
@@ -66,7 +79,16 @@ def _check_weights(model: Model, specs: Model) -> None:
             raise ValueError(f"{name} lies on several hosts, and ji.save needs all of the model on one.")
 
 
-def _old_weights(folder: Path) -> set[str]:
+def _old_tokenizer(folder: Path, definition: str | None) -> tuple[str, ...]:
+    if definition is None:
+        return ()
+    with contextlib.suppress(ValueError):
+        if Source(folder).text("tokenizer.json") == definition:
+            return TOKENIZER_FILES
+    return *TOKENIZER_FILES, *_OTHER_TOKENIZER_FILES
+
+
+def _old_weights(folder: Path, model: Model) -> set[str]:
     """The weight files of the checkpoint that is about to be replaced."""
     names, tensors = {SINGLE_FILE, INDEX, *(file.name for file in folder.glob("model-*-of-*.safetensors"))}, {}
     if folder.is_dir():
@@ -76,6 +98,8 @@ def _old_weights(folder: Path) -> set[str]:
             tensors = list_tensors(source)
     if any(map(IMAGE_ENCODER.fullmatch, tensors)):
         raise ValueError(f"The checkpoint in {folder} has an image encoder, which would be lost. Use another folder.")
+    if model.mtp is None and any(map(MTP_HEAD.fullmatch, tensors)):
+        raise ValueError(f"The checkpoint in {folder} has an MTP head, which would be lost. Use another folder.")
     return names
 
 

@@ -34,7 +34,7 @@ def _swap(folder: Path, new: Path, old: Path, stale: Collection[str]) -> None:
     arriving = sorted(os.listdir(new), key=lambda name: name == CONFIG)
     leaving = sorted({*arriving, *stale}, key=lambda name: name != CONFIG)
     for name in leaving:
-        if (folder / name).is_dir():
+        if Path(name).suffix and (folder / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder.")
     for name in arriving:
         with (new / name).open("rb+") as file:

@@ -67,6 +67,8 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
         raise ValueError(f"kernels names the op {op!r}, and this model's ops are: {', '.join(selectors)}.")
     if "interpret" in requests.values() and options.mesh.size > 1:
         raise ValueError("Pallas's interpreter cannot run these kernels on several devices. Use kernels='plain'.")
+    if requests.get("gated_delta_step") == "plain":  # the mixer's kernel has that step inside it
+        requests = {"gated_delta_mixer": "plain", **requests}
     device = model_devices(model)[0]
     return KernelReport(tuple(select(requests.get(op, "auto"), device) for op, select in selectors.items()))
 

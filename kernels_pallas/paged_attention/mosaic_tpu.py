@@ -27,9 +27,9 @@ def attend(
     visible: Int[Array, "tiles rows"],
     scale: float,
     *,
-    interpret: bool = False,
+    interpret: Any = False,
 ) -> tuple[Float[Array, "tiles kv_heads rows dim"], Float[Array, "tiles kv_heads rows"]]:
-    """Each row attends to the first `visible` tokens in its tile's pages."""
+    """Each row attends to the first `visible` tokens in its tile's pages. `interpret` is `pallas_call`'s."""
     (tiles, kv_heads, rows, dim), page_size = queries.shape, pages.shape[3]
     block = min(MAX_ROWS, pl.cdiv(rows, SUBLANES) * SUBLANES)
     span_pages = min(max(1, SPAN // page_size), table.shape[1], 8)

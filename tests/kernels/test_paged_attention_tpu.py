@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 import jaxinfer as ji
-from kernels_pallas.paged_attention import TokenSplit, merge_parts, paged_attention, select
+from kernels_pallas.paged_attention import TokenSplit, merge_parts, mosaic_tpu, paged_attention, select
 from tests.kernels.test_paged_attention import PROBLEMS, Problem
 from tests.tiny import CONFIGS, random_tokens
 
@@ -18,6 +19,14 @@ SHAPES = [PROBLEMS[name] for name in ("decode-64", "verify", "prefill-128", "lar
 @pytest.mark.parametrize("shape", [*SHAPES, ((900, 0, 70), (64, 0, 50), 5, 1, 24, 16, jnp.float32)])
 def test_matches_dense_attention(shape):
     problem = Problem(*shape)
+    problem.check(*problem.run("tpu_interpret"))
+
+
+def test_copies_are_awaited_before_their_buffers_are_read(monkeypatch):
+    """This interpreter makes a copy only when it is awaited. It is too slow for the other tests."""
+    attend, strict = mosaic_tpu.attend, pltpu.InterpretParams(detect_races=True)
+    monkeypatch.setattr(mosaic_tpu, "attend", lambda *arguments, interpret: attend(*arguments, interpret=strict))
+    problem = Problem((500, 0, 70), (3, 0, 2), 2, 1, 24, 16, jnp.float32)
     problem.check(*problem.run("tpu_interpret"))
 
 

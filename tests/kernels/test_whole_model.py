@@ -91,3 +91,8 @@ def test_a_few_tokens_skip_the_sorting_of_experts(backend):
     assert "sort" not in jax.jit(lambda x: layer(x, real, report)).trace(x).jaxpr.pretty_print().replace("_sorted", "")
     (mixed, load), (expected, expected_load) = (jax.jit(lambda x, k=k: layer(x, real, k))(x) for k in (report, None))
     assert relative_error(mixed[::2], expected[::2]) < 1e-2 and load.tolist() == expected_load.tolist()
+
+
+def test_a_plain_delta_step_is_not_overruled_by_the_mixers_kernel():
+    report = ji.select_kernels(ji.random_model(CONFIG, dtype="bfloat16"), kernels={"gated_delta_step": "plain"})
+    assert report["gated_delta_mixer"].reason == "asked for"
