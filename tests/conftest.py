@@ -1,6 +1,9 @@
 import contextlib
 import functools
+import gc
+import os
 import shutil
+from pathlib import Path
 
 import jax
 import pytest
@@ -10,9 +13,21 @@ from tests import tiny
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+MAX_MAPPINGS = 45_000  # Linux allows a process 65,530, and XLA crashes when its compiled programs have used them up
+
+# Compiling is most of the suite's time. The command's test on real weights keeps the defaults.
 jax.config.update("jax_num_cpu_devices", 8)
-if jax.default_backend() == "cpu":  # compiling is most of the suite's time; the command's tests keep the defaults
+if jax.__version_info__ < (0, 11):  # the older code generator is twice as quick, and later releases lack it
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+if jax.default_backend() == "cpu":
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > MAX_MAPPINGS:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,8 @@ def folder(checkpoint, tmp_path):
 
 
 def test_the_default_model_answers_and_its_programs_are_cached(smollm, tmp_path):
-    run = jaxinfer("generate", "What is the capital of France?", XDG_CACHE_HOME=str(tmp_path), **_hub_cache())
+    environment = {"XDG_CACHE_HOME": str(tmp_path), "XLA_FLAGS": "", **_hub_cache()}
+    run = jaxinfer("generate", "What is the capital of France?", **environment)
     assert (run.returncode, run.stdout) == (0, "The capital of France is Paris.\n")
     assert "Compiling" in run.stderr and "Warning" not in run.stderr
     assert any("decode" in path.name for path in (tmp_path / "jaxinfer").iterdir())

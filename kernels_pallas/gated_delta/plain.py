@@ -26,11 +26,19 @@ def step(
         state = state + update[..., None] * keys[..., None, :]
         return state, (state * queries[..., None, :]).sum(axis=-1)
 
-    state = jnp.where((fresh | (slots < 0))[:, None, None, None], 0, states[jnp.maximum(slots, 0)])
-    state, outputs = lax.scan(fold_token, state, jax.tree.map(lambda x: x.swapaxes(0, 1), _per_value_head(inputs)))
-    if store:
-        states = states.at[jnp.where(slots < 0, len(states), slots)].set(state, mode="drop")
-    return outputs.swapaxes(0, 1), states
+    def fold_rows(states: jax.Array, rows: tuple[DeltaInputs, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        inputs, slots, fresh = rows
+        state = jnp.where((fresh | (slots < 0))[:, None, None, None], 0, states[jnp.maximum(slots, 0)])
+        state, outputs = lax.scan(fold_token, state, jax.tree.map(lambda x: x.swapaxes(0, 1), _per_value_head(inputs)))
+        if store:
+            states = states.at[jnp.where(slots < 0, len(states), slots)].set(state, mode="drop")
+        return states, outputs.swapaxes(0, 1)
+
+    # A CPU takes drafts a row at a time, or XLA would hold a copy of every layer's states during their commit.
+    if jax.default_backend() != "cpu" or inputs.values.shape[1] == 1:
+        return fold_rows(states, (inputs, slots, fresh))[::-1]
+    states, outputs = lax.scan(fold_rows, states, jax.tree.map(lambda x: x[:, None], (inputs, slots, fresh)))
+    return outputs[:, 0], states
 
 
 def delta_rule_chunks(

@@ -138,7 +138,7 @@ def test_sampled_runs_have_the_models_distribution(hybrid, hybrid_reference):
 
 
 def test_a_draft_that_is_not_finite_or_not_a_token_changes_nothing(drafting, plain):
-    unused = next(token for token in range(1, 211) if token not in plain.sequences)
+    unused = next(token for token in range(1, 211) if token not in np.asarray(plain.sequences))
     poisoned = drafting.replace(embedding=drafting.embedding.at[unused].set(jnp.nan))
     assert_same_output(run(poisoned, 2, Repeat(np.int32(unused))), plain)
     output = run(drafting, 2, Repeat(np.int32(211)))
