@@ -66,6 +66,7 @@ def test_a_checkpoints_own_head_comes_back(with_mtp, tmp_path, name):
 
 def test_the_config_follows_the_model(with_mtp, folder, tmp_path):
     def saved(model):
+        shutil.rmtree(tmp_path / "out", ignore_errors=True)
         ji.save(model, tmp_path / "out")
         return json.loads((tmp_path / "out" / "config.json").read_text())
 
