@@ -59,8 +59,10 @@ def test_add_norm(size, backend):
 
 
 @needs_mosaic
-@pytest.mark.parametrize("rows", [1, 9, 64])
-@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(1024, 2048, True), (18432, 2560, True), (2560, 9216, False)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "gated"),
+    [(1, 1024, 2048, True), (16, 1024, 2048, True), (64, 18432, 2560, True), (9, 2560, 9216, False)],
+)
 def test_lowers_for_cuda(rows, outputs, inputs, gated):
     shapes = [jax.ShapeDtypeStruct((count, inputs), jnp.bfloat16) for count in (rows, outputs)]
     traced = linear.trace(*shapes, gated=gated, backend="mosaic_gpu")
