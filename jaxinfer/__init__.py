@@ -1,4 +1,10 @@
-"""LLM inference as a pure JAX function. The names below are the public API; the submodules are private."""
+"""LLM inference as a pure JAX function. The names below are the public API; the submodules are private.
+
+`jaxinfer.training` and `jaxinfer.viz` are public too, and are imported at their first use.
+"""
+
+import importlib
+from types import ModuleType
 
 from jaxinfer.cache.groups import Cache, release_sequences
 from jaxinfer.cache.invariants import check_cache
@@ -8,15 +14,16 @@ from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.checkpoint.saver import save
 from jaxinfer.checkpoint.tokenizer import Tokenizer, load_tokenizer
 from jaxinfer.decoding.drafter import DraftContext, Drafter
-from jaxinfer.decoding.generate import GenerateOutput
+from jaxinfer.decoding.outputs import GenerateOutput, StepOutput
 from jaxinfer.decoding.packing import PackedSampling, pack_sampling
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.decoding.setup import init_cache, select_kernels
-from jaxinfer.decoding.steps import StepOutput, decode_step, prefill
+from jaxinfer.decoding.steps import decode_step, prefill
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.results import Completion, Likelihood, Stats
 from jaxinfer.generation import Generation, generate, generation_step, start_generation
 from jaxinfer.models.decoder import Model
+from jaxinfer.models.resharding import reshard
 from jaxinfer.models.scoring import forward, token_logprobs
 from jaxinfer.parallel.experts import Dispatched, combine, dispatch
 from jaxinfer.parallel.mesh import make_mesh
@@ -61,8 +68,16 @@ __all__ = [
     "prefill",
     "random_model",
     "release_sequences",
+    "reshard",
     "save",
     "select_kernels",
     "start_generation",
     "token_logprobs",
 ]
+_SUBMODULES = ("training", "viz")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _SUBMODULES:
+        raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")
+    return importlib.import_module(f"jaxinfer.{name}")

@@ -47,7 +47,8 @@ def _container_headroom() -> list[int]:
 
 
 def format_bytes(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+    scale, unit = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
+    return f"{size / scale:.1f} {unit}"
 
 
 def check_fits(what: str, size: int, devices: Sequence[Any], advice: str) -> None:

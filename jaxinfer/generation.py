@@ -11,11 +11,13 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
+from jaxinfer import display
 from jaxinfer.cache.groups import Cache
+from jaxinfer.cache.planner import BlockPlan, checked_plan, grant
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
 from jaxinfer.decoding import generate as core
 from jaxinfer.decoding.drafter import Drafter
-from jaxinfer.decoding.generate import GenerateOutput
+from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.decoding.packing import NO_LIMIT, PackedSampling, check_against_vocabulary, for_batch, pack_sampling
 from jaxinfer.decoding.params import SamplingParams, one_per_prompt
 from jaxinfer.decoding.setup import (
@@ -31,6 +33,7 @@ from jaxinfer.decoding.setup import (
 from jaxinfer.decoding.steps import pad_to_bucket
 from jaxinfer.kernels import KernelRequest
 from jaxinfer.models.decoder import Model, no_load
+from jaxinfer.models.spmd import beside_model
 from jaxinfer.options import PAGE_SIZE
 from jaxinfer.validation import check_count, is_traced, padded_tokens
 
@@ -59,8 +62,21 @@ class Generation:
     def output(self) -> GenerateOutput:
         return core.output_of(self._progress, self._prompt_width)
 
+    @property
+    def plan(self) -> BlockPlan:
+        """The blocks that the next step will allocate, for its drafts and its lookahead too."""
+        return core.next_plan(self.cache, self._progress)
+
     def __repr__(self) -> str:
-        return f"Generation({len(self.running)} rows, num_speculative_tokens={self.drafts.shape[1]})"
+        return f"Generation(running={display.brief(self.running)}, {self.cache!r})"
+
+    def _repr_html_(self) -> str:
+        facts = {"running": display.brief(self.running), "tokens cached": display.brief(self.cache.lengths)}
+        speculation, table = self._progress.rows.speculation, None
+        if speculation is not None and display.readable(speculation.drafts, ndim=2):
+            drafts = enumerate(np.asarray(speculation.drafts).tolist())
+            table = display.Table(["row", "drafts to verify"], drafts, len(speculation.drafts))
+        return display.card("Generation", facts, table)
 
 
 def generate(
@@ -124,12 +140,18 @@ def start_generation(model: Model, tokens: Any, lengths: Any, key: jax.Array, **
     return Generation(cache, progress, width)
 
 
-def generation_step(model: Model, generation: Generation) -> Generation:
-    """Plans and allocates blocks, verifies the drafts, commits the accepted ones and drafts again."""
+def generation_step(model: Model, generation: Generation, *, plan: BlockPlan | None = None) -> Generation:
+    """Plans and allocates blocks, verifies the drafts, commits the accepted ones and drafts again.
+
+    `plan` takes the place of `generation.plan`. It may allocate more, and is refused if it allocates less.
+    """
     if not isinstance(generation, Generation):
         raise ValueError(f"Expected a Generation, as from ji.start_generation, not a {type(generation).__name__}.")
     check_cache_suits(model, generation.cache, generation._progress.drafter)
-    cache, progress = core.run(model, generation.cache, generation._progress, max_steps=1)
+    cache = generation.cache
+    if plan is not None:
+        cache = grant(cache, checked_plan(cache, plan, generation.plan), cache.max_model_len)
+    cache, progress = core.run(model, cache, generation._progress, max_steps=1)
     return Generation(cache, progress, generation._prompt_width)
 
 
@@ -171,7 +193,8 @@ def _prepare(
     layout = cache_layout(config, options, max(1, batch * sampling.n), max_length, drafter=drafter)
     check_cache_fits(model, layout, "Lower the batch, n or max_new_tokens, or use ji.LLM, which queues its requests.")
     sizes = core.Sizes(layout, int(new), int(num_speculative_tokens), budget, report)
-    return model, core.Prompts(tokens, lengths, _as_key(key), sampling, drafter), sizes, width
+    key, drafter = beside_model(model, (_as_key(key), drafter))
+    return model, core.Prompts(tokens, lengths, key, sampling, drafter), sizes, width
 
 
 def _first_columns(array: jax.Array, count: int) -> jax.Array:
@@ -217,6 +240,7 @@ def _no_rows(model: Model, width: int, top: int, sizes: core.Sizes) -> GenerateO
         status=empty(jnp.int32),
         num_drafted=empty(jnp.int32),
         num_accepted=empty(jnp.int32),
+        accepted_mask=empty(bool, new),
         drafted_by_position=empty(jnp.int32, sizes.num_drafts),
         accepted_by_position=empty(jnp.int32, sizes.num_drafts),
         tokens_per_expert=no_load(model),

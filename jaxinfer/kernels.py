@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from jaxinfer import display
 from kernels_pallas.backend import Backend, Choice
 
 KernelRequest = str | Mapping[str, str]
@@ -12,7 +13,7 @@ KernelSelectors = dict[str, Callable[[str, Any], Choice]]  # by op, from a reque
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class KernelReport(Mapping[str, Choice]):
-    """`report["paged_attention"]` has a `.backend` ("plain", "mosaic_gpu" or "interpret") and a `.reason`."""
+    """`report["paged_attention"]` has a `.backend`, such as "plain" or "mosaic_gpu", and a `.reason`."""
 
     choices: tuple[Choice, ...]
 
@@ -27,6 +28,13 @@ class KernelReport(Mapping[str, Choice]):
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self.choices))
+
+    def _repr_html_(self) -> str:
+        return display.card("Kernels", {}, kernel_table(self))
+
+
+def kernel_table(report: KernelReport) -> display.Table:
+    return display.Table(["op", "back end", "reason"], map(dataclasses.astuple, report.choices), len(report))
 
 
 def backend_of(kernels: KernelReport | None, op: str) -> Backend:

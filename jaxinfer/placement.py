@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxinfer import display
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.checkpoint.random_weights import ConfigSource, find_config
 from jaxinfer.decoding.mtp_drafter import MTPDrafter
@@ -51,24 +52,41 @@ class Placement:
     replicated: tuple[Replicated, ...]
 
     def __repr__(self) -> str:
-        sizes = {
-            "weights": self.weight_bytes,
-            "pages": self.page_bytes,
-            "recurrent state": self.state_bytes,
-            "dispatch buffers": self.dispatch_bytes,
-        }
-        verdict = f"{self.max_tokens:,} tokens fit, in {self.num_pages:,} pages on each device."
-        verdict += f"\nTo use them, pass that num_pages and, on GPUs, set XLA_PYTHON_CLIENT_MEM_FRACTION={JAX_SHARE}."
         lines = [
-            f"{self.mesh}; {self.dtype}; on each device of {format_bytes(self.device_memory)}:",
-            *(f"  {name:<17}{format_bytes(size):>10}" for name, size in sizes.items()),
-            verdict
-            if self.fits
-            else f"This does not fit in {USABLE_SHARE:.0%} of a device. Use more devices, or fewer sequences.",
+            self._title,
+            *(f"  {name:<17}{size:>10}" for name, size in self._sizes.items()),
+            self._verdict,
             *(["Replicated:"] if self.replicated else []),
             *(f"  {r.name}: {r.copies} copies of {format_bytes(r.bytes)}; {r.reason}" for r in self.replicated),
         ]
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        rows = [[each.name, each.copies, format_bytes(each.bytes), each.reason] for each in self.replicated]
+        table = display.Table(["replicated", "copies", "each", "reason"], rows, len(rows)) if rows else None
+        return display.card(self._title, self._sizes | {"capacity": self._verdict}, table)
+
+    @property
+    def _title(self) -> str:
+        return f"{self.mesh}; {self.dtype}; on each device of {format_bytes(self.device_memory)}:"
+
+    @property
+    def _sizes(self) -> dict[str, str]:
+        return {
+            "weights": format_bytes(self.weight_bytes),
+            "pages": format_bytes(self.page_bytes),
+            "recurrent state": format_bytes(self.state_bytes),
+            "dispatch buffers": format_bytes(self.dispatch_bytes),
+        }
+
+    @property
+    def _verdict(self) -> str:
+        if not self.fits:
+            return f"This does not fit in {USABLE_SHARE:.0%} of a device. Use more devices, or fewer sequences."
+        return (
+            f"{self.max_tokens:,} tokens fit, in {self.num_pages:,} pages on each device.\n"
+            f"To use them, pass that num_pages and, on GPUs, set XLA_PYTHON_CLIENT_MEM_FRACTION={JAX_SHARE}."
+        )
 
 
 def plan_placement(

@@ -23,7 +23,7 @@ def make_cache(num_seqs=4, num_pages=10, dcp=1):
     mesh = MeshShape(dcp=dcp)
     options = StepOptions(8, jnp.dtype("float32"), "cpu", mesh, page_size=4)
     specs = (
-        PagedAttentionSpec(mesh.split_heads("cached heads", 1, 1), 2, options),
+        PagedAttentionSpec(mesh.split_heads("cached heads", 1, 1), 2, options, mesh.dcp),
         RecurrentSpec(mesh.split("recurrent heads", 2), (2,), (1, 2)),
     )
     return CacheLayout(specs, num_seqs, 24, options, num_pages).empty_cache()

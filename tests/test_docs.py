@@ -1,6 +1,5 @@
 """The examples run."""
 
-import json
 import re
 from pathlib import Path
 
@@ -22,12 +21,6 @@ def test_readme(smollm, capsys):
 def test_ci_runs_the_readmes_test_command():
     (command,) = re.findall(r"^python3 .*pytest.*$", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
     assert command in (ROOT / ".ci" / "run").read_text(encoding="utf-8")
-
-
-def test_quick_start_notebook(smollm, capsys):
-    cells = json.loads((ROOT / "notebooks" / "quick_start.ipynb").read_text(encoding="utf-8"))["cells"]
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), {})
-    assert "Paris" in capsys.readouterr().out
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")

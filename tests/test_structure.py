@@ -7,17 +7,9 @@ import jaxinfer as ji
 
 ROOT = Path(__file__).parent.parent
 # Each part may import only those before it.
-ORDER = [
-    "kernels_pallas",
-    *(
-        f"jaxinfer.{part}"
-        for part in ("validation", "status", "devices", "kernels", "parallel", "options", "cache", "models", "decoding")
-    ),
-    *(
-        f"jaxinfer.{part}"
-        for part in ("checkpoint", "generation", "engine", "training", "placement", "compilation_cache", "bench", "cli")
-    ),
-]
+PARTS = """validation status display devices kernels parallel options cache models decoding
+    checkpoint generation engine training placement viz compilation_cache bench cli"""
+ORDER = ["kernels_pallas", *(f"jaxinfer.{part}" for part in PARTS.split())]
 FILE_LIBRARIES = {"huggingface_hub", "safetensors", "tokenizers", "jinja2"}
 PEER_LIBRARIES = {"torch", "transformers", "triton", "flashinfer", "fla"}
 PEER_SCRIPTS = {"jaxinfer.bench.peer", "jaxinfer.bench.torch_ops"}  # each runs as a process of its own

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxinfer.bench.timing import read_bandwidth, short_and_extra
 from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.random_weights import random_model
-from jaxinfer.decoding.generate import GenerateOutput
+from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.decoding.packing import pack_sampling
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.decoding.setup import cache_layout, check_cache_fits, step_options

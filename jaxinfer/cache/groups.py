@@ -10,8 +10,10 @@ from flax import struct
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
+from jaxinfer import display
 from jaxinfer.cache import allocator
 from jaxinfer.cache.specs import GroupSpec
+from jaxinfer.devices import format_bytes
 from jaxinfer.options import StepOptions
 from jaxinfer.parallel.rules import partition
 from jaxinfer.validation import is_traced
@@ -24,6 +26,9 @@ class Group:
     spec: GroupSpec = struct.field(pytree_node=False)
     blocks: allocator.Blocks
     pools: dict[int, Pool]  # by layer
+
+    def __repr__(self) -> str:
+        return f"Group({self.spec!r}, {len(self.pools)} layers)"
 
 
 @struct.dataclass
@@ -40,7 +45,22 @@ class Cache:
         return self.options.page_size
 
     def __repr__(self) -> str:
-        return f"Cache(groups={list(self.groups)}, max_model_len={self.max_model_len}, page_size={self.page_size})"
+        sizes = f"lengths={display.brief(self.lengths)}, max_model_len={self.max_model_len}, page_size={self.page_size}"
+        return f"Cache(groups={list(self.groups)}, {sizes})"
+
+    def _repr_html_(self) -> str:
+        header = ["group", "layers", "tokens in a block", "DCP size", "blocks in use", "on each device"]
+        table = display.Table(header, map(_group_row, self.groups.values()), len(self.groups))
+        return display.card("Cache", display.fields_of(self, "lengths", "max_model_len", "page_size"), table)
+
+
+def _group_row(group: Group) -> list[object]:
+    spec, ref_counts = group.spec, group.blocks.ref_counts
+    row = [spec.name, len(group.pools), spec.block_tokens or "all, summed up", spec.dcp_size]
+    if not display.readable(ref_counts, ndim=1):
+        return [*row, "?", "?"]
+    size = len(ref_counts) * len(group.pools) * spec.block_bytes
+    return [*row, f"{np.count_nonzero(np.asarray(ref_counts))} of {len(ref_counts)}", format_bytes(size)]
 
 
 @dataclasses.dataclass(frozen=True)

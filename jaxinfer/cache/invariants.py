@@ -15,6 +15,7 @@ def check_cache(cache: Cache) -> None:
     check_is_cache(cache)
     if is_traced(cache.lengths):
         raise ValueError("check_cache reads the cache's values, so call it outside jit.")
+    check_specs(cache)  # the other rules are read from the specs
     lengths = np.asarray(cache.lengths)
     problems = [
         f"sequence {seq} has length {lengths[seq]}, outside 0 to {cache.max_model_len}"
@@ -22,6 +23,16 @@ def check_cache(cache: Cache) -> None:
     ]
     for name, group in cache.groups.items():
         problems += [f"{name}: {problem}" for problem in _group_problems(group, lengths)]
+    _refuse(problems)
+
+
+def check_specs(cache: Cache) -> None:
+    """The static part of `check_cache`, which also works under `jit`."""
+    found = {name: group.spec.dcp_problem(cache.options.mesh) for name, group in cache.groups.items()}
+    _refuse([f"{name}: {problem}" for name, problem in found.items() if problem])
+
+
+def _refuse(problems: list[str]) -> None:
     if problems:
         raise ValueError("The cache is inconsistent:\n- " + "\n- ".join(problems))
 

@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
+from jaxinfer import display
 from jaxinfer.cache import allocator
 from jaxinfer.cache.groups import Cache, check_is_cache
 from jaxinfer.status import Status, first_failure
@@ -23,6 +24,16 @@ class BlockPlan:
     needed: dict[str, Int[Array, " seqs"]]  # in all, for what is cached, what is new and the lookahead
     missing: dict[str, Int[Array, " seqs"]]  # of those, the ones not held yet
     status: Int[Array, " seqs"]  # OK, INVALID_LENGTH, TOO_LONG or OUT_OF_BLOCKS
+
+    def __repr__(self) -> str:
+        return display.line(self, "needed", "missing", "status")
+
+    def _repr_html_(self) -> str:
+        rows = (
+            [name, display.brief(each), display.brief(self.missing.get(name))] for name, each in self.needed.items()
+        )
+        table = display.Table(["group", "blocks needed", "not held yet"], rows, len(self.needed))
+        return display.card("BlockPlan", display.fields_of(self, "status"), table)
 
 
 def plan_blocks(cache: Cache, num_new_tokens: Any, *, lookahead: Any = 0) -> BlockPlan:
@@ -70,6 +81,32 @@ def grant(cache: Cache, plan: BlockPlan, max_growth: int) -> Cache:
         max_count = group.spec.blocks_for(min(max_growth, cache.max_model_len))
         groups[name] = dataclasses.replace(group, blocks=allocator.allocate(group.blocks, counts, max_count))
     return dataclasses.replace(cache, groups=groups)
+
+
+def checked_plan(cache: Cache, plan: Any, required: BlockPlan) -> BlockPlan:
+    """A user's plan, once it is known to grant all that `required` does, and no more than the cache can give."""
+    if not isinstance(plan, BlockPlan) or plan.missing.keys() != cache.groups.keys():
+        raise ValueError(f"plan must be a BlockPlan for this cache's groups, {', '.join(cache.groups)}, not {plan!r}.")
+    if is_traced((plan, required)):
+        raise ValueError("A plan of your own is checked on the host, so give it outside jit.")
+    served, granted = np.asarray(_per_sequence("plan.status", plan.status, cache)) == Status.OK, {}
+    for name, group in cache.groups.items():
+        counts = granted[name] = (
+            np.asarray(_per_sequence(f"plan.missing[{name!r}]", plan.missing[name], cache)) * served
+        )
+        held, least = jax.device_get((group.blocks.num_held, required.missing[name]))
+        for seq in np.flatnonzero(counts < least):
+            raise ValueError(
+                f"The plan leaves sequence {seq} with {held[seq] + counts[seq]} blocks of {name}, and this step's "
+                f"writes need {held[seq] + least[seq]}, lookahead included. Start from generation.plan."
+            )
+        most, free = group.spec.blocks_for(cache.max_model_len), int(group.blocks.num_free)
+        if (counts > most - held).any() or counts.sum() > free:
+            raise ValueError(
+                f"The plan adds {counts.tolist()} blocks of {name} to the {held.tolist()} that are held. "
+                f"A sequence can hold {most}, and {free} are free."
+            )
+    return dataclasses.replace(required, missing=granted)
 
 
 def _per_sequence(name: str, value: Any, cache: Cache) -> jax.Array:

@@ -7,9 +7,10 @@ from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxinfer.options import StepOptions
-from jaxinfer.parallel.rules import HeadSplit, Split
+from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas.paged_attention import TokenSplit, storage_dtype
 
 Length = TypeVar("Length", int, jax.Array)
@@ -20,20 +21,27 @@ class GroupSpec(abc.ABC):
 
     name: ClassVar[str]
     next_tokens: ClassVar[int] = 0  # how many tokens after a position its entry depends on
+    dcp_size: int  # the number of ranks over which a sequence's tokens are split
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name}, block_tokens={self.block_tokens}, dcp_size={self.dcp_size})"
 
     @property
     @abc.abstractmethod
     def block_tokens(self) -> int | None:
         """The tokens in a block, or None if one block sums up a whole sequence."""
 
-    @property
     @abc.abstractmethod
-    def dcp_size(self) -> int:
-        """The number of ranks over which a sequence's tokens are split."""
+    def dcp_problem(self, mesh: MeshShape) -> str | None:
+        """Why its `dcp_size` is wrong on this mesh, if it is."""
 
     @abc.abstractmethod
     def blocks_for(self, length: Length) -> Length:
         """The blocks that hold a sequence of `length` tokens."""
+
+    @abc.abstractmethod
+    def fill(self, length: int, num_blocks: int) -> np.ndarray:
+        """[dcp_size, num_blocks]: how full a sequence's first blocks are on each rank, from 0 to 1."""
 
     @abc.abstractmethod
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -60,7 +68,7 @@ class GroupSpec(abc.ABC):
         return sum(math.prod(array.shape) * array.dtype.itemsize for array in self.block_shapes().values())
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class PagedAttentionSpec(GroupSpec):
     """Keys and values of full attention. A block is a page on each DCP rank."""
 
@@ -68,10 +76,12 @@ class PagedAttentionSpec(GroupSpec):
     heads: HeadSplit
     head_dim: int
     options: StepOptions
+    dcp_size: int
 
-    @property
-    def dcp_size(self) -> int:
-        return self.options.mesh.dcp
+    def dcp_problem(self, mesh: MeshShape) -> str | None:
+        if self.dcp_size == mesh.dcp:
+            return None
+        return f"dcp_size={self.dcp_size}, and its pages are split over the mesh's dcp={mesh.dcp}"
 
     @property
     def block_tokens(self) -> int:
@@ -87,6 +97,10 @@ class PagedAttentionSpec(GroupSpec):
 
     def blocks_for(self, length: Length) -> Length:
         return (length + self.block_tokens - 1) // self.block_tokens
+
+    def fill(self, length: int, num_blocks: int) -> np.ndarray:
+        on_rank = np.asarray(self.token_split.count_on_rank(jnp.full(self.dcp_size, length), jnp.arange(self.dcp_size)))
+        return np.clip(on_rank[:, None] / self.options.page_size - np.arange(num_blocks), 0, 1)
 
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         shape = (2, self.heads.local_keys, self.options.page_size, self.head_dim)
@@ -106,7 +120,7 @@ class PagedAttentionSpec(GroupSpec):
         return self.block_bytes // self.options.page_size * length // self.dcp_size
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class DraftAttentionSpec(PagedAttentionSpec):
     """Keys and values of an MTP head. They run ahead of the model's, so they have a table of their own."""
 
@@ -114,7 +128,7 @@ class DraftAttentionSpec(PagedAttentionSpec):
     next_tokens: ClassVar[int] = 1
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class RecurrentSpec(GroupSpec):
     """A recurrent state and the last inputs of its convolution, in f32. A block is a slot for one sequence.
 
@@ -125,10 +139,12 @@ class RecurrentSpec(GroupSpec):
     heads: Split
     head_shape: tuple[int, ...]  # of one head's state
     window_shape: tuple[int, int]  # [taps - 1, one device's channels]
+    dcp_size: int = 1
 
-    @property
-    def dcp_size(self) -> int:
-        return 1
+    def dcp_problem(self, mesh: MeshShape) -> str | None:
+        if self.dcp_size == 1:
+            return None
+        return f"dcp_size={self.dcp_size}, and it must be 1: a recurrent state has no token axis to split"
 
     @property
     def block_tokens(self) -> None:
@@ -136,6 +152,9 @@ class RecurrentSpec(GroupSpec):
 
     def blocks_for(self, length: Length) -> Length:
         return (length > 0) * 1
+
+    def fill(self, length: int, num_blocks: int) -> np.ndarray:
+        return np.full((self.dcp_size, num_blocks), float(length > 0))
 
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         return {

@@ -19,7 +19,7 @@ from jaxinfer.checkpoint.source import CONFIG, GENERATION_CONFIG, INDEX, TOKENIZ
 from jaxinfer.checkpoint.staging import staged
 from jaxinfer.checkpoint.tensors import SINGLE_FILE, list_tensors, read_index
 from jaxinfer.models.decoder import Model, check_model
-from jaxinfer.validation import is_traced
+from jaxinfer.validation import is_donated, is_traced
 
 SHARD_BYTES = 2_000_000_000  # the host holds one shard at a time
 # jaxinfer reads none of these, and transformers would mix them into the new tokenizer.
@@ -73,7 +73,7 @@ def _check_weights(model: Model, specs: Model) -> None:
             raise ValueError(f"{name} has shape {list(weight.shape)}, and the config calls for {list(spec.shape)}.")
         if not jnp.issubdtype(weight.dtype, jnp.floating) or weight.dtype.itemsize < 2:
             raise ValueError(f"{name} is {weight.dtype}. Cast the weights to float32, bfloat16 or float16.")
-        if isinstance(weight, jax.Array) and weight.is_deleted():
+        if is_donated(weight):
             raise ValueError(f"{name} was donated or deleted. Save the model that the donating function returned.")
         if isinstance(weight, jax.Array) and not weight.is_fully_addressable:
             raise ValueError(f"{name} lies on several hosts, and ji.save needs all of the model on one.")

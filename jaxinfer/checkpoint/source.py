@@ -9,10 +9,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import huggingface_hub
-import tqdm.auto
 from huggingface_hub import errors
 
 from jaxinfer.checkpoint.foreign import refuse_foreign_files
+from jaxinfer.display import ProgressBar
 
 CONFIG, GENERATION_CONFIG, INDEX = "config.json", "generation_config.json", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -20,7 +20,7 @@ STAGING = ".saving-"  # the prefix of the folder in which `save` works
 _SMALL_FILES = [CONFIG, GENERATION_CONFIG, INDEX, *TOKENIZER_FILES]
 
 
-class _NoProgress(tqdm.auto.tqdm):
+class _NoProgress(ProgressBar):
     def __init__(self, *args: Any, name: str | None = None, **kwargs: Any) -> None:
         kwargs["disable"] = True
         super().__init__(*args, **kwargs)

@@ -4,12 +4,12 @@ import json
 import sys
 from typing import Annotated, Any
 
-import tqdm
 import typer
 
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import COMPILING, note, print_answer
 from jaxinfer.cli.prompt_files import STANDARD_INPUT, Format, Line, blaming, read_prompts
+from jaxinfer.display import ProgressBar
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.prompts import require_tokenizer
 
@@ -72,7 +72,7 @@ def _answer_lines(llm: LLM, lines: list[Line], options: opt.Options) -> None:
             own = opt.sampling_params(llm, options, **line.sampling)
             by_id[llm.add_request(_encode(llm, line.record, options), own)], total = line, total + own.n
     note(COMPILING)
-    with tqdm.tqdm(total=total, unit="seq", disable=not sys.stderr.isatty() or sys.stdout.isatty()) as bar:
+    with ProgressBar(total=total, unit="seq", disable=not sys.stderr.isatty() or sys.stdout.isatty()) as bar:
         while llm.has_unfinished_requests():
             for done in (each for each in llm.step() if each.finish_reason):
                 line = by_id[done.request_id]

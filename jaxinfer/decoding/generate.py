@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Int
 
 from jaxinfer.cache.groups import Cache, CacheLayout
+from jaxinfer.cache.planner import BlockPlan, plan_blocks
 from jaxinfer.decoding import loop
 from jaxinfer.decoding.drafter import Drafter
+from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.decoding.packing import NO_LIMIT, PackedSampling, out_of_range, seed_words
 from jaxinfer.decoding.passes import token_status
 from jaxinfer.decoding.rows import Emitted, Rows, Speculation
@@ -21,27 +23,6 @@ from jaxinfer.kernels import KernelReport
 from jaxinfer.models.decoder import ExpertLoad, Model
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.status import Status, first_failure
-
-
-@struct.dataclass
-class GenerateOutput:
-    """Rows are batch x n, prompt-major. Padding is token 0 with log-probability 0."""
-
-    tokens: Int[Array, "rows max_new_tokens"]  # new ones only; a stop token is the last
-    logprobs: Float[Array, "rows max_new_tokens"]  # before penalties, temperature and truncation
-    lengths: Int[Array, " rows"]  # of `tokens`
-    top_tokens: Int[Array, "rows max_new_tokens logprobs"]  # the likeliest first
-    top_logprobs: Float[Array, "rows max_new_tokens logprobs"]
-    sequences: Int[Array, "rows length+max_new_tokens"]  # prompt and completion, with no gap
-    completion_mask: Bool[Array, "rows length+max_new_tokens"]
-    stopped: Bool[Array, " rows"]  # ended on a stop token, not on a limit or an error
-    status: Int[Array, " rows"]
-    num_drafted: Int[Array, " rows"]
-    num_accepted: Int[Array, " rows"]
-    drafted_by_position: Int[Array, "rows K"]
-    accepted_by_position: Int[Array, "rows K"]
-    tokens_per_expert: ExpertLoad
-    kernels: KernelReport = struct.field(pytree_node=False)
 
 
 class Prompts(NamedTuple):
@@ -98,11 +79,18 @@ def output_of(progress: Progress, prompt_width: int) -> GenerateOutput:
         status=rows.status,
         num_drafted=counts.drafted.sum(axis=1, dtype=jnp.int32),
         num_accepted=counts.accepted.sum(axis=1, dtype=jnp.int32),
+        accepted_mask=jnp.zeros(emitted.tokens.shape, bool) if emitted.trials is None else emitted.trials[..., 2] > 0,
         drafted_by_position=counts.drafted,
         accepted_by_position=counts.accepted,
         tokens_per_expert=progress.load,
         kernels=progress.kernels,
     )
+
+
+@jax.jit
+def next_plan(cache: Cache, progress: Progress) -> BlockPlan:
+    counts, lookahead = loop.next_writes(progress.rows, progress.drafter)
+    return plan_blocks(cache, counts, lookahead=lookahead)
 
 
 def _start(model: Model, cache: Cache, prompts: Prompts, *, sizes: Sizes) -> tuple[Cache, Progress]:

@@ -75,17 +75,22 @@ def decode(
     return lax.while_loop(lambda carry: (carry[0] < max_steps) & carry[2].running.any(), step, start)[1:]
 
 
+def next_writes(rows: Rows, drafter: Drafter | None) -> tuple[Int[Array, " rows"], Any]:
+    """The tokens that the next step verifies, and the lookahead that its drafter writes after them."""
+    # The token after the drafts must fit too.
+    counts = jnp.where(rows.running, jnp.minimum(1 + count_leading(rows.drafts != NO_TOKEN), rows.room), 0)
+    if not isinstance(drafter, MTPDrafter):
+        return counts, 0
+    return counts, lookahead_by_group(rows.drafts.shape[1], jnp.where(rows.running, rows.room - counts, 0))
+
+
 def _advance(
     model: Model, cache: Cache, rows: Rows, drafter: Drafter | None, kernels: KernelReport
 ) -> tuple[Cache, Rows, Emitted, ExpertLoad]:
     """Plans and allocates, verifies the drafts, commits the accepted ones, and drafts again."""
     history, most = rows.history, rows.drafts.shape[1]
     last = history.tokens[jnp.arange(len(rows.running)), jnp.maximum(history.lengths - 1, 0)]
-    # The token after the drafts must fit too.
-    counts = jnp.where(rows.running, jnp.minimum(1 + count_leading(rows.drafts != NO_TOKEN), rows.room), 0)
-    lookahead: Any = 0
-    if isinstance(drafter, MTPDrafter):
-        lookahead = lookahead_by_group(most, jnp.where(rows.running, rows.room - counts, 0))
+    counts, lookahead = next_writes(rows, drafter)
     cache, counts, status = reserve(cache, counts, max(1, 2 * most), lookahead)
 
     tiles = one_tile_each(cache.lengths, counts, most + 1, tentative=most > 0)

@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxinfer import display
 from jaxinfer.decoding.params import RANGES, SamplingParams, one_per_prompt
 from jaxinfer.validation import check_count, is_traced
 
@@ -42,6 +43,9 @@ class PackedSampling:
     seed_high: UInt32[Array, " rows"]  # its other bits; private
     n: int = struct.field(pytree_node=False)
     logprobs: int = struct.field(pytree_node=False)
+
+    def __repr__(self) -> str:
+        return display.line(self, "temperature", "top_k", "top_p", "n", "logprobs")
 
 
 def pack_sampling(params: SamplingParams | Sequence[SamplingParams], *, batch: int | None = None) -> PackedSampling:

@@ -61,6 +61,11 @@ class SamplingParams:
         if not all(is_integer(token) and 0 <= token < 2**31 for token in self.stop_token_ids or ()):
             raise ValueError(f"stop_token_ids={self.stop_token_ids!r} must be a list of token ids.")
 
+    def __repr__(self) -> str:
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        changed = (f"{field.name}={value!r}" for field, value in values if value != field.default)
+        return f"SamplingParams({', '.join(changed)})"
+
     def _check_numbers(self) -> None:
         for name, (holds, allowed) in RANGES.items():
             value = getattr(self, name)

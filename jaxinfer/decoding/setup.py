@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.cache.groups import Cache, CacheLayout, cache_partition, check_is_cache
+from jaxinfer.cache.invariants import check_specs
 from jaxinfer.cache.specs import DraftAttentionSpec
 from jaxinfer.decoding.drafter import MAX_DRAFTS, Drafter
 from jaxinfer.decoding.mtp_drafter import MTPDrafter
@@ -164,6 +165,7 @@ def check_cache_fits(model: Model, layout: CacheLayout, advice: str) -> None:
 
 def check_cache_suits(model: Model, cache: Cache, drafter: Drafter | None = None) -> None:
     check_is_cache(cache)
+    check_specs(cache)
     options = step_options(model, cache.page_size, cache.options.dcp_interleave)
     held = {layer: group.spec for group in cache.groups.values() for layer in group.pools}
     if drafter is None and DraftAttentionSpec.name in cache.groups:

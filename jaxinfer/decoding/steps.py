@@ -6,26 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
-from jaxtyping import Array, Float, Int
 
 from jaxinfer.cache.groups import Cache, sequence_mask
 from jaxinfer.cache.tiles import one_tile_each
+from jaxinfer.decoding.outputs import StepOutput
 from jaxinfer.decoding.passes import Chunk, Runs, append_runs, commit, reserve, run_tiles, token_status
 from jaxinfer.decoding.setup import check_cache_suits, check_decode_capacity, chunk_budget, select_kernels
 from jaxinfer.kernels import KernelReport, KernelRequest
-from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits
+from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.status import Status
 from jaxinfer.validation import as_token_ids, check_token_ids, integer_array, is_traced, padded_tokens
-
-
-@struct.dataclass
-class StepOutput:
-    logits: Float[Array, "seqs vocab"]  # f32, after the sequence's last new token; 0 if it took none
-    status: Int[Array, " seqs"]  # a sequence that is not OK is left as it was
-    tokens_per_expert: ExpertLoad
-    kernels: KernelReport = struct.field(pytree_node=False)
 
 
 def prefill(

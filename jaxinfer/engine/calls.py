@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import tqdm.auto
-
+from jaxinfer.display import ProgressBar
 from jaxinfer.engine.core import Core
 from jaxinfer.engine.request import Inbox, Request, Sample
 from jaxinfer.engine.results import Completion
@@ -32,7 +31,7 @@ def run_to_end(core: Core, requests: Sequence[Request], progress: bool) -> None:
     several = progress and bool(requests) and requests[-1].prompt_index > 0
     ending: Any = finished(core, requests)
     try:
-        with tqdm.auto.tqdm(total=len(requests), unit="seq", delay=PROGRESS_DELAY, disable=not several) as bar:
+        with ProgressBar(total=len(requests), unit="seq", delay=PROGRESS_DELAY, disable=not several) as bar:
             for _ in ending:
                 bar.update()
     finally:

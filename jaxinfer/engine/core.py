@@ -5,13 +5,16 @@ and the requests are recomputed.
 """
 
 import collections
+import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxinfer.cache.occupancy import Occupancy
 from jaxinfer.decoding.packing import stop_columns
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.batch import Batch
@@ -37,6 +40,8 @@ class Core:
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
         self._in_doubt = False  # set while the state changes, and so still set after an exception
         self._closed = False
+        self._made_at = time.perf_counter()
+        self._histories: dict[int, list[Stats]] = {}  # those being recorded
 
     def submit(self, requests: Sequence[Request]) -> None:
         def enqueue() -> None:
@@ -85,22 +90,20 @@ class Core:
         self._exclusively(run_idle, computes=True)
 
     def stats(self) -> Stats:
-        def gather() -> Stats:
-            counters, scheduler = self._counters, self._scheduler
-            return Stats(
-                pools={name: ledger.use for name, ledger in scheduler.ledgers.items()},
-                num_running=len(scheduler.seats),
-                num_waiting=len(scheduler.waiting),
-                num_prompt_tokens=counters.prompt_tokens,
-                num_cached_tokens=counters.cached_tokens,
-                num_generated_tokens=counters.generated_tokens,
-                num_preemptions=counters.preemptions,
-                drafted_by_position=counters.drafted.tolist(),
-                accepted_by_position=counters.accepted.tolist(),
-                num_compilations=len(self._sizes.used) + bool(self._sizes.used),  # `edit` has one size
-            )
+        return self._exclusively(self._stats)
 
-        return self._exclusively(gather)
+    def occupancy(self) -> list[Occupancy]:
+        return self._exclusively(lambda: self._scheduler.occupancy())  # the scheduler may be replaced on the way
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[Stats]]:
+        history = [self.stats()]
+        self._histories[id(history)] = history
+        try:
+            yield history
+        finally:
+            del self._histories[id(history)]
+            history.append(self.stats())
 
     def close(self) -> None:
         def release() -> None:
@@ -136,6 +139,26 @@ class Core:
             then()
             return result
 
+    def _stats(self) -> Stats:
+        counters, scheduler = self._counters, self._scheduler
+        return Stats(
+            pools={name: ledger.use for name, ledger in scheduler.ledgers.items()},
+            num_running=len(scheduler.seats),
+            num_waiting=len(scheduler.waiting),
+            num_prompt_tokens=counters.prompt_tokens,
+            num_cached_tokens=counters.cached_tokens,
+            num_generated_tokens=counters.generated_tokens,
+            num_preemptions=counters.preemptions,
+            drafted_by_position=counters.drafted.tolist(),
+            accepted_by_position=counters.accepted.tolist(),
+            num_compilations=len(self._sizes.used) + bool(self._sizes.used),  # `edit` has one size
+            seconds=time.perf_counter() - self._made_at,
+        )
+
+    def _record(self) -> None:
+        for history in list(self._histories.values()):
+            history.append(self._stats())
+
     def _discard_batch(self) -> None:
         if self._batch is not None:
             self._batch.close()
@@ -161,6 +184,7 @@ class Core:
         for request in advanced:
             if request.ended:
                 self._unfinished.pop(request, None)
+        self._record()
 
     def _prefill(self, batch: Batch) -> list[Request]:
         scheduler, settings = self._scheduler, self.settings
@@ -176,6 +200,7 @@ class Core:
         for request, new in scores.items():
             request.extend(*new)
         self._sizes.used.add(size)
+        self._record()  # before those that have ended give their blocks back
         for seat, count in runs.items():
             # A NaN may have spread to the earlier tokens of its chunk, and other prompts must not inherit it.
             seat.shares = seat.shares and not spoiled[seat.row]
@@ -192,6 +217,7 @@ class Core:
         size = self._sizes.for_decode(needed, steps, len(self._unfinished))
         produced = batch.decode(self.weights.placed, scheduler.ledgers, seats, steps, size)
         self._sizes.used.add(size)
+        self._record()
         for (sample, seat), new in zip(seats.items(), produced, strict=True):
             before = len(sample.tokens)
             drafted, accepted = sample.extend(new)

@@ -44,6 +44,9 @@ class Ledger:
         total, available, free = len(self.holders), self.num_available, self.num_free
         return PoolUse(total, total - available, available - free, free)
 
+    def held(self, row: int) -> list[int]:
+        return self.table[row, : self.num_held[row]].tolist()
+
     def missing(self, row: int, length: int) -> int:
         return max(0, self.spec.blocks_for(length) - int(self.num_held[row]))
 

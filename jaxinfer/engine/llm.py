@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from jax.sharding import Mesh
 
+from jaxinfer import display
+from jaxinfer.cache.occupancy import Occupancy
 from jaxinfer.checkpoint.loader import load_source
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
 from jaxinfer.checkpoint.source import Source
@@ -14,17 +17,17 @@ from jaxinfer.decoding.drafter import Drafter
 from jaxinfer.decoding.mtp_drafter import MTPDrafter
 from jaxinfer.decoding.params import SamplingParams, check_seed
 from jaxinfer.decoding.setup import check_decode_capacity, check_num_drafts, chunk_budget, select_kernels, step_options
-from jaxinfer.devices import explicit_dtype
+from jaxinfer.devices import explicit_dtype, format_bytes
 from jaxinfer.engine import calls
 from jaxinfer.engine.core import Core
 from jaxinfer.engine.intake import Intake, Params, TemplateArguments
 from jaxinfer.engine.request import Pace, Sample, Scoring
-from jaxinfer.engine.results import Completion, Likelihood, Stats
+from jaxinfer.engine.results import Completion, Likelihood, Results, Stats
 from jaxinfer.engine.settings import Settings
 from jaxinfer.engine.sizing import SizeRequest, engine_layout
-from jaxinfer.engine.weights import Weights, check_not_donated
-from jaxinfer.kernels import KernelReport, KernelRequest
-from jaxinfer.models.decoder import Model
+from jaxinfer.engine.weights import Weights
+from jaxinfer.kernels import KernelReport, KernelRequest, kernel_table
+from jaxinfer.models.decoder import Model, check_not_donated
 from jaxinfer.models.resharding import reshard
 from jaxinfer.models.spmd import check_one_host
 from jaxinfer.options import PAGE_SIZE
@@ -147,7 +150,7 @@ class LLM:
     @property
     def partial_results(self) -> list[Any]:
         """What had finished in the last `generate`, `chat` or `loglikelihood` that was interrupted or failed."""
-        return self._core.read(lambda: [each.result() for each in self._interrupted if each.ended != "abort"])
+        return self._core.read(lambda: Results(each.result() for each in self._interrupted if each.ended != "abort"))
 
     def add_request(
         self,
@@ -188,6 +191,10 @@ class LLM:
     def stats(self) -> Stats:
         return self._core.stats()
 
+    def record(self) -> AbstractContextManager[list[Stats]]:
+        """`with llm.record() as history:` collects the stats after each program that runs in the block."""
+        return self._core.recording()
+
     def close(self) -> None:
         """Aborts all requests and frees the cache. The weights go when nothing refers to them or to this LLM."""
         self._core.close()
@@ -200,16 +207,34 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        return f"LLM({self.model!r}, {self.model.dtype.name}, max_model_len={self.max_model_len})"
+        return f"LLM({self.model!r}, max_model_len={self.max_model_len})"
+
+    def _repr_html_(self) -> str:
+        settings = self._core.settings
+        layout, pages = settings.layout, f"{settings.layout.num_pages:,} pages of {settings.layout.options.page_size}"
+        facts = {
+            "model": self.model,
+            "tokenizer": self._tokenizer or "none: token ids only",
+            "maximum length": f"{self.max_model_len:,}",
+            "sequences at once": layout.num_seqs,
+            "cache": f"{pages} tokens, {format_bytes(layout.device_bytes)} on each device",
+            "prefix cache": "on" if settings.caching else "off",
+            "drafts": f"{settings.num_drafts} from {type(settings.drafter).__name__}" if settings.drafter else "none",
+        }
+        return display.card("LLM", facts, kernel_table(self.kernels))
 
     def _run(self, requests: Sequence[Sample | Scoring], progress: bool) -> list[Any]:
         try:
             calls.run_to_end(self._core, requests, progress)
-            return [request.result() for request in requests]
+            return Results(request.result() for request in requests)
         except BaseException:
             self._interrupted = requests
             self._core.abandon(requests)
             raise
+
+
+def engine_occupancy(llm: LLM) -> list[Occupancy]:
+    return llm._core.occupancy()
 
 
 def _open(

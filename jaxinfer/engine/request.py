@@ -33,6 +33,10 @@ class Request:
         """The most tokens that the prefix cache may serve: after them, logits are needed."""
         return self.prompt_length - 1 + len(self.logprobs)
 
+    @property
+    def label(self) -> str:
+        return f"prompt {self.prompt_index}"
+
     def abort(self) -> None:
         self.ended = self.ended or "abort"
 
@@ -91,8 +95,12 @@ class Sample(Request):
     transcript: Transcript | None  # may lag behind the tokens when there are no stop strings to look for
     pace: Pace
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
+    accepted_mask: list[bool] = dataclasses.field(default_factory=list)  # an interrupt may leave it too long
     num_drafted: int = 0
-    num_accepted: int = 0
+
+    @property
+    def label(self) -> str:
+        return f"request {self.request_id}" + f", sample {self.sample_index}" * bool(self.sample_index)
 
     def extend(self, new: Produced) -> tuple[list[int], list[int]]:
         """Returns the draft position of each draft that counts, and of each accepted one."""
@@ -106,7 +114,7 @@ class Sample(Request):
         length, start = len(self.tokens), len(self.logprobs)
         drafted, accepted = _tally(new.trials[:count], stopped=ended == "stop")
         self.num_drafted += len(drafted)
-        self.num_accepted += len(accepted)
+        self.accepted_mask[start:] = [bool(is_draft) for _, _, is_draft in new.trials[:count]] or [False] * count
         self.inbox[self] = None
         self.tokens[length:], self.logprobs[start:], self.top_logprobs[start:], self.transcript, self.ended = (
             new.tokens[:count],
@@ -131,7 +139,8 @@ class Sample(Request):
             request_id=self.request_id,
             num_cached_tokens=self.num_cached_tokens or 0,
             num_drafted=self.num_drafted,
-            num_accepted=self.num_accepted,
+            num_accepted=sum(self.accepted_mask[: len(self.logprobs)]),
+            accepted_mask=self.accepted_mask[first_token : len(self.logprobs)],
         )
 
     def _text(self) -> str | None:

@@ -1,8 +1,11 @@
 """What `LLM` returns."""
 
 import dataclasses
-from typing import Literal
+from typing import Any, Literal
 
+import jax
+
+from jaxinfer import display
 from jaxinfer.engine.ledger import PoolUse
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -22,10 +25,26 @@ class Completion:
     num_cached_tokens: int = 0  # of the prompt, served by the prefix cache
     num_drafted: int = 0
     num_accepted: int = 0
+    # Per token, whether it is an accepted draft. Not compared: it tells how a completion was made.
+    accepted_mask: list[bool] = dataclasses.field(default_factory=list, compare=False)
 
     def __repr__(self) -> str:
-        content = self.token_ids if self.text is None else self.text
-        return f"Completion({content!r}, {len(self.token_ids)} tokens, finish_reason={self.finish_reason!r})"
+        content = display.first_values(self.token_ids) if self.text is None else display.shorten(self.text)
+        return f"Completion({content}, {len(self.token_ids)} tokens, finish_reason={self.finish_reason!r})"
+
+    def _facts(self) -> dict[str, object]:
+        return {
+            "prompt": self.prompt_index,
+            "sample": self.sample_index,
+            "text": display.first_values(self.token_ids) if self.text is None else display.Text(self.text),
+            "tokens": len(self.token_ids),
+            "finish": self.finish_reason or "unfinished",
+            "cached": f"{self.num_cached_tokens} of {len(self.prompt_token_ids)}",
+            **({"drafts accepted": f"{self.num_accepted} of {self.num_drafted}"} if self.num_drafted else {}),
+        }
+
+    def _repr_html_(self) -> str:
+        return display.card("Completion", self._facts())
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +57,39 @@ class Likelihood:
     is_greedy: bool  # whether greedy decoding would produce it
     prompt_index: int
     num_cached_tokens: int
+
+    def __repr__(self) -> str:
+        return f"Likelihood({len(self.token_ids)} tokens, total={self.total:.4g}, is_greedy={self.is_greedy})"
+
+    def _facts(self) -> dict[str, object]:
+        return {
+            "index": self.prompt_index,
+            "token ids": display.first_values(self.token_ids),
+            "log-probabilities": display.first_values(self.logprobs),
+            "total": f"{self.total:.4g}",
+            "greedy": "yes" if self.is_greedy else "no",
+        }
+
+    def _repr_html_(self) -> str:
+        return display.card("Likelihood", self._facts())
+
+
+class Results(list[Any]):
+    """A list that a notebook shows as one table."""
+
+    def _repr_html_(self) -> str | None:
+        kinds = {type(each) for each in self}
+        if kinds not in ({Completion}, {Likelihood}):  # it is the user's to change
+            return None
+        shown = [each._facts() for each in self[: display.MAX_ROWS]]
+        header = list(dict.fromkeys(name for facts in shown for name in facts))
+        rows = ([facts.get(name, "") for name in header] for facts in shown)
+        title = f"{len(self):,} {kinds.pop().__name__}{'s' * (len(self) > 1)}"
+        return display.card(title, {}, display.Table(header, rows, len(self)))
+
+
+# JAX would take a subclass of list for a leaf.
+jax.tree_util.register_pytree_node(Results, lambda results: (list(results), None), lambda _, items: Results(items))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +106,7 @@ class Stats:
     drafted_by_position: list[int]
     accepted_by_position: list[int]
     num_compilations: int  # distinct programs that it has run; a process compiles each once
+    seconds: float = dataclasses.field(default=0.0, compare=False, repr=False)
 
     @property
     def hit_rate(self) -> float:
@@ -62,3 +115,15 @@ class Stats:
     @property
     def acceptance_rate(self) -> float:
         return sum(self.accepted_by_position) / max(1, sum(self.drafted_by_position))
+
+    def _repr_html_(self) -> str:
+        facts = {
+            "requests": f"{self.num_running} running, {self.num_waiting} waiting, {self.num_preemptions} preemptions",
+            "prompt tokens": f"{self.num_prompt_tokens:,}, {self.hit_rate:.0%} of them from the prefix cache",
+            "generated tokens": f"{self.num_generated_tokens:,}",
+        }
+        if drafted := sum(self.drafted_by_position):
+            facts["drafts"] = f"{drafted:,}, {self.acceptance_rate:.0%} of them accepted"
+        rows = ([name, *dataclasses.astuple(use)] for name, use in self.pools.items())
+        pools = display.Table(["group", "blocks", "in use", "cached", "free"], rows, len(self.pools))
+        return display.card("Stats", facts, pools)

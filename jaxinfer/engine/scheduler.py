@@ -8,6 +8,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable
 
+from jaxinfer.cache.occupancy import Occupancy, Owner
 from jaxinfer.engine.ledger import new_ledgers
 from jaxinfer.engine.prefix_index import Claim, Hit, PrefixIndex
 from jaxinfer.engine.prompts import common_length
@@ -138,6 +139,16 @@ class Scheduler:
                 self._index.add_end(seat.claim, request.tokens, length, leaving=True)
             self._index.release(seat.claim)
             self._free_rows.append(seat.row)
+
+    def occupancy(self) -> list[Occupancy]:
+        return [
+            Occupancy(
+                ledger.spec,
+                [Owner(request.label, seat.cached, ledger.held(seat.row)) for request, seat in self.seats.items()],
+                ledger.pins > 0,
+            )
+            for ledger in self.ledgers.values()
+        ]
 
     def _seat(self, request: Request, hit: Hit) -> Seat:
         marks = {request.prompt_length - 1, request.next_turn_at - self._index.next_tokens, self._whole_pages(hit.seen)}

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.decoder import Model, check_not_donated
 from jaxinfer.models.resharding import reshard
 from jaxinfer.models.spmd import model_sharding, placed_specs
-from jaxinfer.validation import is_traced
+from jaxinfer.validation import is_donated, is_traced
 
 _NOT_ARCHITECTURE = ("stop_token_ids", "generation_config", "max_model_len", "mtp")
 
@@ -45,21 +45,12 @@ class Weights:
         ):
             raise ValueError(f"{model!r} has another architecture than this LLM's {old!r}. Make a new LLM.")
         head_fits = model.config.mtp == old.config.mtp
-        if head_fits and (not self.own_head or _is_donated(old.mtp)):
+        if head_fits and (not self.own_head or is_donated(old.mtp)):
             return Weights.of(_placed_like(old, model), uses_head=uses_head, own_head=self.own_head)
-        if uses_head and (_is_donated(old.mtp) or (model.mtp is not None and not self.own_head)):
+        if uses_head and (is_donated(old.mtp) or (model.mtp is not None and not self.own_head)):
             raise ValueError("This LLM drafts with an MTP head, and needs one of the same shape on the new model.")
         body = _placed_like(_with_head_of(None, old), _with_head_of(None, model))
         return Weights.of(_with_head_of(old, body), uses_head=uses_head, own_head=self.own_head)
-
-
-def check_not_donated(model: Model, advice: str = "Pass the model that the donating function returned.") -> None:
-    if _is_donated(model):
-        raise ValueError(f"The model's weights were donated to a jitted function, or deleted. {advice}")
-
-
-def _is_donated(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(tree))
 
 
 def _with_head_of(source: Model | None, model: Model) -> Model:

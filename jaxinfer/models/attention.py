@@ -58,7 +58,7 @@ class AttentionConfig:
         )
 
     def cache_spec(self, options: StepOptions) -> PagedAttentionSpec:
-        return PagedAttentionSpec(self._cached_heads(options.mesh), self.head_dim, options)
+        return PagedAttentionSpec(self._cached_heads(options.mesh), self.head_dim, options, options.mesh.dcp)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
         shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim, "page_size": options.page_size}

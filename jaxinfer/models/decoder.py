@@ -3,6 +3,7 @@
 On a mesh the decoder runs under `shard_map` (see `spmd`), and sees one device's part of each array.
 """
 
+import collections
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
@@ -12,14 +13,18 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from jaxinfer import display
 from jaxinfer.cache.view import LayerCache, kernels_of
+from jaxinfer.devices import format_bytes
 from jaxinfer.kernels import KernelReport, backend_of
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder_layer import Layer
 from jaxinfer.models.layers import Residual, RMSNorm, embed
 from jaxinfer.models.mtp import MTPHead
 from jaxinfer.models.weights import Site, count_parameters, tensor
+from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.parallel.rules import MeshShape, Split
+from jaxinfer.validation import is_donated
 from kernels_pallas.projection import linear
 
 MaybeCache = TypeVar("MaybeCache", LayerCache, None)
@@ -53,7 +58,30 @@ class Model:
         return self.mtp is not None
 
     def __repr__(self) -> str:
-        return f"Model({self.config.family}, {len(self.layers)} layers, hidden size {self.config.hidden_size})"
+        size = f", {self.num_parameters:,} parameters, {self.dtype}" if _holds_arrays(self) else ""
+        mesh = "" if self.mesh is None else f", {mesh_shape(self.mesh).describe()}"
+        return f"Model({self.config.family}, {len(self.layers)} layers{size}{mesh})"
+
+    def _repr_html_(self) -> str:
+        config, facts = self.config, {}
+        if _holds_arrays(self):
+            size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+            facts["weights"] = f"{self.num_parameters:,} parameters in {self.dtype}, {format_bytes(size)}"
+        facts |= {
+            "layers": ", ".join(f"{n} of {kind}" for kind, n in collections.Counter(map(repr, self.layers)).items()),
+            "experts": next((f"{moe.top_k} of {moe.num_experts} for each token" for moe in config.mixtures), "none"),
+            "hidden size": f"{config.hidden_size:,}",
+            "vocabulary": f"{config.vocab_size:,}",
+            "maximum length": f"{config.max_model_len:,}",
+            "MTP head": "yes" if self.has_mtp_head else "no",
+            "mesh": "none" if self.mesh is None else mesh_shape(self.mesh).describe(),
+        }
+        return display.card(f"Model: {config.family}", facts)
+
+
+def _holds_arrays(model: Model) -> bool:
+    """A tree of this shape may also hold labels, masks or shardings."""
+    return all(map(display.has_shape, [model.embedding, *jax.tree.leaves(model)]))
 
 
 def check_model(model: Any) -> None:
@@ -62,6 +90,11 @@ def check_model(model: Any) -> None:
     dtypes = {leaf.dtype.name for leaf in jax.tree.leaves(model) if leaf.ndim > 1}
     if len(dtypes) > 1:
         raise ValueError(f"The model's matrices are a mix of {' and '.join(sorted(dtypes))}. Cast them all to one.")
+
+
+def check_not_donated(model: Model, advice: str = "Pass the model that the donating function returned.") -> None:
+    if is_donated(model):
+        raise ValueError(f"The model's weights were donated to a jitted function, or deleted. {advice}")
 
 
 def model_specs(config: ModelConfig, mesh: MeshShape, stored: Collection[str] = ()) -> Model:

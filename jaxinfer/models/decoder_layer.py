@@ -27,6 +27,9 @@ class Layer:
             feed_forward=feed_forward.specs(site),
         )
 
+    def __repr__(self) -> str:
+        return f"{type(self.mixer).__name__} + {type(self.feed_forward).__name__}"
+
     @jax.jit  # so that layers of one kind are traced and lowered once
     def __call__(
         self, x: Residual, positions: jax.Array, cache: LayerCache | None

@@ -57,4 +57,4 @@ class MTPHead:
 
 def mtp_cache_spec(head: MTPConfig, options: StepOptions) -> DraftAttentionSpec:
     like = head.attention.cache_spec(options)
-    return DraftAttentionSpec(like.heads, like.head_dim, options)
+    return DraftAttentionSpec(like.heads, like.head_dim, options, like.dcp_size)

@@ -7,13 +7,22 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.devices import check_fits
-from jaxinfer.models.decoder import Model
-from jaxinfer.models.spmd import local_devices, placed_specs, sharding_on
+from jaxinfer.models.decoder import Model, check_model, check_not_donated
+from jaxinfer.models.spmd import check_one_host, local_devices, placed_specs, sharding_on
 from jaxinfer.models.weights import Sections, device_bytes
+from jaxinfer.validation import is_traced
 
 
 def reshard(model: Model, mesh: Mesh | None) -> Model:
-    """One weight at a time, through the host, because its sections may be joined on one mesh and apart on the other."""
+    """A copy of the model on another mesh, or with None on the default device.
+
+    It goes one weight at a time through the host, since its sections may be joined on one mesh and apart on the other.
+    """
+    check_model(model)
+    check_not_donated(model)
+    check_one_host(model.mesh, "reshard reads a model")
+    if is_traced(model):
+        raise ValueError("reshard copies through the host, so call it outside jit.")
     specs = placed_specs(model.config, mesh)
     check_fits(
         "A second copy of the model", device_bytes(specs, model.dtype), local_devices(mesh), "Use ji.load(mesh=)."

@@ -18,6 +18,7 @@ from jaxinfer.devices import default_device, device_of
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, model_specs
 from jaxinfer.parallel.mesh import mesh_shape
+from jaxinfer.validation import is_traced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 WHOLE = PartitionSpec()
@@ -62,6 +63,19 @@ def sharding_on(mesh: Mesh | None, partition: PartitionSpec) -> Sharding | None:
 
 def model_sharding(model: Model, partition: PartitionSpec = WHOLE) -> Sharding:
     return sharding_on(model.mesh, partition) or make_single_device_sharding(device_of(model.embedding))
+
+
+def beside_model(model: Model, tree: Any) -> Any:
+    """Moves the arrays that are committed to other devices than the model's, which `jit` would refuse."""
+    if is_traced((model.embedding, tree)):
+        return tree
+    whole = model_sharding(model)
+
+    def move(leaf: Any) -> Any:
+        elsewhere = isinstance(leaf, jax.Array) and leaf.committed and leaf.sharding.device_set != whole.device_set
+        return jax.device_put(leaf, whole) if elsewhere else leaf
+
+    return jax.tree.map(move, tree)
 
 
 def local_devices(mesh: Mesh | None) -> list[Any]:

@@ -10,6 +10,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxinfer import display
 from jaxinfer.parallel.rules import divisors
 from jaxinfer.validation import check_count
 
@@ -26,6 +27,9 @@ class Dispatched:
     row_of_choice: Int[Array, "ranks capacity top_k"]  # past the real rows where the choice is not for this rank
     misrouted: Bool[Array, " tokens"]
     axis_name: str | None = struct.field(pytree_node=False)
+
+    def __repr__(self) -> str:
+        return display.line(self, "tokens", "tokens_per_expert")
 
 
 def dispatch(

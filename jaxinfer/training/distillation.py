@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import tqdm.auto
 
 from jaxinfer.checkpoint.tokenizer import Tokenizer
 from jaxinfer.decoding.params import SamplingParams, check_seed
+from jaxinfer.display import ProgressBar
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.mtp import MTPHead
 from jaxinfer.models.scoring import hidden_states
@@ -85,7 +85,7 @@ def train_head(
         changes, state = optimiser.update(jax.tree.map(lambda x: x.astype(jnp.float32), gradients), state, weights)
         return optax.apply_updates(weights, changes), state
 
-    with tqdm.auto.tqdm(_visits(model, batches, epochs, rng), "Training", total, disable=not progress) as bar:
+    with ProgressBar(_visits(model, batches, epochs, rng), "Training", total, disable=not progress) as bar:
         for batch, hidden in bar:
             candidates = draw_candidates(batch.tokens, counts, rng)
             (loss, agreement), gradients = _gradients(

@@ -34,6 +34,12 @@ def test_logits_and_tokens_of_one_device(moe, sharded, sizes):
     assert_same_output(complete(model, page_size=8, dcp_interleave=2), complete(moe))
 
 
+def test_a_key_that_is_committed_to_one_device(moe, sharded):
+    model, options = sharded(tp=2), {"max_new_tokens": 4, "sampling": ji.SamplingParams()}
+    committed = ji.generate(model, TOKENS, LENGTHS, jax.device_put(KEY, jax.devices()[-1]), **options)
+    assert committed.tokens.tolist() == ji.generate(moe, TOKENS, LENGTHS, KEY, **options).tokens.tolist()
+
+
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
@@ -55,7 +61,7 @@ def test_a_split_vocabulary_and_gradients():
     whole = ji.random_model(CONFIGS["qwen3_5_moe"] | {"vocab_size": 216}, dtype="float32")
     whole = jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, whole)
     mesh = ji.make_mesh(**ALL_THREE)
-    model = ji.LLM(whole, mesh=mesh).model
+    model = ji.reshard(whole, mesh)
     assert model.embedding.addressable_shards[0].data.shape == (27, 48)
 
     loss = jax.jit(jax.value_and_grad(lambda model: ji.token_logprobs(model, TOKENS[:, :20]).sum()))
@@ -139,6 +145,7 @@ def test_bad_meshes_give_values_that_would_work(moe, sharded, no_compilation):
         for message, call in {
             "needs 16 devices, and there are 8.*jax_num_cpu_devices": lambda: ji.make_mesh(ep=4, dcp=4),
             "different JAX devices": lambda: ji.make_mesh(devices="cpu"),
+            "outside jit": lambda: jax.eval_shape(lambda model: ji.reshard(model, None), model),
             "tp=0": lambda: ji.make_mesh(tp=0),
             "ep=3 does not divide the 8 experts. ep can be 1, 2, 4, 8": lambda: sharded(ep=3),
             "an axis 'data'": lambda: ji.LLM(moe, mesh=jax.make_mesh((2,), ("data",))),

@@ -1,0 +1,88 @@
+"""The experts' load, beside what the dispatch buffers can take."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from jaxinfer.models.decoder import Model, check_model
+from jaxinfer.parallel.experts import CAPACITY, capacity_for, experts_per_rank
+from jaxinfer.parallel.mesh import mesh_shape
+from jaxinfer.validation import check_count, is_integer
+from jaxinfer.viz.canvas import LIMIT, colour, new_picture, on_host, set_title
+
+
+def plot_experts(
+    load: Any,
+    model: Model | None = None,
+    *,
+    ep: int | None = None,
+    top_k: int | None = None,
+    max_dispatch_tokens_per_rank: int | None = None,
+    layer: int | None = None,
+) -> Figure:
+    """The tokens that each expert and each rank received in one MoE layer: by default, that with the busiest expert.
+
+    `load` is an output with `tokens_per_expert`, or such counts for all ranks. `ep` and `top_k` default to the model's.
+    The capacity is that of the fewest dispatches that could have carried the load, and by default of one that just can.
+    """
+    counts = _counts(load)
+    ranks, top_k = _routing(model, ep, top_k)
+    local = experts_per_rank(counts.shape[1], ranks)
+    if layer is None:
+        layer = int(counts.max(axis=1).argmax())
+    if not is_integer(layer) or not 0 <= layer < len(counts):
+        raise ValueError(f"layer={layer!r} must be from 0 to {len(counts) - 1}, among the MoE layers.")
+    per_expert = counts[layer]
+    tokens = max(1, -(-int(per_expert.sum()) // top_k), int(per_expert.max()))
+    given = max_dispatch_tokens_per_rank
+    capacity = capacity_for(tokens, ranks) if given is None else check_count(CAPACITY, given)
+    dispatches = -(-tokens // (ranks * capacity))
+    limit = dispatches * ranks * capacity
+    factors = f"{dispatches} dispatches of " * (dispatches > 1) + f"{ranks} ranks x {capacity} tokens"
+
+    figure, (by_expert, by_rank) = new_picture([1.7, 1.4])
+    _draw_bars(by_expert, "expert", per_expert, np.arange(len(per_expert)) // local, limit, factors)
+    choices = min(top_k, local)  # that one token can make on one rank
+    per_rank = per_expert.reshape(ranks, local).sum(axis=1)
+    _draw_bars(by_rank, "rank", per_rank, np.arange(ranks), limit * choices, f"{factors} x {choices} choices")
+    set_title(by_expert, "Tokens for each expert" + f", in MoE layer {layer}" * (len(counts) > 1))
+    set_title(by_rank, "Rows for each rank's experts")
+    return figure
+
+
+def _counts(load: Any) -> np.ndarray:
+    given = getattr(load, "tokens_per_expert", load)
+    given = np.asarray(given) if isinstance(given, list | tuple) else given
+    counts = np.atleast_2d(on_host("tokens_per_expert", given, 1 if getattr(given, "ndim", 2) == 1 else 2))
+    if not counts.size:
+        raise ValueError("tokens_per_expert is empty: this model has no experts.")
+    if counts.dtype.kind not in "iu" or (counts < 0).any():
+        raise ValueError("tokens_per_expert must be counts: integers of at least 0.")
+    return counts
+
+
+def _routing(model: Model | None, ep: int | None, top_k: int | None) -> tuple[int, int]:
+    if model is not None:
+        check_model(model)
+        ep = mesh_shape(model.mesh).ep if ep is None else ep
+        top_k = model.config.mixtures[0].top_k if top_k is None and model.config.mixtures else top_k
+    if top_k is None:
+        raise ValueError("plot_experts needs the MoE model that gave this load, or else top_k.")
+    return check_count("ep", 1 if ep is None else ep), check_count("top_k", top_k)
+
+
+def _draw_bars(axes: Axes, name: str, counts: np.ndarray, ranks: np.ndarray, limit: int, factors: str) -> None:
+    bars = axes.bar(range(len(counts)), counts, color=[colour(rank) for rank in ranks], alpha=0.8)
+    if len(counts) <= 32:
+        axes.bar_label(bars, fontsize=8)
+    axes.axhline(limit, color=LIMIT, linestyle="--", linewidth=1.1)
+    label = f"capacity {limit:,}: {factors}"
+    axes.text(1, 1, label, transform=axes.transAxes, ha="right", va="top", color=LIMIT, fontsize=8)
+    axes.set_ylim(0, 1.32 * max(limit, counts.max()))
+    axes.set_xlim(-0.6, len(counts) - 0.4)
+    axes.set_xlabel(name, fontsize=9)
+    axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))

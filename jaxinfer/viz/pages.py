@@ -1,0 +1,107 @@
+"""Each sequence's blocks, on each DCP rank."""
+
+import collections
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from jaxinfer.cache.groups import Cache
+from jaxinfer.cache.occupancy import Occupancy, cache_occupancy
+from jaxinfer.engine.llm import LLM, engine_occupancy
+from jaxinfer.generation import Generation
+from jaxinfer.viz.canvas import INK, LIMIT, add_legend, colour, new_picture, on_host, set_title
+
+ROW_HEIGHT = 0.26  # inches
+MIN_COLUMNS, MAX_LABELLED = 8, 32  # with more rows or columns than the latter, there is no room for block numbers
+_CELL = np.dtype(
+    [(name, int) for name in ("owner", "row", "column", "block")] + [("fill", float), ("shared", bool), ("ahead", bool)]
+)
+
+
+def plot_pages(source: Cache | Generation | LLM) -> Figure:
+    """A panel for each group, a row for each owner and DCP rank, and a cell for each block that the owner holds.
+
+    A cell has its block's number, and is filled as far as that rank has tokens in it. An `LLM` shows the requests that
+    are running, so draw it between two calls of `step`, or inside a `stream`.
+    """
+    groups = _occupancy(source)
+    columns = max(MIN_COLUMNS, *(len(owner.blocks) for group in groups for owner in group.owners), 0)
+    rows = [max(1, len(group.owners) * group.spec.dcp_size) for group in groups]
+    figure, panels = new_picture([ROW_HEIGHT * min(count, MAX_LABELLED) for count in rows], sharex=True)
+    for axes, group in zip(panels, groups, strict=True):
+        _draw_group(axes, group, columns)
+    panels[-1].set_xlim(-0.55, columns - 0.45)
+    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
+    panels[-1].set_xlabel("column of the block table", fontsize=9)
+    marks = {
+        "tokens": Patch(facecolor=colour(0), alpha=0.45),
+        "shared by several owners": Patch(facecolor="none", edgecolor=INK, hatch="///"),
+        "kept by the prefix cache": Line2D([], [], color=INK, marker="o", markersize=3, linestyle=""),
+        "lookahead: no token yet": Patch(facecolor="none", edgecolor=LIMIT, linestyle="--"),
+    }
+    add_legend(figure, list(marks.values()), list(marks))
+    return figure
+
+
+def _occupancy(source: object) -> list[Occupancy]:
+    if isinstance(source, LLM):
+        return engine_occupancy(source)
+    cache = source.cache if isinstance(source, Generation) else source
+    if not isinstance(cache, Cache):
+        raise ValueError(f"plot_pages takes a Cache, a Generation or an LLM, not a {type(source).__name__}.")
+    on_host("cache.lengths", cache.lengths, 1)
+    return cache_occupancy(cache)
+
+
+def _cells(group: Occupancy) -> np.ndarray:
+    spec, holders = group.spec, collections.Counter(block for owner in group.owners for block in owner.blocks)
+    cells = []
+    for index, (_, length, blocks) in enumerate(group.owners):
+        in_use = spec.blocks_for(length)
+        for (rank, column), fill in np.ndenumerate(spec.fill(length, len(blocks))):
+            block = blocks[column]
+            cells.append(
+                (index, index * spec.dcp_size + rank, column, block, fill, holders[block] > 1, column >= in_use)
+            )
+    return np.array(cells, _CELL)
+
+
+def _draw_group(axes: Axes, group: Occupancy, columns: int) -> None:
+    spec, cells = group.spec, _cells(group)
+    num_rows = len(group.owners) * spec.dcp_size
+    roomy = max(num_rows, columns) <= MAX_LABELLED
+
+    def add(name: str, chosen: np.ndarray, widths: np.ndarray | float = 1.0, **style: Any) -> None:
+        left, top, right = chosen["column"] - 0.46, chosen["row"] - 0.42, chosen["column"] - 0.46 + 0.92 * widths
+        corners = np.array([[left, top], [right, top], [right, top + 0.84], [left, top + 0.84]]).transpose(2, 0, 1)
+        axes.add_collection(PolyCollection(list(corners), gid=name, **style))
+
+    tints = [colour(owner) for owner in cells["owner"]]
+    add("tokens", cells, cells["fill"], facecolors=tints, alpha=0.45, linewidths=0)
+    add("shared", cells[cells["shared"]], facecolors="none", edgecolors="#33333366", linewidths=0, hatch="///")
+    add("held", cells[~cells["ahead"]], facecolors="none", edgecolors=INK, linewidths=0.6 * roomy)
+    add("lookahead", cells[cells["ahead"]], facecolors="none", edgecolors=LIMIT, linestyles="--", linewidths=1.1)
+    kept = cells[group.kept[cells["block"]]]
+    axes.plot(kept["column"] + 0.33, kept["row"] - 0.18, "o", color=INK, markersize=3 if roomy else 0.6, gid="kept")
+    for cell in cells if roomy else ():
+        axes.text(cell["column"], cell["row"], str(cell["block"]), ha="center", va="center_baseline", fontsize=8)
+
+    names = [owner.name + f", rank {r}" * (spec.dcp_size > 1) for owner in group.owners for r in range(spec.dcp_size)]
+    every = spec.dcp_size * -(-num_rows // MAX_LABELLED) if num_rows > MAX_LABELLED else 1
+    axes.set_yticks(range(0, num_rows, every), names[::every] or None)
+    axes.set_ylim(max(1, num_rows) - 0.5, -0.5)
+    axes.spines[["left", "bottom"]].set_visible(False)
+    axes.tick_params(length=0)
+    if not num_rows:
+        axes.text(-0.46, 0, "no request is running", va="center", fontsize=8, color=INK)
+
+    held = np.unique(cells["block"])
+    block = f"blocks of {spec.block_tokens} tokens" if spec.block_tokens else "slots"
+    cached = f", and {count} more cached" if (count := group.kept.sum() - group.kept[held].sum()) else ""
+    set_title(axes, f"{spec.name}, DCP size {spec.dcp_size}: {len(held)} of {len(group.kept)} {block} held{cached}")

@@ -1,0 +1,156 @@
+"""What is drawn is read back from each figure, and compared with counts made by hand."""
+
+import dataclasses
+import itertools
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jaxinfer as ji
+from jaxinfer import viz
+from tests.engine.audit import greedy, solo
+from tests.speculation.scripted import scripted
+from tests.tiny import random_tokens
+from tests.views.markup import Page
+
+PROMPT = random_tokens(8).tolist()
+
+
+def panels(figure):
+    assert figure._repr_png_().startswith(b"\x89PNG")
+    return {axes.get_title("left").partition(",")[0]: axes for axes in figure.axes}
+
+
+def cells(axes, layer):
+    """By row and column, the share of the cell that a layer covers."""
+    (collection,) = (each for each in axes.collections if each.get_gid() == layer)
+    boxes = (path.get_extents() for path in collection.get_paths())
+    return {(round(box.y0 + 0.42), round(box.x0 + 0.46)): round(box.width / 0.92, 3) for box in boxes}
+
+
+def heights(axes):
+    return [bar.get_height() for bar in axes.patches]
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_pages_by_owner_and_rank(drafting):
+    model = ji.reshard(drafting, ji.make_mesh(dcp=2))
+    cache = ji.init_cache(model, num_seqs=2, max_model_len=16, page_size=4, dcp_interleave=2)
+    drawn = panels(viz.plot_pages(ji.prefill(model, cache, random_tokens(2, 11), [11, 1])[0]))
+    pages, states = drawn["full_attention"], drawn["recurrent"]
+    # Positions 8 and 9 are on rank 0, and 10 is on rank 1.
+    assert cells(pages, "tokens") == {(0, 0): 1, (1, 0): 1, (0, 1): 0.5, (1, 1): 0.25, (2, 0): 0.25, (3, 0): 0}
+    assert pages.get_yticklabels()[3].get_text() == "sequence 1, rank 1"
+    assert cells(states, "tokens") == {(0, 0): 1, (1, 0): 1} and "DCP size 1" in states.get_title("left")
+    assert not cells(pages, "shared") and not cells(pages, "lookahead")
+
+
+def test_pages_of_an_engine_on_a_full_hit(engine):
+    llm = engine()
+    assert "no request" in panels(viz.plot_pages(llm))["recurrent"].texts[0].get_text()
+    llm.generate(PROMPT, greedy(1))
+    stream = llm.stream(PROMPT, greedy(9, n=2))
+    assert next(stream).num_cached_tokens == 7
+    drawn = panels(viz.plot_pages(llm))
+    assert cells(drawn["draft_attention"], "lookahead").keys() == {(0, 2), (1, 2)}
+    assert not cells(drawn["full_attention"], "lookahead") and not cells(drawn["recurrent"], "shared")
+    for axes in (drawn["full_attention"], drawn["draft_attention"]):
+        numbers = {tuple(map(int, text.get_position()[::-1])): text.get_text() for text in axes.texts}
+        same = {(row, column) for row, column in numbers if numbers[row, column] == numbers[1 - row, column]}
+        assert cells(axes, "shared").keys() == same >= {(0, 0), (1, 0)}
+        assert len(axes.lines[0].get_xdata()) == 4  # both rows' full pages
+
+
+def test_experts_against_the_capacity(drafting):
+    load = np.array([[3, 3, 3, 3, 3, 3, 3, 3], [8, 0, 1, 7, 8, 0, 0, 0]])  # 8 tokens with 3 choices
+
+    def drawn(**options):
+        return [
+            (heights(axes), axes.lines[0].get_ydata()[0]) for axes in panels(viz.plot_experts(load, **options)).values()
+        ]
+
+    assert drawn(model=drafting, ep=4) == [(load[1].tolist(), 8), ([8, 8, 8, 0], 16)]
+    assert drawn(top_k=3, ep=2, layer=0, max_dispatch_tokens_per_rank=5) == [([3] * 8, 10), ([12, 12], 30)]
+    assert drawn(top_k=3, ep=2, max_dispatch_tokens_per_rank=3)[0][1] == 12  # it took two dispatches
+
+
+def test_drafts_in_the_text_and_by_position(drafting, engine, tokenizer):
+    (tokens,) = solo(drafting, PROMPT, greedy(12))
+    drafter = scripted([PROMPT + tokens + [0] * 44], [2, 0, 3, 1])
+    expected = [False, True, True, False, False, True, True, True, False, True, False, False]
+    llm = engine(drafter=drafter, max_num_seqs=1)
+    (completion,) = llm.generate(PROMPT, greedy(12))
+    output = ji.generate(
+        drafting, [PROMPT], [8], jax.random.key(0), max_new_tokens=12, num_speculative_tokens=3, drafter=drafter
+    )
+    assert completion.accepted_mask == output.accepted_mask[0].tolist() == expected
+    assert [flag for piece in llm.stream(PROMPT, greedy(12)) for flag in piece.accepted_mask] == expected
+
+    pairs = itertools.groupby(zip(tokens, expected, strict=True), lambda pair: pair[1])
+    runs = [[tokenizer.decode([token for token, _ in run]), accepted] for accepted, run in pairs]
+    for source in (completion, output):
+        assert Page(viz.show_drafts(source, tokenizer)).spans == [run for run in runs if run[0]]
+    figure = viz.plot_acceptance({"$a^{$": output, "_b": llm})
+    assert heights(*panels(figure).values()) == pytest.approx([3 / 4, 2 / 4, 1 / 3] * 2)
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["$a^{$", "_b"]
+
+
+def test_a_character_of_several_tokens_stays_whole(smollm, engine):
+    tokenizer, blank = ji.load_tokenizer(smollm), engine().generate([5], greedy(1))[0]
+    tokens = tokenizer.encode("a 🦉 b")
+    assert len(tokens) > 4
+    mask = [index % 2 == 0 for index in range(len(tokens))]
+    shown = viz.show_drafts(dataclasses.replace(blank, text=None, token_ids=tokens, accepted_mask=mask), tokenizer)
+    assert Page(shown).verbatim == "a 🦉 b" and repr(shown).startswith("[a] ")
+
+
+def test_pool_use_over_a_run(engine):
+    llm = engine()
+    with llm.record() as history, llm.record() as twin:
+        llm.generate(random_tokens(6, 20), greedy(14), progress=False)
+    count = len(history)
+    llm.generate(PROMPT, greedy(1))
+    assert len(history) == count and twin == history and history[-1].num_generated_tokens == 84
+    in_use = [each.pools["full_attention"].in_use for each in history]
+    assert in_use[0] == in_use[-1] == 0 and 20 < max(in_use) <= 24 and history[-1].num_preemptions
+
+    drawn = panels(viz.plot_pool_use(history))
+    below, above = (area.get_paths()[0].vertices[:, 1] for area in drawn["Blocks of full_attention"].collections)
+    assert set(below) == set(in_use) and above.max() == 24
+    running, waiting, preemptions = drawn["Requests"].lines
+    assert running.get_ydata().tolist() == [each.num_running for each in history] and waiting.get_ydata().max() == 5
+    assert 0 < len(preemptions.get_xdata()) <= history[-1].num_preemptions
+
+    with llm.record() as short:  # it ends within one step, and its blocks still show
+        llm.generate([9], greedy(2))
+    assert max(each.pools["recurrent"].in_use for each in short) == 1
+
+
+def test_bad_input(hybrid, engine, tokenizer):
+    stats, cache = engine().stats(), ji.init_cache(hybrid, num_seqs=1, max_model_len=8)
+    results = engine().generate([5], greedy(1))
+    for message, call in {
+        "a Cache, a Generation or an LLM, not a Model": lambda: viz.plot_pages(hybrid),
+        "not under jit": lambda: jax.eval_shape(viz.plot_pages, cache),
+        "has no experts": lambda: viz.plot_experts(np.zeros((0, 0), int), hybrid),
+        "or else top_k": lambda: viz.plot_experts([1, 2]),
+        "must be counts": lambda: viz.plot_experts([0.5], top_k=1),
+        "ep can be 1, 2": lambda: viz.plot_experts([1, 2], top_k=1, ep=3),
+        "layer=1 must be from 0 to 0": lambda: viz.plot_experts([1, 2], top_k=1, layer=1),
+        "Nothing was drafted": lambda: viz.plot_acceptance(ji.LLM(hybrid)),
+        "takes one Completion": lambda: viz.show_drafts(results, tokenizer),
+        "row=1": lambda: viz.show_drafts(results[0], tokenizer, row=1),
+        "at least two Stats": lambda: viz.plot_pool_use([stats]),
+        "those of one LLM": lambda: viz.plot_pool_use([stats, ji.LLM(hybrid).stats()]),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_only_viz_needs_matplotlib():
+    code = "import sys; sys.modules['matplotlib'] = None; import jaxinfer as ji; print(ji.training.__all__); ji.viz"
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert "train_head" in run.stdout and "jaxinfer.viz needs matplotlib" in run.stderr.splitlines()[-1]
