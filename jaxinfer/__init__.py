@@ -13,11 +13,12 @@ from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.checkpoint.saver import save
 from jaxinfer.checkpoint.tokenizer import Tokenizer, load_tokenizer
+from jaxinfer.decoding.cache_setup import init_cache
 from jaxinfer.decoding.drafter import DraftContext, Drafter
+from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.outputs import GenerateOutput, StepOutput
 from jaxinfer.decoding.packing import PackedSampling, pack_sampling
 from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.decoding.setup import init_cache, select_kernels
 from jaxinfer.decoding.steps import decode_step, prefill
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.results import Completion, Likelihood, Stats
@@ -81,3 +82,7 @@ def __getattr__(name: str) -> ModuleType:
     if name not in _SUBMODULES:
         raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")
     return importlib.import_module(f"jaxinfer.{name}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_SUBMODULES, "__version__"]

@@ -15,21 +15,20 @@ from jaxinfer import display
 from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.planner import BlockPlan, checked_plan, grant
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
-from jaxinfer.decoding import generate as core
-from jaxinfer.decoding.drafter import Drafter
-from jaxinfer.decoding.outputs import GenerateOutput
-from jaxinfer.decoding.packing import NO_LIMIT, PackedSampling, check_against_vocabulary, for_batch, pack_sampling
-from jaxinfer.decoding.params import SamplingParams, one_per_prompt
-from jaxinfer.decoding.setup import (
+from jaxinfer.decoding import program
+from jaxinfer.decoding.cache_setup import (
     allocate_cache,
     cache_layout,
     check_cache_fits,
     check_cache_suits,
-    check_decode_capacity,
-    chunk_budget,
-    select_kernels,
     step_options,
 )
+from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
+from jaxinfer.decoding.drafter import Drafter
+from jaxinfer.decoding.kernel_selection import select_kernels
+from jaxinfer.decoding.outputs import GenerateOutput
+from jaxinfer.decoding.packing import NO_LIMIT, PackedSampling, check_against_vocabulary, for_batch, pack_sampling
+from jaxinfer.decoding.params import SamplingParams, one_per_prompt
 from jaxinfer.decoding.steps import pad_to_bucket
 from jaxinfer.kernels import KernelRequest
 from jaxinfer.models.decoder import Model, no_load
@@ -46,7 +45,7 @@ class Generation:
     """A generation between two steps. It is a value: to fork it, keep the old one."""
 
     cache: Cache
-    _progress: core.Progress
+    _progress: program.Progress
     _prompt_width: int = struct.field(pytree_node=False)
 
     @property
@@ -60,12 +59,12 @@ class Generation:
 
     @property
     def output(self) -> GenerateOutput:
-        return core.output_of(self._progress, self._prompt_width)
+        return program.output_of(self._progress, self._prompt_width)
 
     @property
     def plan(self) -> BlockPlan:
         """The blocks that the next step will allocate, for its drafts and its lookahead too."""
-        return core.next_plan(self.cache, self._progress)
+        return program.next_plan(self.cache, self._progress)
 
     def __repr__(self) -> str:
         return f"Generation(running={display.brief(self.running)}, {self.cache!r})"
@@ -118,7 +117,7 @@ def generate(
     )
     if not len(prompts.tokens):
         return _no_rows(model, width, prompts.sampling.logprobs, sizes)
-    output = core.run_to_end(model, prompts, sizes=sizes)
+    output = program.run_to_end(model, prompts, sizes=sizes)
     if prompts.tokens.shape[1] == width:
         return output
     count = width + sizes.max_new_tokens
@@ -136,7 +135,7 @@ def start_generation(model: Model, tokens: Any, lengths: Any, key: jax.Array, **
     model, prompts, sizes, width = _prepare(model, tokens, lengths, key, **(generate.__kwdefaults__ or {}) | options)
     if not len(prompts.tokens):
         raise ValueError("tokens has no rows.")
-    cache, progress = core.start(model, allocate_cache(model, sizes.layout), prompts, sizes=sizes)
+    cache, progress = program.start(model, allocate_cache(model, sizes.layout), prompts, sizes=sizes)
     return Generation(cache, progress, width)
 
 
@@ -151,7 +150,7 @@ def generation_step(model: Model, generation: Generation, *, plan: BlockPlan | N
     cache = generation.cache
     if plan is not None:
         cache = grant(cache, checked_plan(cache, plan, generation.plan), cache.max_model_len)
-    cache, progress = core.run(model, cache, generation._progress, max_steps=1)
+    cache, progress = program.run(model, cache, generation._progress, max_steps=1)
     return Generation(cache, progress, generation._prompt_width)
 
 
@@ -170,7 +169,7 @@ def _prepare(
     page_size: int,
     dcp_interleave: int,
     kernels: KernelRequest,
-) -> tuple[Model, core.Prompts, core.Sizes, int]:
+) -> tuple[Model, program.Prompts, program.Sizes, int]:
     """The last result is the prompts' width before they were padded to a bucket."""
     options, capacity = step_options(model, page_size, dcp_interleave), max_dispatch_tokens_per_rank
     model, drafter = with_drafter(model, drafter, num_speculative_tokens)
@@ -192,9 +191,9 @@ def _prepare(
     max_length = min(tokens.shape[1] + new, config.max_model_len)
     layout = cache_layout(config, options, max(1, batch * sampling.n), max_length, drafter=drafter)
     check_cache_fits(model, layout, "Lower the batch, n or max_new_tokens, or use ji.LLM, which queues its requests.")
-    sizes = core.Sizes(layout, int(new), int(num_speculative_tokens), budget, report)
+    sizes = program.Sizes(layout, int(new), int(num_speculative_tokens), budget, report)
     key, drafter = beside_model(model, (_as_key(key), drafter))
-    return model, core.Prompts(tokens, lengths, key, sampling, drafter), sizes, width
+    return model, program.Prompts(tokens, lengths, key, sampling, drafter), sizes, width
 
 
 def _first_columns(array: jax.Array, count: int) -> jax.Array:
@@ -222,7 +221,7 @@ def _as_key(key: Any) -> jax.Array:
     raise ValueError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
 
 
-def _no_rows(model: Model, width: int, top: int, sizes: core.Sizes) -> GenerateOutput:
+def _no_rows(model: Model, width: int, top: int, sizes: program.Sizes) -> GenerateOutput:
     new = sizes.max_new_tokens
 
     def empty(dtype: Any, *shape: int) -> jax.Array:

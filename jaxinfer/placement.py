@@ -13,8 +13,10 @@ import jax.numpy as jnp
 from jaxinfer import display
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.checkpoint.random_weights import ConfigSource, find_config
+from jaxinfer.decoding.cache_setup import cache_layout
+from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
+from jaxinfer.decoding.drafter_selection import check_num_drafts
 from jaxinfer.decoding.mtp_drafter import MTPDrafter
-from jaxinfer.decoding.setup import cache_layout, check_decode_capacity, check_num_drafts, chunk_budget
 from jaxinfer.devices import explicit_dtype, format_bytes
 from jaxinfer.models.decoder import Model, model_specs
 from jaxinfer.models.weights import device_bytes

@@ -7,8 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxinfer.cache.allocator import NO_BLOCK
 from jaxinfer.cache.groups import Cache, Pool
@@ -54,28 +53,3 @@ def with_pools_of(cache: Cache, layers: Sequence[int], views: Sequence[LayerCach
         for name, group in cache.groups.items()
     }
     return dataclasses.replace(cache, groups=groups)
-
-
-def prepend_window(
-    inputs: Float[Array, "tiles width channels"], view: LayerCache
-) -> Float[Array, "tiles extended channels"]:
-    """Puts before each tile the inputs that precede it."""
-    windows, tiles = view.pool["windows"], view.tiles
-    before = jnp.where((tiles.start == 0)[:, None, None], 0, windows[jnp.maximum(view.table[:, 0], 0)])
-    before = before.astype(inputs.dtype)  # exact: they were such inputs
-    if tiles.chained:
-        tails = jnp.concatenate([before, inputs], axis=1)[:, -windows.shape[1] :]
-        before = jnp.where(tiles.follows_previous[:, None, None], jnp.roll(tails, 1, axis=0), before)
-    # Without the barrier XLA reads the pool again for each user of `before`, and copies it to allow that.
-    return jnp.concatenate([lax.optimization_barrier(before), inputs], axis=1)
-
-
-def store_window(extended: Float[Array, "tiles extended channels"], view: LayerCache) -> LayerCache:
-    """Keeps each sequence's last real inputs."""
-    windows, slots, tiles = view.pool["windows"], view.table[:, 0], view.tiles
-    num_slots, size, _ = windows.shape
-    last = jnp.take_along_axis(extended, (tiles.count[:, None] + jnp.arange(size))[..., None], axis=1, mode="clip")
-    stores = (slots != NO_BLOCK) & ~jnp.roll(tiles.follows_previous, -1)
-    return view.updated(
-        windows=windows.at[jnp.where(stores, slots, num_slots)].set(last.astype(windows.dtype), mode="drop")
-    )

@@ -20,15 +20,15 @@ _NEUTRAL = {
 }
 _KEPT = ("do_sample", "max_new_tokens", "stop_strings", *_PENALTIES, *_FILTERS, *_NEUTRAL)
 
-Entries = tuple[tuple[str, str], ...]
+SamplingEntries = tuple[tuple[str, str], ...]
 
 
-def sampling_entries(raw: Mapping[str, Any]) -> Entries:
+def sampling_entries(raw: Mapping[str, Any]) -> SamplingEntries:
     """The entries that bear on sampling, in a hashable form. They are checked only if they come to be used."""
     return tuple((key, json.dumps(raw[key])) for key in _KEPT if raw.get(key) not in (None, []))
 
 
-def default_params(entries: Entries | None) -> SamplingParams:
+def default_params(entries: SamplingEntries | None) -> SamplingParams:
     """As in transformers, a generation config without `do_sample` means greedy decoding."""
     if entries is None:
         return SamplingParams()

@@ -21,7 +21,7 @@ from jaxinfer.devices import check_fits, resolve_dtype, warn_if_gpu_is_unused
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import read_config
-from jaxinfer.models.families.options import Options
+from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
 from jaxinfer.models.spmd import local_devices, placed_specs
 from jaxinfer.models.weights import device_bytes
@@ -79,7 +79,7 @@ def dtype_that_fits(config: ModelConfig, dtype: Any, mesh: Mesh | None) -> jnp.d
 def _read_configs(source: Source) -> ModelConfig:
     config = read_config(source.json(CONFIG, required=True) or {})
     generation = source.json(GENERATION_CONFIG)
-    stops = {*config.stop_token_ids, *Options(generation or {}).items("eos_token_id", int)}
+    stops = {*config.stop_token_ids, *Entries(generation or {}).items("eos_token_id", int)}
     return dataclasses.replace(
         config,
         stop_token_ids=tuple(sorted(stops | stop_tokens_of_tokenizer(source))),

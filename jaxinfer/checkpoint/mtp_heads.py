@@ -20,7 +20,7 @@ from jaxinfer.checkpoint.shards import as_tensors, read_weight
 from jaxinfer.checkpoint.source import Source, folder_path
 from jaxinfer.checkpoint.tensors import StoredTensor, list_file, read_index
 from jaxinfer.decoding.drafter import Drafter
-from jaxinfer.decoding.setup import DRAFTER_NAMES, select_drafter
+from jaxinfer.decoding.drafter_selection import DRAFTER_NAMES, select_drafter
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.layers import embed
 from jaxinfer.models.mlp import MLPConfig

@@ -11,7 +11,7 @@ import tokenizers
 
 from jaxinfer.checkpoint.chat_template import Conversation, render, text_messages
 from jaxinfer.checkpoint.source import Source
-from jaxinfer.models.families.options import Options
+from jaxinfer.models.families.entries import Entries
 from jaxinfer.validation import integer_array
 
 # Options of transformers' apply_chat_template that a template would pass over in silence.
@@ -131,6 +131,11 @@ def load_tokenizer(path: str | os.PathLike[str], *, revision: str | None = None)
     return _read(source, source.text("tokenizer.json", required=True) or "")
 
 
+def check_tokenizer(tokenizer: Any) -> None:
+    if not isinstance(tokenizer, Tokenizer):
+        raise ValueError(f"tokenizer must come from ji.load_tokenizer, not be a {type(tokenizer).__name__}.")
+
+
 def find_tokenizer(source: Source) -> Tokenizer | None:
     definition = source.text("tokenizer.json")
     return None if definition is None else _read(source, definition)
@@ -142,7 +147,7 @@ def stop_tokens_of_tokenizer(source: Source) -> set[int]:
     eos = _named_tokens(source, config).get("eos_token")
     if eos is None:
         return set()
-    added = Options(config).section("added_tokens_decoder")
+    added = Entries(config).section("added_tokens_decoder")
     if listed := {int(index) for index, token in added.items() if index.isdecimal() and _content(token) == eos}:
         return listed
     tokenizer = find_tokenizer(source)

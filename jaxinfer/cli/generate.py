@@ -65,7 +65,7 @@ def generate(
         print_answer(llm.stream(_encode(llm, {"prompt": prompt}, options), params), max_tokens, verbose=verbose)
 
 
-def _answer_lines(llm: LLM, lines: list[Line], options: opt.Options) -> None:
+def _answer_lines(llm: LLM, lines: list[Line], options: opt.Values) -> None:
     by_id, total, failed = {}, 0, []
     for line in lines:
         with blaming(line.source, line.number):
@@ -88,7 +88,7 @@ def _answer_lines(llm: LLM, lines: list[Line], options: opt.Options) -> None:
         )
 
 
-def _encode(llm: LLM, record: dict[str, Any], options: opt.Options) -> Any:
+def _encode(llm: LLM, record: dict[str, Any], options: opt.Values) -> Any:
     prompt, messages = record.get("prompt"), record.get("messages")
     if messages is None and not isinstance(prompt, str):
         if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):

@@ -19,7 +19,7 @@ from jaxinfer.parallel.rules import MeshShape
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LIMITS = ("max_tokens", "stop", "seed")
 
-Options = Mapping[str, Any]
+Values = Mapping[str, Any]
 Checkpoint = Annotated[str, typer.Option(help="A Hub id or a folder.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub model.")]
 DType = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
@@ -39,7 +39,7 @@ Fitted = Annotated[int | None, typer.Option(help="Default: what fits the device.
 Verbose = Annotated[bool, typer.Option("--verbose", help="Say which kernels run and why, and what was cached.")]
 
 
-def mesh_of(options: Options) -> Mesh | None:
+def mesh_of(options: Values) -> Mesh | None:
     sizes = _given(options, "ep", "tp", "dcp")
     size = MeshShape(**sizes).size
     if options["virtual_devices"]:
@@ -48,7 +48,7 @@ def mesh_of(options: Options) -> Mesh | None:
     return make_mesh(**sizes) if size > 1 else None
 
 
-def open_llm(options: Options, max_num_seqs: int | None) -> LLM:
+def open_llm(options: Values, max_num_seqs: int | None) -> LLM:
     SamplingParams(**_given(options, *RANGES, *_LIMITS))  # checked before the slow part
     mesh = mesh_of(options)
     enable_compilation_cache()
@@ -60,20 +60,20 @@ def open_llm(options: Options, max_num_seqs: int | None) -> LLM:
     return llm
 
 
-def sampling_params(llm: LLM, options: Options, **own: Any) -> SamplingParams:
+def sampling_params(llm: LLM, options: Values, **own: Any) -> SamplingParams:
     """With no sampling setting, in the options or a prompt's `own`, the checkpoint's generation config applies."""
     given = _given(options, *RANGES, *_LIMITS) | own
     base = SamplingParams() if given.keys() & RANGES.keys() else default_params(llm.model.config.generation_config)
     return dataclasses.replace(base, **given)
 
 
-def opening_messages(options: Options) -> list[dict[str, str]]:
+def opening_messages(options: Values) -> list[dict[str, str]]:
     return [] if options["system"] is None else [{"role": "system", "content": options["system"]}]
 
 
-def template_arguments(options: Options) -> dict[str, Any]:
+def template_arguments(options: Values) -> dict[str, Any]:
     return {} if options["thinking"] is None else {"enable_thinking": options["thinking"]}
 
 
-def _given(options: Options, *names: str) -> dict[str, Any]:
+def _given(options: Values, *names: str) -> dict[str, Any]:
     return {name: options[name] for name in names if options[name] is not None}

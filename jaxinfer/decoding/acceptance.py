@@ -20,7 +20,7 @@ from jaxinfer.status import Status, first_failure
 
 
 def accept(
-    config: ModelConfig, rows: Rows, logits: Float[Array, "rows K+1 vocab"], num_drafts: Int[Array, " rows"]
+    config: ModelConfig, rows: Rows, logits: Float[Array, "rows K+1 vocab"], num_offered: Int[Array, " rows"]
 ) -> tuple[Rows, Emitted, Int[Array, " rows"], Bool[Array, " rows"]]:
     """Returns the rows with their new tokens, those tokens, their count, and which rows met non-finite logits."""
     history, place = rows.history, jnp.arange(logits.shape[1], dtype=jnp.int32)
@@ -28,7 +28,7 @@ def accept(
     emitted, finite = _with_logprobs(tokens, logits, rows.sampling.logprobs)
     stops = _is_stop(config, rows, tokens)
 
-    agrees = (tokens[:, :-1] == rows.drafts) & (place[:-1] < num_drafts[:, None])
+    agrees = (tokens[:, :-1] == rows.drafts) & (place[:-1] < num_offered[:, None])
     reached = rows.running[:, None] & jnp.pad(agrees & ~stops[:, :-1], ((0, 0), (1, 0)), constant_values=True)
     counts, num_reached = count_leading(reached & finite), count_leading(reached)
     kept, spoiled = place < counts[:, None], counts < num_reached
@@ -36,14 +36,14 @@ def accept(
 
     speculation = rows.speculation
     if speculation is not None:
-        drafted = place[:-1] < jnp.where(stopped, jnp.minimum(num_drafts, counts), num_drafts)[:, None]
+        drafted = place[:-1] < jnp.where(stopped, jnp.minimum(num_offered, counts), num_offered)[:, None]
         speculation = dataclasses.replace(
             speculation, drafted=speculation.drafted + drafted, accepted=speculation.accepted + (agrees & kept[:, :-1])
         )
-        trials = jnp.broadcast_arrays(place, num_drafts[:, None], jnp.pad(agrees, ((0, 0), (0, 1))))
+        trials = jnp.broadcast_arrays(place, num_offered[:, None], jnp.pad(agrees, ((0, 0), (0, 1))))
         emitted = dataclasses.replace(emitted, trials=jnp.stack(trials, axis=2, dtype=jnp.int32))
     # A draft may be what spoiled the positions before it, so only a step without drafts can fail a row.
-    rows = rows.with_failures(first_failure((spoiled & (num_drafts == 0), Status.NON_FINITE_LOGITS)))
+    rows = rows.with_failures(first_failure((spoiled & (num_offered == 0), Status.NON_FINITE_LOGITS)))
     rows = dataclasses.replace(
         rows,
         history=dataclasses.replace(

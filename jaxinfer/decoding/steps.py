@@ -9,9 +9,11 @@ import numpy as np
 
 from jaxinfer.cache.groups import Cache, sequence_mask
 from jaxinfer.cache.tiles import one_tile_each
+from jaxinfer.decoding.cache_setup import check_cache_suits
+from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
+from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.outputs import StepOutput
 from jaxinfer.decoding.passes import Chunk, Runs, append_runs, commit, reserve, run_tiles, token_status
-from jaxinfer.decoding.setup import check_cache_suits, check_decode_capacity, chunk_budget, select_kernels
 from jaxinfer.kernels import KernelReport, KernelRequest
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.spmd import on_mesh

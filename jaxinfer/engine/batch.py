@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jaxinfer.cache.groups import Cache, cache_partition
+from jaxinfer.decoding.cache_setup import allocate_cache
 from jaxinfer.decoding.packing import NO_TOKEN, pack_sampling
 from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.decoding.setup import allocate_cache
 from jaxinfer.engine import programs
 from jaxinfer.engine.compiled_sizes import DecodeSize, PrefillSize
 from jaxinfer.engine.ledger import Ledgers

@@ -27,7 +27,7 @@ def finished(core: Core, requests: Sequence[Request]) -> Iterator[Any]:
         core.abandon(pending)
 
 
-def run_to_end(core: Core, requests: Sequence[Request], progress: bool) -> None:
+def wait_for_all(core: Core, requests: Sequence[Request], progress: bool) -> None:
     several = progress and bool(requests) and requests[-1].prompt_index > 0
     ending: Any = finished(core, requests)
     try:

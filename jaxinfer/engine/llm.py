@@ -13,10 +13,13 @@ from jaxinfer.checkpoint.loader import load_source
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
 from jaxinfer.checkpoint.source import Source
 from jaxinfer.checkpoint.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from jaxinfer.decoding.cache_setup import step_options
+from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
 from jaxinfer.decoding.drafter import Drafter
+from jaxinfer.decoding.drafter_selection import check_num_drafts
+from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.mtp_drafter import MTPDrafter
 from jaxinfer.decoding.params import SamplingParams, check_seed
-from jaxinfer.decoding.setup import check_decode_capacity, check_num_drafts, chunk_budget, select_kernels, step_options
 from jaxinfer.devices import explicit_dtype, format_bytes
 from jaxinfer.engine import calls
 from jaxinfer.engine.core import Core
@@ -225,7 +228,7 @@ class LLM:
 
     def _run(self, requests: Sequence[Sample | Scoring], progress: bool) -> list[Any]:
         try:
-            calls.run_to_end(self._core, requests, progress)
+            calls.wait_for_all(self._core, requests, progress)
             return Results(request.result() for request in requests)
         except BaseException:
             self._interrupted = requests

@@ -5,8 +5,8 @@ import dataclasses
 from typing import NamedTuple
 
 from jaxinfer.cache.groups import CacheLayout
+from jaxinfer.decoding.cache_setup import cache_layout, check_cache_fits
 from jaxinfer.decoding.drafter import Drafter
-from jaxinfer.decoding.setup import cache_layout, check_cache_fits
 from jaxinfer.devices import free_memory
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import model_devices, placed_specs

@@ -38,7 +38,7 @@ class Model:
     embedding: Float[Array, "vocab hidden"]
     layers: tuple[Layer, ...]  # unrolled: stacked under a loop, they are copied out on every step
     final_norm: RMSNorm
-    head: Float[Array, "vocab hidden"] | None  # None when tied to the embedding
+    head: Float[Array, "vocab hidden"] | None  # the output matrix; None when tied to the embedding
     mtp: MTPHead | None
     config: ModelConfig = struct.field(pytree_node=False)
     vocab: Split = struct.field(pytree_node=False)
@@ -56,6 +56,10 @@ class Model:
     @property
     def has_mtp_head(self) -> bool:
         return self.mtp is not None
+
+    @property
+    def _output_matrix(self) -> Float[Array, "vocab hidden"]:
+        return self.embedding if self.head is None else self.head
 
     def __repr__(self) -> str:
         size = f", {self.num_parameters:,} parameters, {self.dtype}" if _holds_arrays(self) else ""
@@ -143,6 +147,5 @@ def no_load(model: Model) -> ExpertLoad:
 def compute_logits(
     model: Model, hidden: Float[Array, "... hidden"], kernels: KernelReport | None
 ) -> Float[Array, "... vocab"]:
-    weight = model.embedding if model.head is None else model.head
-    logits = linear(hidden, weight, backend=backend_of(kernels, "projection"))
+    logits = linear(hidden, model._output_matrix, backend=backend_of(kernels, "projection"))
     return model.vocab.gather(logits * model.config.multipliers.logits, axis=-1)

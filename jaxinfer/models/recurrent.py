@@ -9,7 +9,8 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxinfer.cache.view import LayerCache, kernels_of, prepend_window, store_window
+from jaxinfer.cache.allocator import NO_BLOCK
+from jaxinfer.cache.view import LayerCache, kernels_of
 from jaxinfer.models.layers import InputProjection, OutputProjection
 from jaxinfer.models.weights import Sections
 from jaxinfer.parallel.rules import HeadSplit
@@ -47,9 +48,9 @@ class RecurrentMixer:
     ) -> tuple[Float[Array, "tiles width channels"], LayerCache | None]:
         """In f32."""
         taps, width = self.conv.joined()[:, 0].astype(jnp.float32), x.shape[1]
-        extended = jnp.pad(x, ((0, 0), (len(taps) - 1, 0), (0, 0))) if cache is None else prepend_window(x, cache)
+        extended = jnp.pad(x, ((0, 0), (len(taps) - 1, 0), (0, 0))) if cache is None else _prepend_window(x, cache)
         if cache is not None and not cache.tiles.tentative:
-            cache = store_window(extended, cache)
+            cache = _store_window(extended, cache)
         terms = [extended[:, index : index + width] * tap for index, tap in enumerate(taps)]
         return sum(terms[1:], terms[0]), cache
 
@@ -72,3 +73,28 @@ def fold(
     else:
         mixed, states = gated_delta.delta_rule_step(inputs, *stored, store=not tiles.tentative, backend=backend)
     return mixed, cache.updated(states=states)
+
+
+def _prepend_window(
+    inputs: Float[Array, "tiles width channels"], view: LayerCache
+) -> Float[Array, "tiles extended channels"]:
+    """Puts before each tile the inputs that precede it."""
+    windows, tiles = view.pool["windows"], view.tiles
+    before = jnp.where((tiles.start == 0)[:, None, None], 0, windows[jnp.maximum(view.table[:, 0], 0)])
+    before = before.astype(inputs.dtype)  # exact: they were such inputs
+    if tiles.chained:
+        tails = jnp.concatenate([before, inputs], axis=1)[:, -windows.shape[1] :]
+        before = jnp.where(tiles.follows_previous[:, None, None], jnp.roll(tails, 1, axis=0), before)
+    # Without the barrier XLA reads the pool again for each user of `before`, and copies it to allow that.
+    return jnp.concatenate([lax.optimization_barrier(before), inputs], axis=1)
+
+
+def _store_window(extended: Float[Array, "tiles extended channels"], view: LayerCache) -> LayerCache:
+    """Keeps each sequence's last real inputs."""
+    windows, slots, tiles = view.pool["windows"], view.table[:, 0], view.tiles
+    num_slots, size, _ = windows.shape
+    last = jnp.take_along_axis(extended, (tiles.count[:, None] + jnp.arange(size))[..., None], axis=1, mode="clip")
+    stores = (slots != NO_BLOCK) & ~jnp.roll(tiles.follows_previous, -1)
+    return view.updated(
+        windows=windows.at[jnp.where(stores, slots, num_slots)].set(last.astype(windows.dtype), mode="drop")
+    )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxinfer.checkpoint.tokenizer import Tokenizer
+from jaxinfer.checkpoint.tokenizer import Tokenizer, check_tokenizer
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.prompts import check_vocabulary, encode_prompts
@@ -22,8 +22,8 @@ def gather_examples(
     seed: int,
     progress: bool,
 ) -> list[Example]:
-    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-        raise ValueError(f"tokenizer must come from ji.load_tokenizer, not be a {type(tokenizer).__name__}.")
+    if tokenizer is not None:
+        check_tokenizer(tokenizer)
     examples = [Example(tokens, 0) for tokens in encode_prompts([] if texts is None else texts, tokenizer)]
     for index, example in enumerate(examples):
         check_vocabulary(example.tokens, f"Text {index}", model.config.vocab_size)

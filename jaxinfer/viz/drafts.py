@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from xml.etree.ElementTree import SubElement
 
 from jaxinfer import display
-from jaxinfer.checkpoint.tokenizer import Tokenizer
+from jaxinfer.checkpoint.tokenizer import Tokenizer, check_tokenizer
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.engine.results import Completion
 from jaxinfer.engine.text import Transcript
@@ -43,8 +43,7 @@ def show_drafts(output: Completion | GenerateOutput, tokenizer: Tokenizer, *, ro
 
     A character that is made of several tokens takes the colour of the last.
     """
-    if not isinstance(tokenizer, Tokenizer):
-        raise ValueError(f"tokenizer must come from ji.load_tokenizer, not be a {type(tokenizer).__name__}.")
+    check_tokenizer(tokenizer)
     prompt, tokens, mask, whole = _read(output, tokenizer, row)
     transcript, runs, shown, used = Transcript.after(prompt, tokenizer, ()), [], 0, 0
     for accepted, flags in itertools.groupby(mask):

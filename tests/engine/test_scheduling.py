@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxinfer as ji
-from jaxinfer.decoding.setup import step_options
+from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.engine import batch, sizing
 from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize
 from jaxinfer.engine.prefix_index import PrefixIndex

@@ -7,10 +7,10 @@ from typing import Any
 
 from jaxinfer.models.config import ModelConfig, Origin
 from jaxinfer.models.families import granite, llama, qwen, qwen3_5
-from jaxinfer.models.families.options import Options
+from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.quantisation import read_fp8_block
 
-FAMILIES: dict[str, Callable[[Options], ModelConfig]] = {
+FAMILIES: dict[str, Callable[[Entries], ModelConfig]] = {
     "llama": llama.read,
     "qwen2": qwen.read_qwen2,
     "qwen3": qwen.read_qwen3,
@@ -26,22 +26,22 @@ FAMILIES: dict[str, Callable[[Options], ModelConfig]] = {
 
 
 def read_config(raw: Mapping[str, Any]) -> ModelConfig:
-    options = Options(raw)
-    model_type = options.take("model_type")
+    entries = Entries(raw)
+    model_type = entries.take("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ValueError(f"The architecture {model_type!r} is not supported. These are: {', '.join(FAMILIES)}.")
     stem = model_type.removesuffix("_text").replace("_", "")
-    for name in options.items("architectures", str):
+    for name in entries.items("architectures", str):
         spelled = name.lower().replace("_", "").removeprefix("fsdp")  # training with FSDP renames the class
         if spelled not in (f"{stem}forcausallm", f"{stem}forconditionalgeneration"):
             raise ValueError(
                 f"The architecture {name} is not supported. The causal language models of these types are: "
                 f"{', '.join(FAMILIES)}."
             )
-    if any(name.startswith("AutoModel") for name in options.section("auto_map")):
+    if any(name.startswith("AutoModel") for name in entries.section("auto_map")):
         raise ValueError("The config's auto_map names model code of its own, which jaxinfer does not run.")
-    config = FAMILIES[model_type](options)
-    config = dataclasses.replace(config, origin=Origin(copy.deepcopy(dict(raw)), read_fp8_block(options)))
-    has_head = options.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors
-    options.account_for_the_rest()
+    config = FAMILIES[model_type](entries)
+    config = dataclasses.replace(config, origin=Origin(copy.deepcopy(dict(raw)), read_fp8_block(entries)))
+    has_head = entries.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors
+    entries.account_for_the_rest()
     return config.with_mtp() if has_head else config

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxinfer.models.attention import AttentionConfig
 from jaxinfer.models.config import MixerConfig, ModelConfig
-from jaxinfer.models.families.options import Options, not_implemented
+from jaxinfer.models.families.entries import Entries, not_implemented
 from jaxinfer.models.families.rope import read_rope
 from jaxinfer.models.layers import NormConfig
 from jaxinfer.models.mlp import MLPConfig
@@ -13,7 +13,7 @@ from jaxinfer.models.moe import MoEConfig
 
 
 def read_attention(
-    options: Options,
+    entries: Entries,
     *,
     head_dim: int | None = None,
     partial_rotary: float | None = None,
@@ -21,11 +21,11 @@ def read_attention(
     **features: bool,
 ) -> tuple[AttentionConfig, int]:
     """Returns the attention and the longest sequence. `head_dim` is the family's default, if it has one."""
-    heads = options.count("num_attention_heads")
-    kv_heads = options.count("num_key_value_heads", heads)
+    heads = entries.count("num_attention_heads")
+    kv_heads = entries.count("num_key_value_heads", heads)
     check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)
-    head_dim = options.count("head_dim", head_dim or options.count("hidden_size") // heads)
-    rotary, max_length = read_rope(options, head_dim, partial=partial_rotary)
+    head_dim = entries.count("head_dim", head_dim or entries.count("hidden_size") // heads)
+    rotary, max_length = read_rope(entries, head_dim, partial=partial_rotary)
     return AttentionConfig(heads, kv_heads, head_dim, rotary, scale or head_dim**-0.5, **features), max_length
 
 
@@ -34,10 +34,10 @@ def check_divides(part_name: str, part: int, whole_name: str, whole: int) -> Non
         raise ValueError(f"The config's {part_name}, {part}, must divide its {whole_name}, {whole}.")
 
 
-def read_mixers(options: Options, mixers: dict[str, MixerConfig], pattern: Sequence[str]) -> tuple[MixerConfig, ...]:
+def read_mixers(entries: Entries, mixers: dict[str, MixerConfig], pattern: Sequence[str]) -> tuple[MixerConfig, ...]:
     """Each layer's mixer, from `layer_types` or else by repeating `pattern`."""
-    count = options.count("num_hidden_layers")
-    kinds = options.items("layer_types", str) or [pattern[layer % len(pattern)] for layer in range(count)]
+    count = entries.count("num_hidden_layers")
+    kinds = entries.items("layer_types", str) or [pattern[layer % len(pattern)] for layer in range(count)]
     if len(kinds) != count:
         raise ValueError(f"The config's layer_types has {len(kinds)} entries, and its num_hidden_layers is {count}.")
     for kind in kinds:
@@ -46,20 +46,20 @@ def read_mixers(options: Options, mixers: dict[str, MixerConfig], pattern: Seque
     return tuple(mixers[kind] for kind in kinds)
 
 
-def read_mlp(options: Options, *, bias: bool = False) -> MLPConfig:
-    return MLPConfig(options.count("intermediate_size"), bias)
+def read_mlp(entries: Entries, *, bias: bool = False) -> MLPConfig:
+    return MLPConfig(entries.count("intermediate_size"), bias)
 
 
-def read_moe(options: Options, size_key: str, **features: Any) -> MoEConfig:
-    num_experts = options.count("num_experts", options.take("num_local_experts"))
-    top_k = options.count("num_experts_per_tok")
+def read_moe(entries: Entries, size_key: str, **features: Any) -> MoEConfig:
+    num_experts = entries.count("num_experts", entries.take("num_local_experts"))
+    top_k = entries.count("num_experts_per_tok")
     if top_k > num_experts:
         raise ValueError(f"The config's num_experts_per_tok, {top_k}, is more than its {num_experts} experts.")
-    return MoEConfig(num_experts, top_k, options.count(size_key), **features)
+    return MoEConfig(num_experts, top_k, entries.count(size_key), **features)
 
 
 def read_decoder(
-    options: Options,
+    entries: Entries,
     family: str,
     mixers: tuple[MixerConfig, ...],
     max_length: int,
@@ -69,16 +69,16 @@ def read_decoder(
 ) -> ModelConfig:
     return ModelConfig(
         family=family,
-        vocab_size=options.count("vocab_size"),
-        hidden_size=options.count("hidden_size"),
+        vocab_size=entries.count("vocab_size"),
+        hidden_size=entries.count("hidden_size"),
         max_model_len=max_length,
         mixers=mixers,
-        feed_forwards=tuple(feed_forwards or [read_mlp(options)] * len(mixers)),
-        norm=NormConfig(options.number("rms_norm_eps", 1e-6), norm_offset),
-        tied_head=options.flag("tie_word_embeddings"),
-        stop_token_ids=tuple(sorted(set(options.items("eos_token_id", int)))),
+        feed_forwards=tuple(feed_forwards or [read_mlp(entries)] * len(mixers)),
+        norm=NormConfig(entries.number("rms_norm_eps", 1e-6), norm_offset),
+        tied_head=entries.flag("tie_word_embeddings"),
+        stop_token_ids=tuple(sorted(set(entries.items("eos_token_id", int)))),
     )
 
 
-def attention_everywhere(options: Options, attention: AttentionConfig) -> tuple[MixerConfig, ...]:
-    return read_mixers(options, {"full_attention": attention}, ["full_attention"])
+def attention_everywhere(entries: Entries, attention: AttentionConfig) -> tuple[MixerConfig, ...]:
+    return read_mixers(entries, {"full_attention": attention}, ["full_attention"])

@@ -14,34 +14,34 @@ from jaxinfer.models.families.common import (
     read_mixers,
     read_moe,
 )
-from jaxinfer.models.families.options import Options
+from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.mamba2 import Mamba2Config
 from jaxinfer.models.mlp import MLPConfig
 from jaxinfer.models.moe import MoEConfig
 from jaxinfer.models.rotary import Rotary
 
 
-def read(options: Options) -> ModelConfig:
-    attention, max_length = _read_attention(options)
-    moe = read_moe(options, "intermediate_size", name="block_sparse_moe")
-    return _read_decoder(options, "granitemoe", attention_everywhere(options, attention), moe, max_length)
+def read(entries: Entries) -> ModelConfig:
+    attention, max_length = _read_attention(entries)
+    moe = read_moe(entries, "intermediate_size", name="block_sparse_moe")
+    return _read_decoder(entries, "granitemoe", attention_everywhere(entries, attention), moe, max_length)
 
 
-def read_hybrid(options: Options) -> ModelConfig:
-    attention, max_length = _read_attention(options)
-    options.require("position_embedding_type", "rope", "nope")
-    options.require("normalization_function", "rmsnorm")
-    if options.take("position_embedding_type") != "rope":
+def read_hybrid(entries: Entries) -> ModelConfig:
+    attention, max_length = _read_attention(entries)
+    entries.require("position_embedding_type", "rope", "nope")
+    entries.require("normalization_function", "rmsnorm")
+    if entries.take("position_embedding_type") != "rope":
         attention = dataclasses.replace(attention, rotary=Rotary(()))
-    mamba = _read_mamba(options)
+    mamba = _read_mamba(entries)
     # transformers 5 renamed both kinds.
     kinds: dict[str, MixerConfig] = {"mamba": mamba, "attention": attention}
-    mixers = read_mixers(options, kinds | {"linear_attention": mamba, "full_attention": attention}, ["mamba"])
+    mixers = read_mixers(entries, kinds | {"linear_attention": mamba, "full_attention": attention}, ["mamba"])
 
-    shared = MLPConfig(options.count("shared_intermediate_size", 1024), name="shared_mlp", fused=True)
+    shared = MLPConfig(entries.count("shared_intermediate_size", 1024), name="shared_mlp", fused=True)
     feed_forward: MLPConfig | MoEConfig = shared
-    if options.take("num_local_experts") != 0:
-        feed_forward = read_moe(options, "intermediate_size", name="block_sparse_moe", beside=shared)
+    if entries.take("num_local_experts") != 0:
+        feed_forward = read_moe(entries, "intermediate_size", name="block_sparse_moe", beside=shared)
     # These are for training, for a way of computing that gives the same result, or for experts where there are none.
     for key in (
         "init_method",
@@ -51,35 +51,35 @@ def read_hybrid(options: Options) -> ModelConfig:
         "intermediate_size",
         "num_experts_per_tok",
     ):
-        options.take(key)
-    return _read_decoder(options, "granitemoehybrid", mixers, feed_forward, max_length)
+        entries.take(key)
+    return _read_decoder(entries, "granitemoehybrid", mixers, feed_forward, max_length)
 
 
-def _read_attention(options: Options) -> tuple[AttentionConfig, int]:
-    bias, scale = options.flag("attention_bias"), options.number("attention_multiplier", 1)
-    return read_attention(options, scale=scale, qkv_bias=bias, output_bias=bias)
+def _read_attention(entries: Entries) -> tuple[AttentionConfig, int]:
+    bias, scale = entries.flag("attention_bias"), entries.number("attention_multiplier", 1)
+    return read_attention(entries, scale=scale, qkv_bias=bias, output_bias=bias)
 
 
-def _read_mamba(options: Options) -> Mamba2Config:
-    heads, groups = options.count("mamba_n_heads", 128), options.count("mamba_n_groups", 1)
-    size = options.count("mamba_expand", 2) * options.count("hidden_size")
+def _read_mamba(entries: Entries) -> Mamba2Config:
+    heads, groups = entries.count("mamba_n_heads", 128), entries.count("mamba_n_groups", 1)
+    size = entries.count("mamba_expand", 2) * entries.count("hidden_size")
     check_divides("mamba_n_groups", groups, "mamba_n_heads", heads)
     check_divides("mamba_n_heads", heads, "mamba_expand times hidden_size", size)
-    options.require("mamba_d_head", size // heads, "auto")
+    entries.require("mamba_d_head", size // heads, "auto")
     return Mamba2Config(
         heads=heads,
         groups=groups,
         head_dim=size // heads,
-        state_dim=options.count("mamba_d_state", 256),
-        conv_taps=options.count("mamba_d_conv", 4),
-        conv_bias=options.flag("mamba_conv_bias", True),
-        projection_bias=options.flag("mamba_proj_bias"),
-        step_limits=_read_step_limits(options),
+        state_dim=entries.count("mamba_d_state", 256),
+        conv_taps=entries.count("mamba_d_conv", 4),
+        conv_bias=entries.flag("mamba_conv_bias", True),
+        projection_bias=entries.flag("mamba_proj_bias"),
+        step_limits=_read_step_limits(entries),
     )
 
 
-def _read_step_limits(options: Options) -> tuple[float, float]:
-    limits = options.take("time_step_limit", (0.0, math.inf))
+def _read_step_limits(entries: Entries) -> tuple[float, float]:
+    limits = entries.take("time_step_limit", (0.0, math.inf))
     try:  # transformers 5 writes infinity as {"__float__": "Infinity"}
         low, high = (float(each["__float__"] if isinstance(each, dict) else each) for each in limits)
     except (TypeError, ValueError, KeyError):
@@ -90,12 +90,12 @@ def _read_step_limits(options: Options) -> tuple[float, float]:
 
 
 def _read_decoder(
-    options: Options, family: str, mixers: Sequence[MixerConfig], feed_forward: MLPConfig | MoEConfig, max_length: int
+    entries: Entries, family: str, mixers: Sequence[MixerConfig], feed_forward: MLPConfig | MoEConfig, max_length: int
 ) -> ModelConfig:
     multipliers = Multipliers(
-        embedding=options.number("embedding_multiplier", 1),
-        residual=options.number("residual_multiplier", 1),
-        logits=1 / options.number("logits_scaling", 1),
+        embedding=entries.number("embedding_multiplier", 1),
+        residual=entries.number("residual_multiplier", 1),
+        logits=1 / entries.number("logits_scaling", 1),
     )
-    config = read_decoder(options, family, tuple(mixers), max_length, feed_forwards=[feed_forward] * len(mixers))
+    config = read_decoder(entries, family, tuple(mixers), max_length, feed_forwards=[feed_forward] * len(mixers))
     return dataclasses.replace(config, multipliers=multipliers)

@@ -2,12 +2,12 @@
 
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families.common import attention_everywhere, read_attention, read_decoder, read_mlp
-from jaxinfer.models.families.options import Options
+from jaxinfer.models.families.entries import Entries
 
 
-def read(options: Options) -> ModelConfig:
-    bias = options.flag("attention_bias")
-    attention, max_length = read_attention(options, qkv_bias=bias, output_bias=bias)
-    mixers = attention_everywhere(options, attention)
-    mlp = read_mlp(options, bias=options.flag("mlp_bias"))
-    return read_decoder(options, "llama", mixers, max_length, feed_forwards=[mlp] * len(mixers))
+def read(entries: Entries) -> ModelConfig:
+    bias = entries.flag("attention_bias")
+    attention, max_length = read_attention(entries, qkv_bias=bias, output_bias=bias)
+    mixers = attention_everywhere(entries, attention)
+    mlp = read_mlp(entries, bias=entries.flag("mlp_bias"))
+    return read_decoder(entries, "llama", mixers, max_length, feed_forwards=[mlp] * len(mixers))

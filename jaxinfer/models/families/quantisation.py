@@ -1,19 +1,19 @@
 """Reads how a checkpoint's weights are quantised. Block FP8 is the one scheme that loads."""
 
-from jaxinfer.models.families.options import Options
+from jaxinfer.models.families.entries import Entries
 
 USE_THE_ORIGINAL = "Use the model that it was made from, in float32, bfloat16, float16 or block FP8."
 _NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8 without blocks"}
 
 
-def read_fp8_block(options: Options) -> tuple[int, int] | None:
+def read_fp8_block(entries: Entries) -> tuple[int, int] | None:
     """The rows and columns that share a scale, or None if nothing is quantised."""
-    if "bits" in options.section("quantization"):
+    if "bits" in entries.section("quantization"):
         raise ValueError(f"This checkpoint is quantised for MLX, which is not supported. {USE_THE_ORIGINAL}")
-    options.require("quantization", {})
-    if not (section := options.section("quantization_config")):
+    entries.require("quantization", {})
+    if not (section := entries.section("quantization_config")):
         return None
-    scheme = Options(section)
+    scheme = Entries(section)
     method, block = str(scheme.take("quant_method", "an unnamed method")), scheme.items("weight_block_size", int)
     if method != "fp8" or not block:
         raise ValueError(

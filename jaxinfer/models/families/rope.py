@@ -3,19 +3,19 @@
 import math
 
 from jaxinfer.models import rotary
-from jaxinfer.models.families.options import Options, not_implemented
+from jaxinfer.models.families.entries import Entries, not_implemented
 from jaxinfer.models.rotary import Rotary
 
 
-def read_rope(options: Options, head_dim: int, *, partial: float | None = None) -> tuple[Rotary, int]:
+def read_rope(entries: Entries, head_dim: int, *, partial: float | None = None) -> tuple[Rotary, int]:
     """Returns the rotation and the longest sequence. `partial` is the default share of a head that turns, in a family
     that allows one."""
-    outer = {key: options.take(key) for key in ("rope_theta", "partial_rotary_factor")}
-    current, legacy = options.section("rope_parameters"), options.section("rope_scaling")
+    outer = {key: entries.take(key) for key in ("rope_theta", "partial_rotary_factor")}
+    current, legacy = entries.section("rope_parameters"), entries.section("rope_scaling")
     if legacy:  # often added by hand, to extend the context
         current = {key: value for key, value in current.items() if key in outer}
-    rope = Options(outer | current | legacy)
-    max_length = options.count("max_position_embeddings")
+    rope = Entries(outer | current | legacy)
+    max_length = entries.count("max_position_embeddings")
 
     theta = rope.number("rope_theta", 10000.0)
     if theta <= 1:
@@ -26,7 +26,7 @@ def read_rope(options: Options, head_dim: int, *, partial: float | None = None) 
     if dim % 2 or not 0 < dim <= head_dim:
         raise ValueError(f"The config's partial_rotary_factor turns {dim} of {head_dim} dimensions; it must be even.")
     frequencies, gain = rotary.base_frequencies(theta, dim), 1.0
-    trained_length = options.count(
+    trained_length = entries.count(
         "original_max_position_embeddings", rope.count("original_max_position_embeddings", max_length)
     )
 
@@ -55,7 +55,7 @@ def read_rope(options: Options, head_dim: int, *, partial: float | None = None) 
     return Rotary(tuple(frequencies.tolist()), gain), max_length
 
 
-def _yarn_gain(rope: Options, factor: float) -> float:
+def _yarn_gain(rope: Entries, factor: float) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 

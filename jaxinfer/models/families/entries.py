@@ -40,7 +40,7 @@ _IRRELEVANT = {
 }
 
 
-class Options:
+class Entries:
     """A null value counts as an absent one."""
 
     def __init__(self, raw: Mapping[str, Any]) -> None:

@@ -1,0 +1,37 @@
+"""Chooses a back end for each of a model's hot ops."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from jaxinfer.decoding.cache_setup import step_options
+from jaxinfer.kernels import KernelReport, KernelRequest, KernelSelectors
+from jaxinfer.models.decoder import Model
+from jaxinfer.models.spmd import model_devices
+from jaxinfer.options import PAGE_SIZE
+from kernels_pallas import add_norm, projection
+
+
+def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: int = PAGE_SIZE) -> KernelReport:
+    """Which back end each of the model's hot ops gets, and why.
+
+    `kernels` is "auto", "plain", "pallas" (an error where a kernel cannot run) or "interpret" (the kernels in Pallas's
+    interpreter), or a dict from op names to those, with "auto" for the ops that it leaves out.
+    """
+    options = step_options(model, page_size)
+    shapes: Any = {"dtype": options.dtype, "hidden_size": options.hidden_size}
+    selectors: KernelSelectors = {
+        "projection": functools.partial(projection.select, **shapes),
+        "add_norm": functools.partial(add_norm.select, **shapes),
+    }
+    for part in (*model.config.mixers, *model.config.feed_forwards):
+        selectors |= part.kernel_selectors(options)
+    requests = kernels if isinstance(kernels, Mapping) else dict.fromkeys(selectors, kernels)
+    for op in requests.keys() - selectors.keys():
+        raise ValueError(f"kernels names the op {op!r}, and this model's ops are: {', '.join(selectors)}.")
+    if "interpret" in requests.values() and options.mesh.size > 1:
+        raise ValueError("Pallas's interpreter cannot run these kernels on several devices. Use kernels='plain'.")
+    if requests.get("gated_delta_step") == "plain":  # the mixer's kernel has that step inside it
+        requests = {"gated_delta_mixer": "plain", **requests}
+    device = model_devices(model)[0]
+    return KernelReport(tuple(select(requests.get(op, "auto"), device) for op, select in selectors.items()))
