@@ -1,41 +1,71 @@
-"""The examples run."""
+"""The examples run, and the links lead somewhere."""
 
 import re
-from pathlib import Path
+import shlex
+import subprocess
+import sys
 
 import jax
 import pytest
 
 import jaxinfer as ji
+from jaxinfer.models import families
+from tests import tiny
+from tests.doc_examples import PAGES, ROOT, adapted, blocks, read
 from tests.tiny_tokenizer import save_tokenizer
 
-ROOT = Path(__file__).parent.parent
+TAKE_A_MODEL_AS_GIVEN = ["docs/engine.md", "docs/notebooks.md", "docs/speculation.md"]
+
+
+def test_every_page_with_code_is_run_here():
+    others = ["README.md", "docs/adding_a_family.md", "docs/parallelism.md"]
+    assert {page for page in PAGES if blocks(page)} == {*TAKE_A_MODEL_AS_GIVEN, *others}
 
 
 def test_readme(smollm, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
-    exec("\n".join(blocks), {})
+    exec("\n".join(blocks("README.md")), {})
     assert capsys.readouterr().out.startswith("The capital of France is Paris.\n[[")
 
 
 def test_ci_runs_the_readmes_test_command():
-    (command,) = re.findall(r"^python3 .*pytest.*$", (ROOT / "README.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert command in (ROOT / ".ci" / "run").read_text(encoding="utf-8")
+    (command,) = (block for block in blocks("README.md", "sh") if "pytest" in block)
+    assert command.strip() in read(".ci/run")
 
 
-@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
-def test_dispatch_example(capsys):
-    page = (ROOT / "docs" / "parallelism.md").read_text(encoding="utf-8")
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1], {"jax": jax, "ji": ji})
-    assert capsys.readouterr().out == "[[4.0], [2.0]]\n"
-
-
-@pytest.mark.parametrize("page", ["engine.md", "speculation.md"])
-def test_pages(page, hybrid, tmp_path, monkeypatch):
-    """On a tiny model, which a page takes as given."""
+@pytest.mark.parametrize("page", TAKE_A_MODEL_AS_GIVEN)
+def test_pages(page, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    tokenizer = ji.load_tokenizer(save_tokenizer(tmp_path))
-    given = {"jax": jax, "ji": ji, "model": hybrid, "tokenizer": tokenizer}
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
-    exec("\n".join(blocks), given)
+    model, tokenizer = ji.load(checkpoint("qwen2"), dtype="float32"), ji.load_tokenizer(save_tokenizer(tmp_path))
+    given = {"jax": jax, "ji": ji, "model": model, "tokenizer": tokenizer}
+    exec("\n".join(blocks(page)), given)
     assert given["llm"].stats().num_generated_tokens > 0
+
+
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_parallelism(checkpoint, capsys):
+    mesh, exchange, _ = blocks("docs/parallelism.md")  # tests/parallel/test_hosts.py runs the last
+    names = {}
+    exec(adapted(mesh, {"ibm-granite/granite-3.1-1b-a400m-instruct": str(checkpoint("granitemoe"))}) + exchange, names)
+    assert names["llm"].model.mesh.size == 4 and capsys.readouterr().out.endswith("[[4.0], [2.0]]\n")
+
+    (command,) = blocks("docs/parallelism.md", "sh")
+    report = subprocess.check_output([sys.executable, "-m", *shlex.split(command)], encoding="utf-8")
+    assert f"{ji.plan_placement('Qwen3.5-397B-A17B', ep=8, tp=2, dcp=2).max_tokens:,}" in report
+
+
+def test_adding_a_family(tmp_path, monkeypatch):
+    config = tiny.CONFIGS["qwen2"] | {"model_type": "mistral", "sliding_window": None}
+    monkeypatch.setitem(tiny.CONFIGS, "mistral", config)
+    monkeypatch.setitem(families.FAMILIES, "mistral", None)  # so that the example's entry is taken out again
+    exec(*blocks("docs/adding_a_family.md"), {})
+    tiny.save_checkpoint("mistral", tmp_path)
+    tokens = tiny.random_tokens(1, 9)
+    tiny.assert_close(ji.forward(ji.load(tmp_path, dtype="float32"), tokens), tiny.Reference(tmp_path).logits(tokens))
+
+
+@pytest.mark.parametrize("page", [*PAGES, *sorted(f"notebooks/{path.name}" for path in ROOT.glob("notebooks/*.ipynb"))])
+def test_links(page):
+    for file, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", read(page)):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]

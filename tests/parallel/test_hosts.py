@@ -1,4 +1,4 @@
-"""Two processes, joined on loopback."""
+"""The docs' program for several hosts, in two processes that are joined on loopback."""
 
 import json
 import socket
@@ -8,32 +8,30 @@ import sys
 import jax
 
 import jaxinfer as ji
+from tests.doc_examples import adapted, blocks
 
 PROMPTS, LENGTHS = [[5, 9, 100, 17, 3], [8, 0, 0, 0, 0]], [5, 1]
-HOST = f"""
-import json, sys, jax
-folder, port, process = sys.argv[1:]
-jax.config.update("jax_platforms", "cpu")
-jax.config.update("jax_num_cpu_devices", 2)
-jax.distributed.initialize(f"127.0.0.1:{{port}}", 2, int(process), coordinator_bind_address=f"127.0.0.1:{{port}}")
-import jaxinfer as ji
-
-model = ji.load(folder, mesh=ji.make_mesh(ep=2, dcp=2))
-out = ji.generate(model, {PROMPTS}, {LENGTHS}, jax.random.key(3), max_new_tokens=12, sampling=ji.SamplingParams())
-print(json.dumps([len(model.embedding.addressable_shards), out.sequences.tolist()]))
-"""
+TWO_DEVICES = 'import jax; jax.config.update("jax_platforms", "cpu"); jax.config.update("jax_num_cpu_devices", 2)\n'
+REPORT = "print([len(model.embedding.addressable_shards), out.sequences.tolist()])"
 
 
 def test_two_hosts_give_the_tokens_of_one(moe, checkpoint):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-c", HOST, checkpoint("qwen3_5_moe"), str(port)]
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    replacements = {
+        '"first-host:1234"': f"{address!r}, coordinator_bind_address={address!r}",
+        "Qwen/Qwen3.5-35B-A3B": str(checkpoint("qwen3_5_moe")),
+        "ep=8": "ep=2",
+        "[[760, 6511, 314]], [3]": f"{PROMPTS}, {LENGTHS}",
+        "key(0)": "key(0), sampling=ji.SamplingParams()",
+    }
+    command = [sys.executable, "-c", TWO_DEVICES + adapted(blocks("docs/parallelism.md")[-1], replacements) + REPORT]
     hosts = [subprocess.Popen([*command, str(process)], stdout=subprocess.PIPE, text=True) for process in range(2)]
     try:
         outputs = [json.loads(host.communicate(timeout=300)[0].splitlines()[-1]) for host in hosts]
     finally:
         for host in hosts:
             host.kill()
-    expected = ji.generate(moe, PROMPTS, LENGTHS, jax.random.key(3), max_new_tokens=12, sampling=ji.SamplingParams())
+    expected = ji.generate(moe, PROMPTS, LENGTHS, jax.random.key(0), sampling=ji.SamplingParams())
     assert outputs == [[2, expected.sequences.tolist()]] * 2
