@@ -30,7 +30,7 @@ def plot_pool_use(history: Sequence[Stats]) -> Figure:
     (running,) = queue.step(seconds, [each.num_running for each in history], color=colour(2))
     (waiting,) = queue.step(seconds, [each.num_waiting for each in history], color=colour(1))
     preempted = seconds[:-1][np.diff([each.num_preemptions for each in history]) > 0]
-    (marks,) = queue.plot(preempted, np.zeros_like(preempted), "x", color=INK, clip_on=False)
+    (marks,) = queue.plot(preempted, np.zeros_like(preempted), "x", color=INK, clip_on=False, in_layout=False)
     queue.set(xlim=(0, max(seconds[-1], 1e-3)), ylim=(0, max(1, queue.get_ylim()[1])))
     queue.set_xlabel("seconds", fontsize=9)
     set_title(queue, "Requests")

@@ -110,10 +110,10 @@ def test_a_character_of_several_tokens_stays_whole(smollm, engine):
 def test_pool_use_over_a_run(engine):
     llm = engine()
     with llm.record() as history, llm.record() as twin:
-        llm.generate(random_tokens(6, 20), greedy(14), progress=False)
+        llm.generate(random_tokens(6, 8), greedy(26), progress=False)
     count = len(history)
     llm.generate(PROMPT, greedy(1))
-    assert len(history) == count and twin == history and history[-1].num_generated_tokens == 84
+    assert len(history) == count and twin == history and history[-1].num_generated_tokens == 156
     in_use = [each.pools["full_attention"].in_use for each in history]
     assert in_use[0] == in_use[-1] == 0 and 20 < max(in_use) <= 24 and history[-1].num_preemptions
 
