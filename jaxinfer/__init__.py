@@ -81,7 +81,10 @@ _SUBMODULES = ("training", "viz")
 def __getattr__(name: str) -> ModuleType:
     if name not in _SUBMODULES:
         raise AttributeError(f"module 'jaxinfer' has no attribute {name!r}")
-    return importlib.import_module(f"jaxinfer.{name}")
+    try:
+        return importlib.import_module(f"jaxinfer.{name}")
+    except ImportError as error:  # `help` and `hasattr` expect an AttributeError
+        raise AttributeError(str(error)) from error
 
 
 def __dir__() -> list[str]:

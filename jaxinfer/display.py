@@ -5,21 +5,15 @@ buffers, or whatever `jax.tree.map` put there. The HTML is built as a tree, so n
 """
 
 import itertools
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 import jax
 import numpy as np
-from tqdm import TqdmWarning
 
 from jaxinfer.status import Status
 from jaxinfer.validation import is_donated, is_traced
-
-with warnings.catch_warnings():  # in a notebook without ipywidgets, a bar of text does as well
-    warnings.simplefilter("ignore", TqdmWarning)
-    from tqdm.auto import tqdm as ProgressBar  # noqa: F401
 
 MAX_VALUES, MAX_ROWS, MAX_CHARACTERS = 8, 20, 60
 MAX_UNBROKEN = 24  # a shorter cell stays on one line
@@ -60,6 +54,8 @@ def readable(*arrays: Any, ndim: int) -> bool:
 def brief(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key!r}: {brief(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return first_values([brief(each) for each in value[: MAX_VALUES + 1]])
     if not has_shape(value):
         return shorten(value) if isinstance(value, str) else repr(value)
     if readable(value, ndim=1) and len(value) <= MAX_VALUES:

@@ -125,14 +125,43 @@ def generate(
     return dataclasses.replace(output, sequences=sequences, completion_mask=mask)
 
 
-def start_generation(model: Model, tokens: Any, lengths: Any, key: jax.Array, **options: Any) -> Generation:
+def start_generation(
+    model: Model,
+    tokens: Any,
+    lengths: Any,
+    key: jax.Array,
+    *,
+    max_new_tokens: int | None = None,
+    sampling: SamplingParams | Sequence[SamplingParams] | PackedSampling = GREEDY,
+    num_speculative_tokens: int = 0,
+    drafter: str | Drafter = "auto",
+    max_num_batched_tokens: int | None = None,
+    max_dispatch_tokens_per_rank: int | None = None,
+    page_size: int = PAGE_SIZE,
+    dcp_interleave: int = 1,
+    kernels: KernelRequest = "auto",
+) -> Generation:
     """Prefills the prompts, for `generation_step` to go on from. It takes the options of `generate`."""
-    if names_a_folder(options.get("drafter")):
+    if names_a_folder(drafter):
         raise ValueError(
-            f"drafter={options['drafter']!r} must be 'auto', 'mtp', 'ngram' or a Drafter here. The steps need the head "
+            f"drafter={drafter!r} must be 'auto', 'mtp', 'ngram' or a Drafter here. The steps need the head "
             "of a folder too, so first put it on the model with jaxinfer.training.load_head."
         )
-    model, prompts, sizes, width = _prepare(model, tokens, lengths, key, **(generate.__kwdefaults__ or {}) | options)
+    model, prompts, sizes, width = _prepare(
+        model,
+        tokens,
+        lengths,
+        key,
+        max_new_tokens=max_new_tokens,
+        sampling=sampling,
+        num_speculative_tokens=num_speculative_tokens,
+        drafter=drafter,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_dispatch_tokens_per_rank=max_dispatch_tokens_per_rank,
+        page_size=page_size,
+        dcp_interleave=dcp_interleave,
+        kernels=kernels,
+    )
     if not len(prompts.tokens):
         raise ValueError("tokens has no rows.")
     cache, progress = program.start(model, allocate_cache(model, sizes.layout), prompts, sizes=sizes)
@@ -188,8 +217,8 @@ def _prepare(
     check_decode_capacity(config, options, batch * sampling.n, capacity, num_speculative_tokens)
 
     tokens = pad_to_bucket(tokens, lengths)
-    max_length = min(tokens.shape[1] + new, config.max_model_len)
-    layout = cache_layout(config, options, max(1, batch * sampling.n), max_length, drafter=drafter)
+    max_model_len = min(tokens.shape[1] + new, config.max_model_len)
+    layout = cache_layout(config, options, max(1, batch * sampling.n), max_model_len, drafter=drafter)
     check_cache_fits(model, layout, "Lower the batch, n or max_new_tokens, or use ji.LLM, which queues its requests.")
     sizes = program.Sizes(layout, int(new), int(num_speculative_tokens), budget, report)
     key, drafter = beside_model(model, (_as_key(key), drafter))

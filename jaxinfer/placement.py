@@ -108,15 +108,16 @@ def plan_placement(
 ) -> Placement:
     """Needs no devices and no weights. `config` is whatever `random_model` takes.
 
-    Unless `num_pages` is given, pages fill what is left of 90% of `device_memory` bytes.
+    Unless `num_pages` is given, pages fill what is left of 90% of `device_memory` bytes. As in `LLM`, an MTP head
+    counts only when there are drafts.
     """
     if not (isinstance(device_memory, numbers.Real) and 0 < float(device_memory) < 2**62):
         raise ValueError(f"device_memory={device_memory!r} must be a positive number of bytes, such as 80e9.")
-    model = find_config(config)
+    num_seqs, num_drafts = check_count("max_num_seqs", max_num_seqs), check_num_drafts(num_speculative_tokens)
+    model = find_config(config) if num_drafts else dataclasses.replace(find_config(config), mtp=None)
     mesh, dtype = MeshShape(ep, tp, dcp), explicit_dtype(dtype)
     options = StepOptions(model.hidden_size, dtype, "gpu", mesh, page_size)
     specs = model_specs(model, mesh)
-    num_seqs, num_drafts = check_count("max_num_seqs", max_num_seqs), check_num_drafts(num_speculative_tokens)
     layout = cache_layout(
         model, options, num_seqs, model.max_model_len, num_pages, MTPDrafter() if num_drafts else None
     )

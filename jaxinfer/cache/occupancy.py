@@ -18,7 +18,7 @@ class Owner(NamedTuple):
 class Occupancy(NamedTuple):
     spec: GroupSpec
     owners: list[Owner]
-    kept: np.ndarray  # [blocks]: whether the prefix cache keeps it
+    pinned: np.ndarray  # [blocks]: whether the prefix cache keeps it
 
 
 def cache_occupancy(cache: Cache) -> list[Occupancy]:

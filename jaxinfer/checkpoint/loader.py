@@ -50,7 +50,7 @@ def load(
     return load_source(Source(path, revision), dtype, mesh, mtp)
 
 
-def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool = True) -> Model:
+def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool) -> Model:
     config = dataclasses.replace(_read_configs(source), mtp=None)
     dtype = dtype_that_fits(config, dtype, mesh)
     tensors = join_scales(list_tensors(source), config.origin.fp8_block)

@@ -12,7 +12,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from jaxinfer.checkpoint.foreign import refuse_foreign_files
-from jaxinfer.display import ProgressBar
+from jaxinfer.progress import ProgressBar
 
 CONFIG, GENERATION_CONFIG, INDEX = "config.json", "generation_config.json", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")

@@ -9,9 +9,9 @@ import typer
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import COMPILING, note, print_answer
 from jaxinfer.cli.prompt_files import STANDARD_INPUT, Format, Line, blaming, read_prompts
-from jaxinfer.display import ProgressBar
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.prompts import require_tokenizer
+from jaxinfer.progress import ProgressBar
 
 _WRITTEN = ("sample_index", "text", "finish_reason", "token_ids", "logprobs", "top_logprobs", "num_cached_tokens")
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from jaxinfer import display
 from jaxinfer.decoding.rows import Rows
 from jaxinfer.decoding.sampling import Ahead, sample
 from jaxinfer.kernels import KernelReport
@@ -32,7 +33,7 @@ class DraftContext:
         return self._rows.drafts.shape[1]
 
     @property
-    def tokens(self) -> Int[Array, "rows max_length"]:
+    def tokens(self) -> Int[Array, "rows max_model_len"]:
         """Each row's prompt and output so far, then padding."""
         return self._rows.history.tokens
 
@@ -57,6 +58,12 @@ class DraftContext:
 
 class Drafter(struct.PyTreeNode):
     """Subclass it and write `propose`. A subclass is a frozen dataclass and a pytree, whose fields are its weights."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**{"repr": False} | options)  # a dataclass's own would print the arrays
+
+    def __repr__(self) -> str:
+        return display.line(self, *(each.name for each in dataclasses.fields(self) if each.repr))
 
     def init_state(self, num_rows: int) -> Any:
         """A pytree of arrays with rows as their first axis. A row starts from it, also after a preemption."""

@@ -62,7 +62,7 @@ class GenerateOutput:
 def _rows(output: GenerateOutput) -> Iterator[list[object]]:
     out = jax.device_get(output)
     for row, length in enumerate(out.lengths.astype(int).tolist()):
-        end = "stop token" if out.stopped[row] else ""
+        end = "stop token" if out.stopped[row] else "length" if length == out.tokens.shape[1] else ""
         yield [
             row,
             display.first_values(out.tokens[row, :length].tolist()),

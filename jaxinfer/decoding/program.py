@@ -124,15 +124,15 @@ run = jax.jit(on_mesh(_run), static_argnames="max_steps")
 
 def _start_rows(model: Model, prompts: Prompts, sizes: Sizes) -> Rows:
     tokens, lengths, key, sampling, drafter = prompts
-    (batch, width), max_length = tokens.shape, sizes.layout.max_model_len
+    (batch, width), max_model_len = tokens.shape, sizes.layout.max_model_len
     status = token_status(model, tokens, lengths)
     status = first_failure(
         (status != Status.OK, status),
-        (lengths >= max_length, Status.TOO_LONG),
+        (lengths >= max_model_len, Status.TOO_LONG),
         (out_of_range(sampling, model.config.vocab_size), Status.INVALID_SAMPLING),
     )
     lengths = jnp.where(status == Status.OK, lengths, 0)
-    tokens = _with_width(jnp.where(jnp.arange(width) < lengths[:, None], tokens, 0), max_length)
+    tokens = _with_width(jnp.where(jnp.arange(width) < lengths[:, None], tokens, 0), max_model_len)
     # One prompt at a time, because some generators draw differently under vmap.
     drawn = lax.map(lambda row: jax.random.bits(jax.random.fold_in(key, row), (2,), jnp.uint32), jnp.arange(batch))
     seeds = jnp.where(sampling.seed[:, None] >= 0, seed_words(sampling), drawn)

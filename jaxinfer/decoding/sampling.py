@@ -16,7 +16,7 @@ from jaxinfer.decoding.truncation import Logits, shape_logits
 class History:
     """Each row's tokens so far: its prompt, then what it has generated."""
 
-    tokens: Int[Array, "rows max_length"]
+    tokens: Int[Array, "rows max_model_len"]
     lengths: Int[Array, " rows"]
     prompt_lengths: Int[Array, " rows"]
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxinfer.display import ProgressBar
 from jaxinfer.engine.core import Core
 from jaxinfer.engine.request import Inbox, Request, Sample
 from jaxinfer.engine.results import Completion
+from jaxinfer.progress import ProgressBar, is_watched
 from jaxinfer.validation import is_integer
 
 PROGRESS_DELAY = 2  # seconds before a bar appears
@@ -27,11 +27,12 @@ def finished(core: Core, requests: Sequence[Request]) -> Iterator[Any]:
         core.abandon(pending)
 
 
-def wait_for_all(core: Core, requests: Sequence[Request], progress: bool) -> None:
-    several = progress and bool(requests) and requests[-1].prompt_index > 0
+def wait_for_all(core: Core, requests: Sequence[Request], progress: bool | None) -> None:
+    several = bool(requests) and requests[-1].prompt_index > 0
+    shown = several and (is_watched() if progress is None else progress)
     ending: Any = finished(core, requests)
     try:
-        with ProgressBar(total=len(requests), unit="seq", delay=PROGRESS_DELAY, disable=not several) as bar:
+        with ProgressBar(total=len(requests), unit="seq", delay=PROGRESS_DELAY, disable=not shown) as bar:
             for _ in ending:
                 bar.update()
     finally:

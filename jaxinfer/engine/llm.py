@@ -42,7 +42,7 @@ class LLM:
 
     `model` is a Hub id, a folder or a loaded Model. `tokenizer` defaults to the checkpoint's; a loaded Model has none.
     A loaded Model stays on its own mesh unless `mesh` is another. `seed` makes a series of calls repeatable. The sizes
-    left as None are chosen to fit the device.
+    left as None are chosen to fit the device. A checkpoint's MTP head is loaded only if it is to draft.
     """
 
     def __init__(
@@ -74,7 +74,8 @@ class LLM:
         num_snapshots = None if num_snapshots is None else check_count("num_snapshots", num_snapshots)
         if not isinstance(enable_prefix_caching, bool):
             raise ValueError(f"enable_prefix_caching={enable_prefix_caching!r} must be True or False.")
-        loaded, self._tokenizer = _open(model, tokenizer, revision, dtype, mesh)
+        needs_head = isinstance(drafter, str) and (drafter == "mtp" or (drafter == "auto" and num_drafts > 0))
+        loaded, self._tokenizer = _open(model, tokenizer, revision, dtype, mesh, needs_head)
         loaded, chosen = with_drafter(loaded, drafter, num_drafts)
         uses_head = isinstance(chosen, MTPDrafter)
 
@@ -115,7 +116,9 @@ class LLM:
         """The most tokens in a prompt and its completion together."""
         return self._core.settings.layout.max_model_len
 
-    def generate(self, prompts: Any, sampling_params: Params = None, *, progress: bool = True) -> list[Completion]:
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, progress: bool | None = None
+    ) -> list[Completion]:
         """Continues a string or a list of token ids, or a list of those. Returns `n` completions a prompt, in order.
 
         With no `sampling_params`, the checkpoint's generation config applies.
@@ -129,7 +132,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         chat_template_kwargs: TemplateArguments = None,
-        progress: bool = True,
+        progress: bool | None = None,
     ) -> list[Completion]:
         """Answers one conversation, a list of {"role": ..., "content": ...}, or a list of conversations."""
         prompts = self._intake.chats(messages, chat_template_kwargs)
@@ -146,7 +149,7 @@ class LLM:
         prompts = self._intake.single(prompt_or_messages, chat_template_kwargs)
         return calls.pieces(self._core, self._intake.samples(prompts, sampling_params, {}, Pace.STREAM))
 
-    def loglikelihood(self, contexts: Any, continuations: Any, *, progress: bool = True) -> list[Likelihood]:
+    def loglikelihood(self, contexts: Any, continuations: Any, *, progress: bool | None = None) -> list[Likelihood]:
         """Scores each continuation after its context, or all of them after one. Both are like `generate`'s prompts."""
         return self._run(self._intake.scorings(contexts, continuations, {}), progress)
 
@@ -226,7 +229,7 @@ class LLM:
         }
         return display.card("LLM", facts, kernel_table(self.kernels))
 
-    def _run(self, requests: Sequence[Sample | Scoring], progress: bool) -> list[Any]:
+    def _run(self, requests: Sequence[Sample | Scoring], progress: bool | None) -> list[Any]:
         try:
             calls.wait_for_all(self._core, requests, progress)
             return Results(request.result() for request in requests)
@@ -241,7 +244,7 @@ def engine_occupancy(llm: LLM) -> list[Occupancy]:
 
 
 def _open(
-    model: Any, tokenizer: Any, revision: str | None, dtype: Any, mesh: Mesh | None
+    model: Any, tokenizer: Any, revision: str | None, dtype: Any, mesh: Mesh | None, mtp: bool
 ) -> tuple[Model, Tokenizer | None]:
     if revision is not None and isinstance(model, Model):
         raise ValueError(f"revision={revision!r} applies to a Hub id, and this Model is loaded. Give it to ji.load.")
@@ -252,7 +255,7 @@ def _open(
         tokenizer = load_tokenizer(tokenizer, revision=revision if tokenizer == model else None)
     if not isinstance(model, Model):
         source = Source(model, revision)
-        return load_source(source, dtype, mesh), tokenizer or find_tokenizer(source)
+        return load_source(source, dtype, mesh, mtp), tokenizer or find_tokenizer(source)
     check_not_donated(model)
     if dtype != "auto" and explicit_dtype(dtype) != model.dtype:
         raise ValueError(f"dtype={dtype!r}, but this Model is {model.dtype.name}. Give the dtype to ji.load.")

@@ -1,6 +1,7 @@
 """What `LLM` returns."""
 
 import dataclasses
+from dataclasses import field
 from typing import Any, Literal
 
 import jax
@@ -21,12 +22,12 @@ class Completion:
     prompt_index: int
     sample_index: int
     prompt_token_ids: list[int]
-    request_id: int = 0  # shared by the samples of a prompt
-    num_cached_tokens: int = 0  # of the prompt, served by the prefix cache
-    num_drafted: int = 0
-    num_accepted: int = 0
-    # Per token, whether it is an accepted draft. Not compared: it tells how a completion was made.
-    accepted_mask: list[bool] = dataclasses.field(default_factory=list, compare=False)
+    # The rest tell how it was made, so `==` ignores them.
+    request_id: int = field(default=0, compare=False)  # shared by the samples of a prompt
+    num_cached_tokens: int = field(default=0, compare=False)  # of the prompt, served by the prefix cache
+    num_drafted: int = field(default=0, compare=False)
+    num_accepted: int = field(default=0, compare=False)
+    accepted_mask: list[bool] = field(default_factory=list, compare=False)  # per token: is it an accepted draft?
 
     def __repr__(self) -> str:
         content = display.first_values(self.token_ids) if self.text is None else display.shorten(self.text)
@@ -56,7 +57,7 @@ class Likelihood:
     total: float
     is_greedy: bool  # whether greedy decoding would produce it
     prompt_index: int
-    num_cached_tokens: int
+    num_cached_tokens: int = field(compare=False)
 
     def __repr__(self) -> str:
         return f"Likelihood({len(self.token_ids)} tokens, total={self.total:.4g}, is_greedy={self.is_greedy})"
@@ -106,7 +107,7 @@ class Stats:
     drafted_by_position: list[int]
     accepted_by_position: list[int]
     num_compilations: int  # distinct programs that it has run; a process compiles each once
-    seconds: float = dataclasses.field(default=0.0, compare=False, repr=False)
+    seconds: float = field(default=0.0, compare=False, repr=False)
 
     @property
     def hit_rate(self) -> float:

@@ -14,11 +14,11 @@ import optax
 
 from jaxinfer.checkpoint.tokenizer import Tokenizer
 from jaxinfer.decoding.params import SamplingParams, check_seed
-from jaxinfer.display import ProgressBar
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.mtp import MTPHead
 from jaxinfer.models.scoring import hidden_states
 from jaxinfer.models.spmd import check_one_host, model_devices, on_mesh
+from jaxinfer.progress import ProgressBar
 from jaxinfer.training.batches import Batch, make_batches
 from jaxinfer.training.examples import DEFAULT_SAMPLING, gather_examples
 from jaxinfer.training.loss import distillation_loss, draw_candidates

@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.results import Stats
-from jaxinfer.viz.canvas import add_legend, colour, new_picture, on_host, set_title
+from jaxinfer.viz.canvas import LABEL_CHARACTERS, add_legend, colour, new_picture, on_host, set_title
 
 Counted = GenerateOutput | Stats | LLM
 
@@ -22,11 +22,12 @@ def plot_acceptance(source: Counted | Mapping[str, Counted]) -> Figure:
         raise ValueError("plot_acceptance got an empty dict.")
     figure, (axes,) = new_picture([2.2])
     width, series = 0.8 / len(named), []
-    for index, (drafted, accepted) in enumerate(map(_by_position, named.values())):
+    counts = [_by_position(each) for each in named.values()]
+    room = int(width * LABEL_CHARACTERS / max(len(drafted) for drafted, _ in counts))
+    for index, (drafted, accepted) in enumerate(counts):
         centres = np.arange(1, len(drafted) + 1) + (index - (len(named) - 1) / 2) * width
         series.append(axes.bar(centres, accepted / np.maximum(drafted, 1), width, color=colour(index), alpha=0.8))
-        separator = " of " if len(named) * len(drafted) <= 8 else "\nof "
-        axes.bar_label(series[-1], [f"{a}{separator}{d}" for a, d in zip(accepted, drafted, strict=True)], fontsize=8)
+        axes.bar_label(series[-1], _labels(drafted, accepted, room), fontsize=8)
     axes.set_xticks(range(1, max(map(len, series)) + 1))
     axes.set_xlabel("position of the draft in its step", fontsize=9)
     axes.set(ylim=(0, 1.16), yticks=np.linspace(0, 1, 5))
@@ -35,6 +36,15 @@ def plot_acceptance(source: Counted | Mapping[str, Counted]) -> Figure:
     if isinstance(source, Mapping):
         add_legend(figure, series, list(map(str, named)))
     return figure
+
+
+def _labels(drafted: np.ndarray, accepted: np.ndarray, room: int) -> list[str]:
+    """The fullest form whose lines have at most `room` characters."""
+    for form in ("{0} of {1}", "{0}\nof {1}", "{2:.0%}"):
+        labels = [form.format(hits, total, hits / max(total, 1)) for hits, total in zip(accepted, drafted, strict=True)]
+        if all(len(line) <= room for label in labels for line in label.splitlines()):
+            return labels
+    return [""] * len(drafted)
 
 
 def _by_position(source: Any) -> tuple[np.ndarray, np.ndarray]:

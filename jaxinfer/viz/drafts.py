@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import SubElement
 
@@ -14,6 +15,7 @@ from jaxinfer.validation import is_integer
 from jaxinfer.viz.canvas import on_host
 
 _ACCEPTED = "background:#2ca02c55;border-bottom:2px solid #2ca02c"  # underlined too, for those who cannot see green
+_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Run(NamedTuple):
@@ -29,7 +31,8 @@ class DraftText:
     summary: str
 
     def __repr__(self) -> str:
-        return "".join(f"[{text}]" if accepted else text for text, accepted in self.runs)
+        marked = "".join(f"[{text}]" if accepted else text for text, accepted in self.runs)
+        return _TERMINAL_CONTROLS.sub(lambda match: repr(match[0])[1:-1], marked)
 
     def _repr_html_(self) -> str:
         body = display.text_element()
@@ -58,6 +61,8 @@ def show_drafts(output: Completion | GenerateOutput, tokenizer: Tokenizer, *, ro
 
 def _read(output: Any, tokenizer: Tokenizer, row: int) -> tuple[list[int], list[int], list[bool], str]:
     """The prompt, the new tokens, which of them were drafts, and their text without the stop."""
+    if isinstance(output, list):
+        raise ValueError("show_drafts takes one Completion, such as answers[0], not a list.")
     if not isinstance(output, Completion | GenerateOutput):
         raise ValueError(f"show_drafts takes one Completion or a GenerateOutput, not a {type(output).__name__}.")
     num_rows = 1 if isinstance(output, Completion) else len(on_host("tokens", output.tokens, 2))

@@ -11,7 +11,9 @@ from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.parallel.experts import CAPACITY, capacity_for, experts_per_rank
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.validation import check_count, is_integer
-from jaxinfer.viz.canvas import LIMIT, colour, new_picture, on_host, set_title
+from jaxinfer.viz.canvas import LABEL_CHARACTERS, LIMIT, colour, new_picture, on_host, set_title
+
+MAX_HEADROOM = 6  # a capacity of more times the tallest bar would flatten the bars
 
 
 def plot_experts(
@@ -21,12 +23,14 @@ def plot_experts(
     ep: int | None = None,
     top_k: int | None = None,
     max_dispatch_tokens_per_rank: int | None = None,
+    num_dispatches: int | None = None,
     layer: int | None = None,
 ) -> Figure:
     """The tokens that each expert and each rank received in one MoE layer: by default, that with the busiest expert.
 
     `load` is an output with `tokens_per_expert`, or such counts for all ranks. `ep` and `top_k` default to the model's.
-    The capacity is that of the fewest dispatches that could have carried the load, and by default of one that just can.
+    The capacity is that of `num_dispatches`, or else of the fewest that could have carried the load. With no
+    `max_dispatch_tokens_per_rank`, they only just can.
     """
     counts = _counts(load)
     ranks, top_k = _routing(model, ep, top_k)
@@ -35,11 +39,15 @@ def plot_experts(
         layer = int(counts.max(axis=1).argmax())
     if not is_integer(layer) or not 0 <= layer < len(counts):
         raise ValueError(f"layer={layer!r} must be from 0 to {len(counts) - 1}, among the MoE layers.")
+    if top_k > counts.shape[1]:
+        raise ValueError(f"top_k={top_k} is more than the {counts.shape[1]} experts.")
     per_expert = counts[layer]
     tokens = max(1, -(-int(per_expert.sum()) // top_k), int(per_expert.max()))
     given = max_dispatch_tokens_per_rank
-    capacity = capacity_for(tokens, ranks) if given is None else check_count(CAPACITY, given)
-    dispatches = -(-tokens // (ranks * capacity))
+    dispatches = 1 if num_dispatches is None else check_count("num_dispatches", num_dispatches)
+    capacity = capacity_for(tokens, ranks * dispatches) if given is None else check_count(CAPACITY, given)
+    if num_dispatches is None:
+        dispatches = -(-tokens // (ranks * capacity))
     limit = dispatches * ranks * capacity
     factors = f"{dispatches} dispatches of " * (dispatches > 1) + f"{ranks} ranks x {capacity} tokens"
 
@@ -56,7 +64,9 @@ def plot_experts(
 def _counts(load: Any) -> np.ndarray:
     given = getattr(load, "tokens_per_expert", load)
     given = np.asarray(given) if isinstance(given, list | tuple) else given
-    counts = np.atleast_2d(on_host("tokens_per_expert", given, 1 if getattr(given, "ndim", 2) == 1 else 2))
+    if not hasattr(given, "shape"):
+        raise ValueError(f"plot_experts takes an output or its tokens_per_expert, not a {type(load).__name__}.")
+    counts = np.atleast_2d(on_host("tokens_per_expert", given, 1 if given.ndim == 1 else 2))
     if not counts.size:
         raise ValueError("tokens_per_expert is empty: this model has no experts.")
     if counts.dtype.kind not in "iu" or (counts < 0).any():
@@ -75,13 +85,15 @@ def _routing(model: Model | None, ep: int | None, top_k: int | None) -> tuple[in
 
 
 def _draw_bars(axes: Axes, name: str, counts: np.ndarray, ranks: np.ndarray, limit: int, factors: str) -> None:
-    bars = axes.bar(range(len(counts)), counts, color=[colour(rank) for rank in ranks], alpha=0.8)
-    if len(counts) <= 32:
+    few = len(counts) <= 64  # with more, gaps of less than a pixel would show as false stripes
+    bars = axes.bar(range(len(counts)), counts, 0.8 if few else 1, color=[colour(rank) for rank in ranks], alpha=0.8)
+    if len(counts) * (len(str(counts.max())) + 1) <= LABEL_CHARACTERS:
         axes.bar_label(bars, fontsize=8)
     axes.axhline(limit, color=LIMIT, linestyle="--", linewidth=1.1)
-    label = f"capacity {limit:,}: {factors}"
+    off_scale = limit > MAX_HEADROOM * counts.max() > 0
+    label = f"capacity {limit:,}{', off the scale' * bool(off_scale)}: {factors}"
     axes.text(1, 1, label, transform=axes.transAxes, ha="right", va="top", color=LIMIT, fontsize=8)
-    axes.set_ylim(0, 1.32 * max(limit, counts.max()))
+    axes.set_ylim(0, 1.32 * max(0 if off_scale else limit, counts.max()))
     axes.set_xlim(-0.6, len(counts) - 0.4)
     axes.set_xlabel(name, fontsize=9)
     axes.xaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))

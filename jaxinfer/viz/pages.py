@@ -15,10 +15,11 @@ from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.occupancy import Occupancy, cache_occupancy
 from jaxinfer.engine.llm import LLM, engine_occupancy
 from jaxinfer.generation import Generation
-from jaxinfer.viz.canvas import INK, LIMIT, add_legend, colour, new_picture, on_host, set_title
+from jaxinfer.viz.canvas import INK, LABEL_CHARACTERS, LIMIT, add_legend, colour, new_picture, on_host, set_title
 
 ROW_HEIGHT = 0.26  # inches
-MIN_COLUMNS, MAX_LABELLED = 8, 32  # with more rows or columns than the latter, there is no room for block numbers
+MIN_COLUMNS, MAX_LABELLED = 8, 32  # with more rows or columns than the latter, cells merge into bars
+MAX_SLOT_ROWS = 8  # the height of a crowded panel of slots, which has little to show
 _CELL = np.dtype(
     [(name, int) for name in ("owner", "row", "column", "block")] + [("fill", float), ("shared", bool), ("ahead", bool)]
 )
@@ -32,21 +33,24 @@ def plot_pages(source: Cache | Generation | LLM) -> Figure:
     """
     groups = _occupancy(source)
     columns = max(MIN_COLUMNS, *(len(owner.blocks) for group in groups for owner in group.owners), 0)
-    rows = [max(1, len(group.owners) * group.spec.dcp_size) for group in groups]
-    figure, panels = new_picture([ROW_HEIGHT * min(count, MAX_LABELLED) for count in rows], sharex=True)
+    aligned = columns <= MAX_LABELLED  # on the axis of a long context, a slot would be too narrow to see
+    figure, panels = new_picture([ROW_HEIGHT * _height_in_rows(group) for group in groups], sharex=aligned)
     for axes, group in zip(panels, groups, strict=True):
-        _draw_group(axes, group, columns)
-    panels[-1].set_xlim(-0.55, columns - 0.45)
-    panels[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
+        _draw_group(axes, group, columns if aligned or group.spec.block_tokens else MIN_COLUMNS)
     panels[-1].set_xlabel("column of the block table", fontsize=9)
     marks = {
-        "tokens": Patch(facecolor=colour(0), alpha=0.45),
+        "tokens": Patch(facecolor=_tint(0)),
         "shared by several owners": Patch(facecolor="none", edgecolor=INK, hatch="///"),
-        "kept by the prefix cache": Line2D([], [], color=INK, marker="o", markersize=3, linestyle=""),
+        "in the prefix cache": Line2D([], [], color=INK, marker="o", markersize=3, linestyle=""),
         "lookahead: no token yet": Patch(facecolor="none", edgecolor=LIMIT, linestyle="--"),
     }
     add_legend(figure, list(marks.values()), list(marks))
     return figure
+
+
+def _tint(owner: int) -> tuple[float, ...]:
+    """Pale but opaque, so that cells which overlap do not darken."""
+    return tuple(0.55 + 0.45 * channel for channel in colour(owner)[:3])
 
 
 def _occupancy(source: object) -> list[Occupancy]:
@@ -57,6 +61,13 @@ def _occupancy(source: object) -> list[Occupancy]:
         raise ValueError(f"plot_pages takes a Cache, a Generation or an LLM, not a {type(source).__name__}.")
     on_host("cache.lengths", cache.lengths, 1)
     return cache_occupancy(cache)
+
+
+def _height_in_rows(group: Occupancy) -> int:
+    num_rows = len(group.owners) * group.spec.dcp_size
+    if num_rows <= MAX_LABELLED:
+        return max(1, num_rows)
+    return MAX_LABELLED if group.spec.block_tokens else MAX_SLOT_ROWS
 
 
 def _cells(group: Occupancy) -> np.ndarray:
@@ -76,26 +87,31 @@ def _draw_group(axes: Axes, group: Occupancy, columns: int) -> None:
     spec, cells = group.spec, _cells(group)
     num_rows = len(group.owners) * spec.dcp_size
     roomy = max(num_rows, columns) <= MAX_LABELLED
+    numbered = roomy and columns * (len(str(cells["block"].max(initial=0))) + 1) <= LABEL_CHARACTERS
+    width = 0.92 if columns <= MAX_LABELLED else 1  # gaps of less than a pixel would show as false stripes
 
     def add(name: str, chosen: np.ndarray, widths: np.ndarray | float = 1.0, **style: Any) -> None:
-        left, top, right = chosen["column"] - 0.46, chosen["row"] - 0.42, chosen["column"] - 0.46 + 0.92 * widths
+        left, top, right = chosen["column"] - width / 2, chosen["row"] - 0.42, chosen["column"] + width * (widths - 0.5)
         corners = np.array([[left, top], [right, top], [right, top + 0.84], [left, top + 0.84]]).transpose(2, 0, 1)
         axes.add_collection(PolyCollection(list(corners), gid=name, **style))
 
-    tints = [colour(owner) for owner in cells["owner"]]
-    add("tokens", cells, cells["fill"], facecolors=tints, alpha=0.45, linewidths=0)
+    tints = [_tint(owner) for owner in cells["owner"]]
+    outlines = 0.8 * (cells["fill"] > 0) * (width == 1)  # so that a block of less than a pixel still shows
+    add("tokens", cells, cells["fill"], facecolors=tints, edgecolors=tints, linewidths=outlines if len(cells) else 0)
     add("shared", cells[cells["shared"]], facecolors="none", edgecolors="#33333366", linewidths=0, hatch="///")
     add("held", cells[~cells["ahead"]], facecolors="none", edgecolors=INK, linewidths=0.6 * roomy)
     add("lookahead", cells[cells["ahead"]], facecolors="none", edgecolors=LIMIT, linestyles="--", linewidths=1.1)
-    kept = cells[group.kept[cells["block"]]]
-    axes.plot(kept["column"] + 0.33, kept["row"] - 0.18, "o", color=INK, markersize=3 if roomy else 0.6, gid="kept")
-    for cell in cells if roomy else ():
+    pinned = cells[group.pinned[cells["block"]]]
+    axes.plot(pinned["column"] + 0.33, pinned["row"] - 0.18, "o", color=INK, markersize=3 if roomy else 0.6)
+    for cell in cells if numbered else ():
         axes.text(cell["column"], cell["row"], str(cell["block"]), ha="center", va="center_baseline", fontsize=8)
 
     names = [owner.name + f", rank {r}" * (spec.dcp_size > 1) for owner in group.owners for r in range(spec.dcp_size)]
-    every = spec.dcp_size * -(-num_rows // MAX_LABELLED) if num_rows > MAX_LABELLED else 1
+    height = _height_in_rows(group)
+    every = spec.dcp_size * -(-num_rows // (height * spec.dcp_size)) if num_rows > height else 1
     axes.set_yticks(range(0, num_rows, every), names[::every] or None)
-    axes.set_ylim(max(1, num_rows) - 0.5, -0.5)
+    axes.set(xlim=(-0.55 - columns / 500, columns - 0.45), ylim=(max(1, num_rows) - 0.5, -0.5))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["left", "bottom"]].set_visible(False)
     axes.tick_params(length=0)
     if not num_rows:
@@ -103,5 +119,5 @@ def _draw_group(axes: Axes, group: Occupancy, columns: int) -> None:
 
     held = np.unique(cells["block"])
     block = f"blocks of {spec.block_tokens} tokens" if spec.block_tokens else "slots"
-    cached = f", and {count} more cached" if (count := group.kept.sum() - group.kept[held].sum()) else ""
-    set_title(axes, f"{spec.name}, DCP size {spec.dcp_size}: {len(held)} of {len(group.kept)} {block} held{cached}")
+    cached = f", and {count} more cached" if (count := group.pinned.sum() - group.pinned[held].sum()) else ""
+    set_title(axes, f"{spec.name}, DCP size {spec.dcp_size}: {len(held)} of {len(group.pinned)} {block} held{cached}")

@@ -36,6 +36,6 @@ def plot_pool_use(history: Sequence[Stats]) -> Figure:
     set_title(queue, "Requests")
     for axes in (*panels, queue):
         axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
-    labels = ["in use", "kept by the prefix cache", "pool size", "running", "waiting", "preemption"]
+    labels = ["in use", "idle in the prefix cache", "pool size", "running", "waiting", "preemption"]
     add_legend(figure, [*areas, pool, running, waiting, marks], labels)
     return figure

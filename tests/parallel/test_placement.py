@@ -24,6 +24,17 @@ def test_the_report_gives_the_bytes_of_the_real_arrays(sharded, sizes):
     assert report.max_tokens == 7 * 64 * sizes.get("dcp", 1) and report.fits
 
 
+@pytest.mark.parametrize(
+    ("count", "drafter", "has_head"), [(0, "auto", False), (2, "auto", True), (2, "ngram", False), (0, "mtp", True)]
+)
+def test_a_head_takes_memory_only_when_it_is_asked_for(with_mtp, count, drafter, has_head):
+    model = ji.LLM(with_mtp(), num_speculative_tokens=count, drafter=drafter).model
+    assert model.has_mtp_head == has_head
+    if drafter == "auto":
+        config = CONFIGS["qwen3_5_moe"] | {"mtp_num_hidden_layers": 1}
+        assert ji.plan_placement(config, dtype="float32", num_speculative_tokens=count).weight_bytes == held(model)
+
+
 def test_it_says_what_is_replicated_and_what_fits():
     report = ji.plan_placement(CONFIGS["llama"], dcp=4, device_memory=1e6)
     copies = {entry.name: (entry.copies, entry.reason) for entry in report.replicated}
@@ -60,7 +71,8 @@ from jaxinfer.models.presets import PRESETS
 from jaxinfer.checkpoint.random_weights import find_config
 from jaxinfer.models.spmd import placed_specs
 
-config, sizes = PRESETS["Qwen3.5-397B-A17B"] | {"num_hidden_layers": LAYERS}, {"ep": 8, "tp": 2, "dcp": 2}
+config = PRESETS["Qwen3.5-397B-A17B"] | {"num_hidden_layers": 4, "mtp_num_hidden_layers": 0}
+sizes = {"ep": 8, "tp": 2, "dcp": 2}
 mesh = ji.make_mesh(**sizes)
 model = jax.tree.map(
     lambda w: jax.ShapeDtypeStruct(w.shape, w.dtype("bfloat16"), sharding=jax.NamedSharding(mesh, w.partition)),
@@ -68,7 +80,7 @@ model = jax.tree.map(
 )
 make_cache = jax.jit(lambda model: ji.init_cache(model, num_seqs=64, max_model_len=8192, num_pages=4096))
 cache = make_cache.lower(model).compile().out_info
-step = jax.jit(ji.decode_step, donate_argnums=1, keep_unused=True)  # the MTP head is held, and not used here
+step = jax.jit(ji.decode_step, donate_argnums=1)
 step = step.lower(model, cache, jax.ShapeDtypeStruct((64,), "int32"))
 memory = step.compile().memory_analysis()
 report = ji.plan_placement(config, **sizes, max_num_seqs=64, num_pages=4096)
@@ -78,7 +90,6 @@ print(json.dumps([memory.argument_size_in_bytes, memory.temp_size_in_bytes, plan
 
 
 def test_the_largest_model_compiles_from_shapes_in_the_memory_planned():
-    script = COMPILE_FROM_SHAPES.replace("LAYERS", "4")
-    arguments, temporary, planned = json.loads(subprocess.check_output([sys.executable, "-c", script]))
+    arguments, temporary, planned = json.loads(subprocess.check_output([sys.executable, "-c", COMPILE_FROM_SHAPES]))
     assert arguments == pytest.approx(planned, rel=1e-3)
     assert temporary < 0.1 * planned  # the share that the report keeps free

@@ -16,6 +16,10 @@ from tests.views.markup import Page
 HOSTILE = '\n</pre></td><script>alert(1)</script> <img src=x onerror="x"> &amp; $x^2$ {0} \\(y\\)'
 
 
+class Tables(ji.Drafter):
+    tables: list
+
+
 @pytest.fixture(scope="module")
 def pytrees(drafting):
     inputs = random_tokens(1, LENGTH), [9], jax.random.key(0)
@@ -26,7 +30,8 @@ def pytrees(drafting):
     )
     sampling = ji.pack_sampling(ji.SamplingParams(), batch=500)
     groups = cache.groups["recurrent"], drafting.layers
-    return [drafting, cache, step, generation, generation.output, generation.plan, work, sampling, *groups]
+    drafter = Tables([np.ones((20, 20)), np.ones(30)])
+    return [drafting, cache, step, generation, generation.output, generation.plan, work, sampling, drafter, *groups]
 
 
 def assert_brief(value):
@@ -104,10 +109,29 @@ def test_an_llm_and_its_results(engine):
     assert repr(llm).startswith("LLM(Model(qwen3_5_moe") and Page(llm).rows
 
 
+def test_a_repeated_call_gives_equal_results(engine):
+    llm = engine()
+    (first,), (second,) = (llm.generate([5, 6], greedy(1)) for _ in range(2))
+    assert (first.request_id, first.num_cached_tokens) != (second.request_id, second.num_cached_tokens)
+    assert first == dataclasses.replace(second, logprobs=first.logprobs) != dataclasses.replace(first, token_ids=[])
+
+
+@pytest.mark.parametrize(
+    ("progress", "terminal", "shown"),
+    [(None, False, False), (None, True, True), (True, False, True), (False, True, False)],
+)
+def test_a_progress_bar_stays_out_of_logs(engine, capsys, monkeypatch, progress, terminal, shown):
+    monkeypatch.setattr("jaxinfer.engine.calls.PROGRESS_DELAY", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    engine().generate([[5], [6]], greedy(1), progress=progress)
+    assert ("2/2" in capsys.readouterr().err) == shown
+
+
 def test_text_stays_text(engine, tokenizer):
     results = engine().generate([5], greedy(2))
     results[0] = completion = dataclasses.replace(results[0], text=HOSTILE)
     for shown in (completion, results, ji.viz.show_drafts(completion, tokenizer)):
         assert Page(shown).verbatim == HOSTILE  # in a <pre>, which MathJax skips
+    assert "\\x1b[2J" in repr(ji.viz.show_drafts(dataclasses.replace(completion, text="\x1b[2J"), tokenizer))
     assert len(repr(dataclasses.replace(completion, text="long " * 999))) < 130
     assert len(repr(dataclasses.replace(completion, text=None, token_ids=[1] * 999))) < 130

@@ -75,6 +75,26 @@ def test_experts_against_the_capacity(drafting):
     assert drawn(model=drafting, ep=4) == [(load[1].tolist(), 8), ([8, 8, 8, 0], 16)]
     assert drawn(top_k=3, ep=2, layer=0, max_dispatch_tokens_per_rank=5) == [([3] * 8, 10), ([12, 12], 30)]
     assert drawn(top_k=3, ep=2, max_dispatch_tokens_per_rank=3)[0][1] == 12  # it took two dispatches
+    assert drawn(top_k=3, ep=2, max_dispatch_tokens_per_rank=3, num_dispatches=1)[0][1] == 6  # and one overflows
+
+
+def test_large_cases_stay_legible(hybrid):
+    def assert_labels_apart(figure):
+        for axes in panels(figure).values():
+            boxes = [text.get_window_extent() for text in axes.texts if text.get_text()]
+            assert not any(first.overlaps(second) for first, second in itertools.combinations(boxes, 2))
+        return figure.axes
+
+    load = np.random.default_rng(0).integers(900, 1100, 256)
+    for axes in assert_labels_apart(viz.plot_experts(load * 100, top_k=2, ep=32)):
+        assert max(heights(axes)) > 0.7 * axes.get_ylim()[1] and "off the scale" in axes.texts[-1].get_text()
+    counts = {"drafted_by_position": [900_000] * 8, "accepted_by_position": [800_000] * 8}
+    stats = dataclasses.replace(ji.LLM(hybrid).stats(), **counts)
+    assert assert_labels_apart(viz.plot_acceptance(dict.fromkeys("ab", stats)))[0].texts[0].get_text() == "89%"
+
+    cache = ji.init_cache(hybrid, num_seqs=2, max_model_len=200, page_size=4)
+    pages, slots = assert_labels_apart(viz.plot_pages(ji.prefill(hybrid, cache, random_tokens(2, 200), [200, 3])[0]))
+    assert pages.get_xlim()[1] > 49 and slots.get_xlim()[1] < 8
 
 
 def test_drafts_in_the_text_and_by_position(drafting, engine, tokenizer):
@@ -136,6 +156,8 @@ def test_bad_input(hybrid, engine, tokenizer):
         "a Cache, a Generation or an LLM, not a Model": lambda: viz.plot_pages(hybrid),
         "not under jit": lambda: jax.eval_shape(viz.plot_pages, cache),
         "has no experts": lambda: viz.plot_experts(np.zeros((0, 0), int), hybrid),
+        "not a NoneType": lambda: viz.plot_experts(None, hybrid),
+        "more than the 2 experts": lambda: viz.plot_experts([1, 2], top_k=3),
         "or else top_k": lambda: viz.plot_experts([1, 2]),
         "must be counts": lambda: viz.plot_experts([0.5], top_k=1),
         "ep can be 1, 2": lambda: viz.plot_experts([1, 2], top_k=1, ep=3),
@@ -151,6 +173,6 @@ def test_bad_input(hybrid, engine, tokenizer):
 
 
 def test_only_viz_needs_matplotlib():
-    code = "import sys; sys.modules['matplotlib'] = None; import jaxinfer as ji; print(ji.training.__all__); ji.viz"
+    code = "import sys; sys.modules['matplotlib'] = None; import jaxinfer as ji; help(ji); help(ji.training); ji.viz"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "train_head" in run.stdout and "jaxinfer.viz needs matplotlib" in run.stderr.splitlines()[-1]

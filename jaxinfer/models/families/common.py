@@ -25,8 +25,8 @@ def read_attention(
     kv_heads = entries.count("num_key_value_heads", heads)
     check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)
     head_dim = entries.count("head_dim", head_dim or entries.count("hidden_size") // heads)
-    rotary, max_length = read_rope(entries, head_dim, partial=partial_rotary)
-    return AttentionConfig(heads, kv_heads, head_dim, rotary, scale or head_dim**-0.5, **features), max_length
+    rotary, max_model_len = read_rope(entries, head_dim, partial=partial_rotary)
+    return AttentionConfig(heads, kv_heads, head_dim, rotary, scale or head_dim**-0.5, **features), max_model_len
 
 
 def check_divides(part_name: str, part: int, whole_name: str, whole: int) -> None:
@@ -62,7 +62,7 @@ def read_decoder(
     entries: Entries,
     family: str,
     mixers: tuple[MixerConfig, ...],
-    max_length: int,
+    max_model_len: int,
     *,
     feed_forwards: Sequence[MLPConfig | MoEConfig] | None = None,
     norm_offset: float = 0.0,
@@ -71,7 +71,7 @@ def read_decoder(
         family=family,
         vocab_size=entries.count("vocab_size"),
         hidden_size=entries.count("hidden_size"),
-        max_model_len=max_length,
+        max_model_len=max_model_len,
         mixers=mixers,
         feed_forwards=tuple(feed_forwards or [read_mlp(entries)] * len(mixers)),
         norm=NormConfig(entries.number("rms_norm_eps", 1e-6), norm_offset),

@@ -22,13 +22,13 @@ from jaxinfer.models.rotary import Rotary
 
 
 def read(entries: Entries) -> ModelConfig:
-    attention, max_length = _read_attention(entries)
+    attention, max_model_len = _read_attention(entries)
     moe = read_moe(entries, "intermediate_size", name="block_sparse_moe")
-    return _read_decoder(entries, "granitemoe", attention_everywhere(entries, attention), moe, max_length)
+    return _read_decoder(entries, "granitemoe", attention_everywhere(entries, attention), moe, max_model_len)
 
 
 def read_hybrid(entries: Entries) -> ModelConfig:
-    attention, max_length = _read_attention(entries)
+    attention, max_model_len = _read_attention(entries)
     entries.require("position_embedding_type", "rope", "nope")
     entries.require("normalization_function", "rmsnorm")
     if entries.take("position_embedding_type") != "rope":
@@ -52,7 +52,7 @@ def read_hybrid(entries: Entries) -> ModelConfig:
         "num_experts_per_tok",
     ):
         entries.take(key)
-    return _read_decoder(entries, "granitemoehybrid", mixers, feed_forward, max_length)
+    return _read_decoder(entries, "granitemoehybrid", mixers, feed_forward, max_model_len)
 
 
 def _read_attention(entries: Entries) -> tuple[AttentionConfig, int]:
@@ -90,12 +90,16 @@ def _read_step_limits(entries: Entries) -> tuple[float, float]:
 
 
 def _read_decoder(
-    entries: Entries, family: str, mixers: Sequence[MixerConfig], feed_forward: MLPConfig | MoEConfig, max_length: int
+    entries: Entries,
+    family: str,
+    mixers: Sequence[MixerConfig],
+    feed_forward: MLPConfig | MoEConfig,
+    max_model_len: int,
 ) -> ModelConfig:
     multipliers = Multipliers(
         embedding=entries.number("embedding_multiplier", 1),
         residual=entries.number("residual_multiplier", 1),
         logits=1 / entries.number("logits_scaling", 1),
     )
-    config = read_decoder(entries, family, tuple(mixers), max_length, feed_forwards=[feed_forward] * len(mixers))
+    config = read_decoder(entries, family, tuple(mixers), max_model_len, feed_forwards=[feed_forward] * len(mixers))
     return dataclasses.replace(config, multipliers=multipliers)

@@ -7,7 +7,7 @@ from jaxinfer.models.families.entries import Entries
 
 def read(entries: Entries) -> ModelConfig:
     bias = entries.flag("attention_bias")
-    attention, max_length = read_attention(entries, qkv_bias=bias, output_bias=bias)
+    attention, max_model_len = read_attention(entries, qkv_bias=bias, output_bias=bias)
     mixers = attention_everywhere(entries, attention)
     mlp = read_mlp(entries, bias=entries.flag("mlp_bias"))
-    return read_decoder(entries, "llama", mixers, max_length, feed_forwards=[mlp] * len(mixers))
+    return read_decoder(entries, "llama", mixers, max_model_len, feed_forwards=[mlp] * len(mixers))

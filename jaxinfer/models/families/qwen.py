@@ -12,8 +12,8 @@ from jaxinfer.models.moe import MoEConfig
 def read_qwen2(entries: Entries) -> ModelConfig:
     _require_no_window(entries)
     entries.require("attention_bias", True)
-    attention, max_length = read_attention(entries, qkv_bias=True)
-    return read_decoder(entries, "qwen2", attention_everywhere(entries, attention), max_length)
+    attention, max_model_len = read_attention(entries, qkv_bias=True)
+    return read_decoder(entries, "qwen2", attention_everywhere(entries, attention), max_model_len)
 
 
 def read_qwen3(entries: Entries) -> ModelConfig:
@@ -37,8 +37,8 @@ def read_sparse_layers(entries: Entries, **features: Any) -> list[MLPConfig | Mo
 def _read_qwen3_mixers(entries: Entries, head_dim: int | None) -> tuple[tuple[MixerConfig, ...], int]:
     _require_no_window(entries)
     bias = entries.flag("attention_bias")
-    attention, max_length = read_attention(entries, head_dim=head_dim, qkv_bias=bias, output_bias=bias, qk_norm=True)
-    return attention_everywhere(entries, attention), max_length
+    attention, max_model_len = read_attention(entries, head_dim=head_dim, qkv_bias=bias, output_bias=bias, qk_norm=True)
+    return attention_everywhere(entries, attention), max_model_len
 
 
 def _require_no_window(entries: Entries) -> None:

@@ -13,7 +13,7 @@ def read_dense(entries: Entries) -> ModelConfig:
     return read_decoder(entries, "qwen3_5", *_read_mixers(entries), norm_offset=1.0)
 
 
-def read_moe(entries: Entries) -> ModelConfig:
+def read_with_experts(entries: Entries) -> ModelConfig:
     entries.lift("text_config")
     entries.require("norm_topk_prob", True)
     return _read_sparse(entries, "qwen3_5_moe", renormalise=True)
@@ -35,7 +35,7 @@ def _read_mixers(entries: Entries) -> tuple[tuple[MixerConfig, ...], int]:
     entries.require("mamba_ssm_dtype", "float32")
 
     bias = entries.flag("attention_bias")
-    attention, max_length = read_attention(
+    attention, max_model_len = read_attention(
         entries, head_dim=256, partial_rotary=0.25, qkv_bias=bias, output_bias=bias, qk_norm=True, gated=True
     )
     delta = GatedDeltaConfig(
@@ -50,4 +50,4 @@ def _read_mixers(entries: Entries) -> tuple[tuple[MixerConfig, ...], int]:
         raise ValueError(f"The config's linear_conv_kernel_dim is {delta.conv_taps}; it must be 2 to {TILE_WIDTH}.")
 
     pattern = ["linear_attention"] * (entries.count("full_attention_interval", 4) - 1) + ["full_attention"]
-    return read_mixers(entries, {"linear_attention": delta, "full_attention": attention}, pattern), max_length
+    return read_mixers(entries, {"linear_attention": delta, "full_attention": attention}, pattern), max_model_len

@@ -15,7 +15,7 @@ def read_rope(entries: Entries, head_dim: int, *, partial: float | None = None) 
     if legacy:  # often added by hand, to extend the context
         current = {key: value for key, value in current.items() if key in outer}
     rope = Entries(outer | current | legacy)
-    max_length = entries.count("max_position_embeddings")
+    max_model_len = entries.count("max_position_embeddings")
 
     theta = rope.number("rope_theta", 10000.0)
     if theta <= 1:
@@ -27,7 +27,7 @@ def read_rope(entries: Entries, head_dim: int, *, partial: float | None = None) 
         raise ValueError(f"The config's partial_rotary_factor turns {dim} of {head_dim} dimensions; it must be even.")
     frequencies, gain = rotary.base_frequencies(theta, dim), 1.0
     trained_length = entries.count(
-        "original_max_position_embeddings", rope.count("original_max_position_embeddings", max_length)
+        "original_max_position_embeddings", rope.count("original_max_position_embeddings", max_model_len)
     )
 
     kind = rope.take("rope_type", rope.take("type", "default"))
@@ -40,11 +40,11 @@ def read_rope(entries: Entries, head_dim: int, *, partial: float | None = None) 
         share = rotary.llama3_share(frequencies, trained_length, low, high)
         frequencies = rotary.stretch(frequencies, rope.number("factor"), share)
     elif kind == "yarn":
-        factor = rope.number("factor", max_length / trained_length)
+        factor = rope.number("factor", max_model_len / trained_length)
         slow, fast = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
         share = rotary.yarn_share(theta, dim, trained_length, slow, fast, rope.flag("truncate", True))
         frequencies, gain = rotary.stretch(frequencies, factor, share), _yarn_gain(rope, factor)
-        max_length = max(max_length, int(trained_length * factor))
+        max_model_len = max(max_model_len, int(trained_length * factor))
     elif kind != "default":
         raise not_implemented("rope_type", kind, "default, linear, llama3 and yarn")
 
@@ -52,7 +52,7 @@ def read_rope(entries: Entries, head_dim: int, *, partial: float | None = None) 
         rope.take(key)  # for text, the three multimodal axes are equal
     for key, value in rope.unread().items():
         raise not_implemented(f"rope_parameters.{key}", value)
-    return Rotary(tuple(frequencies.tolist()), gain), max_length
+    return Rotary(tuple(frequencies.tolist()), gain), max_model_len
 
 
 def _yarn_gain(rope: Entries, factor: float) -> float:
