@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from jaxinfer.display import readable
 
 WIDTH = 8.0  # inches
-LABEL_CHARACTERS = 96  # that fit across a panel
+LABEL_CHARACTERS = 88  # that fit across a panel
 INK, LIMIT = "#333333", "#c0392b"
 
 
