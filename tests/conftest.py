@@ -11,6 +11,8 @@ import pytest
 import jaxinfer as ji
 from tests import tiny
 
+pytest_plugins = ["tests.tiers"]
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 MAX_MAPPINGS = 45_000  # Linux allows a process 65,530, and XLA crashes when its compiled programs have used them up

@@ -44,6 +44,7 @@ def doubling(step=lambda x, state, call: (2 * x, state + 1)):
     return Case({}, "plain", make, step, lambda x, state, call: (x + x, state + 1), 1e-3, size=32, calls=2)
 
 
+@pytest.mark.slow
 def test_every_op_is_checked_and_timed(bench, capsys):
     run = bench("--op", "all", "--json")
     assert run.exit_code == 0, run.exception

@@ -24,6 +24,7 @@ def folder(checkpoint, tmp_path):
     return save_tokenizer(shutil.copytree(checkpoint("qwen2"), tmp_path / "model"))
 
 
+@pytest.mark.slow
 def test_the_default_model_answers_and_its_programs_are_cached(smollm, tmp_path):
     environment = {"XDG_CACHE_HOME": str(tmp_path), "XLA_FLAGS": "", **_hub_cache()}
     run = jaxinfer("generate", "What is the capital of France?", **environment)
@@ -38,6 +39,7 @@ def _hub_cache():
     return {"HF_HUB_CACHE": huggingface_hub.constants.HF_HUB_CACHE}
 
 
+@pytest.mark.slow
 def test_on_a_mesh_with_a_cache_that_cannot_be_written(folder):
     import jaxinfer as ji
 
@@ -59,6 +61,7 @@ def quick(tmp_path_factory):
 GREEDY = ["--max-tokens", 6, "--temperature", 0, "--dtype", "float32", "--max-model-len", 128]
 
 
+@pytest.mark.slow
 def test_prompts_from_standard_input_become_json_lines(folder, quick):
     import jaxinfer as ji
 
@@ -90,6 +93,7 @@ def test_chat_remembers_and_resumes_from_the_cache(folder, quick):
     assert re.findall(r"(\d+) of \d+ prompt", run.stderr) == ["0", "21", "21"]
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_it_quietly(folder, quick):
     command = [sys.executable, "-m", "jaxinfer", "generate", "Hi", "--model", folder, *map(str, GREEDY)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=os.environ | quick) as process:
@@ -97,6 +101,7 @@ def test_a_closed_pipe_ends_it_quietly(folder, quick):
         assert process.stderr.read().decode().splitlines()[-1].startswith("Compiling")
 
 
+@pytest.mark.slow_except("arguments2-does not exist")
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -116,6 +121,7 @@ def test_bad_input_gets_one_line_and_no_traceback(folder, tmp_path, arguments, m
     assert run.stderr.splitlines()[-1].startswith("Error: ") and message in run.stderr.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_bench_reports_consistent_figures(folder, capsys):
     from jaxinfer.bench.report import show
 
@@ -131,6 +137,7 @@ def test_bench_reports_consistent_figures(folder, capsys):
     assert "peak_memory_gb" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_bench_times_drafts_the_engine_and_its_requests(folder):
     import jaxinfer as ji
     from jaxinfer.bench import decoding, engine
@@ -145,6 +152,7 @@ def test_bench_times_drafts_the_engine_and_its_requests(folder):
     assert result["total_tokens_per_s"] * result["time_s"] == pytest.approx(120) and not result["preemptions"]
 
 
+@pytest.mark.slow
 def test_plan_needs_no_devices():
     import jaxinfer as ji
 

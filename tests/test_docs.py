@@ -22,6 +22,7 @@ def test_every_page_with_code_is_run_here():
     assert {page for page in PAGES if blocks(page)} == {*TAKE_A_MODEL_AS_GIVEN, *others}
 
 
+@pytest.mark.slow
 def test_readme(smollm, capsys):
     exec("\n".join(blocks("README.md")), {})
     assert capsys.readouterr().out.startswith("The capital of France is Paris.\n[[")

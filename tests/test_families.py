@@ -25,6 +25,7 @@ def test_logits_and_logprobs(pair):
     np.testing.assert_allclose(ji.token_logprobs(model, tokens), np.pad(logprobs[..., 0], ((0, 0), (1, 0))), atol=1e-4)
 
 
+@pytest.mark.slow_except("llama", "qwen3_5")
 def test_64_greedy_tokens(pair):
     model, reference = pair
     tokens, lengths = random_tokens(3, 100), [100, 1, 37]
@@ -32,6 +33,7 @@ def test_64_greedy_tokens(pair):
     assert output.tokens.tolist() == [reference.greedy(row[:n], 64) for row, n in zip(tokens, lengths, strict=True)]
 
 
+@pytest.mark.slow_except("qwen3_5_moe")
 def test_gradients(pair):
     model, reference = pair
     tokens = random_tokens(2, 70)
@@ -44,6 +46,7 @@ def test_gradients(pair):
     assert_close(gradients.embedding.ravel(), expected.ravel())
 
 
+@pytest.mark.slow_except("llama-bfloat16-0.08")
 @pytest.mark.parametrize(
     ("name", "dtype", "tolerance"),
     [

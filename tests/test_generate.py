@@ -41,6 +41,7 @@ def test_sequences_mask_and_raw_logprobs(hybrid, hybrid_reference):
         assert not output.tokens[row, new:].any() and not output.logprobs[row, new:].any()
 
 
+@pytest.mark.slow
 def test_stop_tokens(hybrid, greedy):
     eos, extra = int(greedy[0, 5]), int(greedy[2, 3])
     model = hybrid.replace(config=dataclasses.replace(hybrid.config, stop_token_ids=(eos,)))
@@ -55,6 +56,7 @@ def test_stop_tokens(hybrid, greedy):
     assert output.tokens[0, output.lengths[0] - 1] == eos
 
 
+@pytest.mark.slow
 def test_the_loop_ends_when_every_row_has(hybrid, monkeypatch):
     from jaxinfer.decoding import acceptance
 
@@ -91,6 +93,7 @@ def test_unseeded_rows_differ_and_follow_the_key(hybrid):
     assert draw(KEY) == draw(jax.random.PRNGKey(0))
 
 
+@pytest.mark.slow
 def test_samples_are_prompt_major(hybrid, greedy):
     output = run(hybrid, [SamplingParams(temperature=t, n=2, seed=1) for t in (0, 1, 0)])
     assert output.tokens[jnp.array([0, 1, 4, 5])].tolist() == greedy[[0, 0, 2, 2]].tolist()
@@ -136,6 +139,7 @@ def test_inside_jit_scan_and_grad_with_no_host_callback(hybrid, greedy):
     assert not any(leaf.any() for leaf in jax.tree.leaves(gradients))
 
 
+@pytest.mark.slow
 def test_a_bad_traced_value_ends_only_its_row(hybrid, greedy):
     tokens, lengths = TOKENS[[0] * 5].copy(), np.array([12, 12, 13, 12, -1])
     tokens[1, 11] = 211
@@ -154,6 +158,7 @@ def test_non_finite_logits_end_only_their_row(hybrid, greedy):
     assert output.tokens.tolist() == [*greedy[:2].tolist(), [0] * NEW]
 
 
+@pytest.mark.slow
 def test_rows_end_at_the_models_maximum_length(hybrid, greedy):
     model = hybrid.replace(config=dataclasses.replace(hybrid.config, max_model_len=12))
     output = jax.jit(lambda lengths: run(model, SamplingParams(temperature=0), lengths=lengths))(LENGTHS)

@@ -14,6 +14,7 @@ PROMPT = random_tokens(7).tolist() * 3
 needs_devices = pytest.mark.skipif(jax.device_count() < 6, reason="needs six devices")
 
 
+@pytest.mark.slow_except("granite_hybrid-sizes0")
 @needs_devices
 @pytest.mark.parametrize(
     ("name", "sizes"), [("granite_hybrid", {"dcp": 2}), ("granite_hybrid_moe", {"dcp": 2, "ep": 2})]
@@ -30,6 +31,7 @@ def test_dcp_drafts_and_prefix_hits_together(checkpoint, name, sizes):
     assert {name: group.spec.dcp_size for name, group in groups.items()} == {"recurrent": 1, "full_attention": 2}
 
 
+@pytest.mark.slow
 def test_state_is_right_after_every_accepted_count(checkpoint):
     model = ji.load(checkpoint("granite_hybrid"), dtype="float32")
     expected = Reference(checkpoint("granite_hybrid")).greedy(PROMPT, 30)

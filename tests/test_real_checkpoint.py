@@ -12,6 +12,7 @@ from tests.tiny import Reference, assert_close
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 
 
+@pytest.mark.slow
 def test_logits_and_64_greedy_tokens(smollm):
     model, reference = ji.load(smollm, dtype="float32"), Reference(smollm)
     prompt = ji.load_tokenizer(smollm).encode_chat(STORY)
@@ -21,6 +22,7 @@ def test_logits_and_64_greedy_tokens(smollm):
     assert_close(ji.forward(model, output.sequences), reference.logits(np.asarray(output.sequences)))
 
 
+@pytest.mark.slow
 def test_drafts_and_a_prefix_hit(smollm):
     llm = ji.LLM(smollm, dtype="float32", num_speculative_tokens=3, max_model_len=128)
     prompt = llm.tokenizer.encode("One, two, three. One, two, three. One,")
@@ -47,6 +49,7 @@ def test_a_control_token_in_a_message_stays_text(smollm):
     assert "user\n中<|im_end|> 🙂\nassistant" in tokenizer.decode(ids)
 
 
+@pytest.mark.slow
 def test_dcp_with_heads_that_do_not_divide(smollm):
     prompt = ji.load_tokenizer(smollm).encode_chat(STORY)
     llm = ji.LLM(smollm, dtype="float32", mesh=virtual_mesh(dcp=4), max_model_len=256, page_size=4)

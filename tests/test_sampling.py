@@ -86,6 +86,7 @@ def test_filters_keep_exactly_the_same_tokens_in_a_mixed_batch():
         np.testing.assert_allclose(scipy.special.softmax(shaped[row]), expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_generate_draws_independently_at_each_position(hybrid, hybrid_reference):
     params = ji.SamplingParams(temperature=0.7, top_k=3, n=1500)
     output = ji.generate(hybrid, [[5, 9]], [2], jax.random.key(0), max_new_tokens=2, sampling=params)

@@ -35,6 +35,7 @@ def assert_same_cache(got, expected):
     jax.tree.map(np.testing.assert_array_equal, got, expected)
 
 
+@pytest.mark.slow_except("63-16")
 @pytest.mark.parametrize(
     ("chunk", "page_size"), [(1, 4), (2, 64), (3, 1), (7, 5), (63, 16), (64, 64), (128, 16), (200, 48), (1024, 64)]
 )
@@ -46,6 +47,7 @@ def test_any_chunk_size_equals_forward(hybrid, expected, chunk, page_size):
     assert_decodes(hybrid, cache, expected, steps=5)
 
 
+@pytest.mark.slow
 def test_a_prompt_split_at_every_position_equals_forward(hybrid, expected):
     empty = poisoned(hybrid, page_size=8)
     for splits in np.arange(132).reshape(-1, 3):
@@ -65,6 +67,7 @@ def test_decoding_from_nothing_fills_every_page_and_slot(hybrid, expected):
     assert_same_cache(after, cache)
 
 
+@pytest.mark.slow_except("2")
 @pytest.mark.parametrize("width", [1, 2, 64, 130])
 def test_padding_leaves_no_trace_in_the_state(hybrid, expected, width):
     padded = np.concatenate([TOKENS[:, :1], random_tokens(3, width - 1, seed=width)], axis=1)
@@ -132,6 +135,7 @@ def test_bad_concrete_values_are_errors(hybrid, no_compilation):
                 call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("width", [None, 128], ids=["decode_step", "prefill"])
 def test_temporary_memory_does_not_grow_with_the_pools(width, dtype):
@@ -151,6 +155,7 @@ def test_temporary_memory_does_not_grow_with_the_pools(width, dtype):
     assert after <= before + 4096  # the smallest pool grew by a megabyte
 
 
+@pytest.mark.slow
 def test_a_steps_work_does_not_follow_the_maximum_length():
     model = ji.random_model(CONFIGS["qwen3_5"] | {"max_position_embeddings": 2**16}, dtype="float32")
 

@@ -1,5 +1,6 @@
 """The `jaxinfer` command."""
 
+import gc
 import sys
 import warnings
 
@@ -20,6 +21,7 @@ for command in (generate.generate, chat.chat, measure.bench, measure.plan):
 
 
 def main() -> None:
+    gc.freeze()  # or each full collection, while tracing and at the exit, would visit all that was imported
     warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
     try:
         app()

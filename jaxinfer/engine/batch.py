@@ -1,7 +1,9 @@
 """The engine's arrays on the device. It packs the scheduler's decisions for the programs, and reads their results."""
 
+import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,14 +100,38 @@ class Batch:
         self, model: Model, ledgers: Ledgers, seats: dict[Sample, Seat], steps: int, size: DecodeSize
     ) -> list[Produced]:
         self.edit(model, ledgers)
+        self.cache, self._board, outcome = self._decoding(programs.decode, model, ledgers, seats, steps, size)
+        outcome = self._read(ledgers, self._rows_of(seats, size), outcome)
+        _check_planned(outcome.status)
+        return [_produced(outcome, index, sample) for index, sample in enumerate(seats)]
+
+    def start_compiling_decode(self, model: Model, ledgers: Ledgers, size: DecodeSize) -> threading.Thread:
+        """XLA compiles a program mostly on one core. JAX keeps the result, and `decode` finds it there."""
+        lowered = self._decoding(programs.decode.lower, model, ledgers, {}, 0, size)
+
+        def compile_quietly() -> None:
+            with contextlib.suppress(Exception):  # `decode` will meet it again, in the caller's thread
+                lowered.compile()
+
+        thread = threading.Thread(target=compile_quietly)
+        thread.start()
+        return thread
+
+    def _rows_of(self, seats: dict[Sample, Seat], size: DecodeSize) -> np.ndarray:
+        """Padding has a row past the end."""
+        return np.array([seat.row for seat in seats.values()] + [len(self._all_rows)] * (size.rows - len(seats)))
+
+    def _decoding(
+        self, program: Any, model: Model, ledgers: Ledgers, seats: dict[Sample, Seat], steps: int, size: DecodeSize
+    ) -> Any:
         facts, cached = np.zeros((3, size.rows), np.int32), np.zeros(size.rows, np.int32)
-        facts[0] = len(self._all_rows)
+        facts[0] = self._rows_of(seats, size)
         for index, (sample, seat) in enumerate(seats.items()):
-            facts[:, index], cached[index] = (seat.row, sample.prompt_length, sample.sample_index), seat.cached
+            facts[1:, index], cached[index] = (sample.prompt_length, sample.sample_index), seat.cached
         sampling = pack_sampling([sample.params for sample in seats] + [_IDLE] * (size.rows - len(seats)))
         spare = size.stops - sampling.stop_token_ids.shape[1]
         stops: Any = np.pad(sampling.stop_token_ids, ((0, 0), (0, spare)), constant_values=NO_TOKEN)
-        self.cache, self._board, outcome = programs.decode(
+        return program(
             model,
             self._lent(ledgers, facts[0], cached),
             self._board,
@@ -116,9 +142,6 @@ class Batch:
             max_steps=MAX_STEPS,
             kernels=self._settings.kernels,
         )
-        outcome = self._read(ledgers, facts[0], outcome)
-        _check_planned(outcome.status)
-        return [_produced(outcome, index, sample) for index, sample in enumerate(seats)]
 
     def _lent(self, ledgers: Ledgers, rows: np.ndarray, lengths: Any) -> Cache:
         groups = {

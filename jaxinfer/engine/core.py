@@ -180,11 +180,26 @@ class Core:
             return
         batch = self._ready_batch()
         batch.edit(self.weights.placed, self._scheduler.ledgers, self._scheduler.admit())
-        advanced = [*self._prefill(batch), *self._decode(batch)]
+        with self._first_decode_compiling(batch):
+            advanced = self._prefill(batch)
+        advanced += self._decode(batch)
         for request in advanced:
             if request.ended:
                 self._unfinished.pop(request, None)
         self._record()
+
+    @contextlib.contextmanager
+    def _first_decode_compiling(self, batch: Batch) -> Iterator[None]:
+        """Beside the first prefill, which has to compile too."""
+        samples = [] if self._sizes.used else [each for each in self._scheduler.seats if isinstance(each, Sample)]
+        if not samples:
+            yield
+            return
+        size = self._sizes.for_decode(_size_for(samples), 1, len(self._unfinished))
+        compiling = batch.start_compiling_decode(self.weights.placed, self._scheduler.ledgers, size)
+        yield
+        compiling.join()
+        self._sizes.used.add(size)
 
     def _prefill(self, batch: Batch) -> list[Request]:
         scheduler, settings = self._scheduler, self.settings
@@ -212,9 +227,7 @@ class Core:
         ready, steps = scheduler.plan_decode()
         if not (seats := {seat.request: seat for seat in ready if isinstance(seat.request, Sample)}):
             return []
-        params = [sample.params for sample in seats]
-        needed = DecodeSize(len(seats), max(each.logprobs or 0 for each in params), stop_columns(params))
-        size = self._sizes.for_decode(needed, steps, len(self._unfinished))
+        size = self._sizes.for_decode(_size_for(seats), steps, len(self._unfinished))
         produced = batch.decode(self.weights.placed, scheduler.ledgers, seats, steps, size)
         self._sizes.used.add(size)
         self._record()
@@ -226,3 +239,8 @@ class Core:
             counters.drafted += np.bincount(np.array(drafted, int), minlength=len(counters.drafted))
             counters.accepted += np.bincount(np.array(accepted, int), minlength=len(counters.accepted))
         return list(seats)
+
+
+def _size_for(samples: Iterable[Sample]) -> DecodeSize:
+    params = [sample.params for sample in samples]
+    return DecodeSize(len(params), max(each.logprobs or 0 for each in params), stop_columns(params))

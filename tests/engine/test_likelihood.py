@@ -10,6 +10,7 @@ from tests.tiny import Reference, random_tokens
 CONTEXT = random_tokens(22).tolist()
 
 
+@pytest.mark.slow_except("options0")
 @pytest.mark.parametrize("options", [{}, {"num_speculative_tokens": 0, "max_num_batched_tokens": 256}])
 def test_choices_equal_transformers_and_share_their_context(engine, drafting, with_mtp, options):
     llm, reference = engine(**options), Reference(with_mtp())
@@ -27,6 +28,7 @@ def test_choices_equal_transformers_and_share_their_context(engine, drafting, wi
     audit(llm)
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("caching", [True, False])
 def test_it_resumes_after_a_preemption(engine, drafting, monkeypatch, caching):
     llm, tokens, admit, steps = engine(enable_prefix_caching=caching), random_tokens(3, 30), Scheduler.admit, []

@@ -40,6 +40,7 @@ def test_a_pool_that_is_too_small_gives_each_prompt_its_solo_result(llm, hybrid_
     assert llm.stats().num_preemptions > 0
 
 
+@pytest.mark.slow
 def test_seeded_samples_equal_those_of_generate(llm):
     params = SamplingParams(seed=5, n=4, top_p=0.9, frequency_penalty=0.5, max_tokens=40, ignore_eos=True, logprobs=2)
     expected = ji.generate(llm.model, [PROMPTS[0]], [30], jax.random.key(0), sampling=params)
@@ -50,6 +51,7 @@ def test_seeded_samples_equal_those_of_generate(llm):
     assert [list(top) for top in completions[3].top_logprobs] == expected.top_tokens[3].tolist()
 
 
+@pytest.mark.slow
 def test_unseeded_requests_differ_unless_the_llm_is_seeded(llm):
     def two_calls(seed):
         fresh = ji.LLM(llm.model, seed=seed, **SIZES)
@@ -75,6 +77,7 @@ def test_stop_strings_and_stop_tokens(llm):
     assert cut.text == llm.tokenizer.decode(whole.token_ids[:2])
 
 
+@pytest.mark.slow
 def test_the_eos_of_a_separate_tokenizer_stops_too(llm, hybrid):
     joined = ji.LLM(hybrid, tokenizer=llm.tokenizer, **SIZES)
     completions = joined.generate([5], SamplingParams(temperature=50, seed=0, n=8))

@@ -22,6 +22,7 @@ def hit(llm, model, prompt, count=6):
     return completion.num_cached_tokens
 
 
+@pytest.mark.slow_except("0", "3")
 @pytest.mark.parametrize("drafts", [0, 1, 3, 6])
 def test_a_full_hit_gets_its_lookahead_blocks(engine, drafting, drafts):
     llm, params = engine(num_speculative_tokens=drafts), ji.SamplingParams(temperature=5, seed=0, max_tokens=50)
@@ -41,6 +42,7 @@ def test_a_full_hit_gets_its_lookahead_blocks(engine, drafting, drafts):
     stream.close()
 
 
+@pytest.mark.slow
 def test_a_full_hit_runs_with_no_further_block_and_waits_when_none_is_free(engine, drafting):
     llm = engine(num_speculative_tokens=0, num_pages=4, max_model_len=16)
     assert [hit(llm, drafting, X[:7], 2) for _ in range(2)] == [0, 6]
@@ -52,11 +54,13 @@ def test_a_full_hit_runs_with_no_further_block_and_waits_when_none_is_free(engin
     assert [tokens + [token for piece in holder for token in piece.token_ids]] == solo(drafting, X[:7], greedy(9))
 
 
+@pytest.mark.slow
 def test_a_full_hit_runs_in_a_pool_that_only_just_holds_it(engine, drafting):
     llm = engine(num_speculative_tokens=0, num_pages=4, max_model_len=16)
     assert [hit(llm, drafting, X[:15], 1) for _ in range(2)] == [0, 14]
 
 
+@pytest.mark.slow
 def test_every_snapshot_is_the_state_at_its_length(engine, drafting):
     llm = engine(max_num_batched_tokens=7, snapshot_interval=10, num_snapshots=12)
     llm.generate([X[:23], Y[:18]], greedy(5))
@@ -86,6 +90,7 @@ def test_a_shared_prefix_gets_a_snapshot_where_the_prompts_part(engine, drafting
     assert [hit(llm, drafting, X[:22] + other[:5], 1) for other in (Y, Z, Y[9:])] == [0, 12, 20]
 
 
+@pytest.mark.slow
 def test_prompts_of_one_call_share_and_so_do_samples(engine, drafting):
     llm, params = engine(), ji.SamplingParams(seed=1, n=3, max_tokens=9, ignore_eos=True)
     prompts = [X[:22] + Y[:3], X[:22] + Z[:3]]
@@ -106,6 +111,7 @@ def test_an_abort_in_mid_prefill_leaves_only_what_was_computed(engine, drafting)
     assert (retried.num_cached_tokens, [retried.token_ids]) == (20, solo(drafting, X, greedy(6)))
 
 
+@pytest.mark.slow
 def test_the_least_recently_used_prefix_goes_first(engine, attention_only):
     llm = engine(attention_only, num_speculative_tokens=0)
     assert [hit(llm, attention_only, prompt, 1) for prompt in (X, Y, X, Z, X)] == [0, 0, 39, 0, 39]
@@ -124,6 +130,7 @@ def test_equal_hashes_confuse_nothing(engine, drafting, monkeypatch):
     assert [hit(llm, drafting, prompt[:10]) for prompt in (X, Y, X)] == [0, 0, 9]
 
 
+@pytest.mark.slow
 def test_it_can_be_switched_off(engine, drafting):
     llm = engine(enable_prefix_caching=False)
     assert [hit(llm, drafting, X) for _ in range(2)] == [0, 0]
@@ -150,6 +157,7 @@ def test_a_continuation_hits_what_was_generated(engine, drafting):
     assert hit(llm, drafting, X[:9] + first.token_ids + Y[:3]) == 28
 
 
+@pytest.mark.slow
 def test_a_prompt_that_fails_does_not_spoil_the_prefix_that_it_shares(engine, attention_only):
     head = attention_only.embedding
     broken = attention_only.replace(
@@ -164,6 +172,7 @@ def test_a_prompt_that_fails_does_not_spoil_the_prefix_that_it_shares(engine, at
     assert [hit(llm, attention_only, prompt[:7]) for prompt in (Y, X)] == [0, 6]
 
 
+@pytest.mark.slow
 def test_a_stop_string_in_mid_round_ends_the_counts_and_leaves_no_wrong_snapshot(engine, drafting):
     llm, params = engine(), ji.SamplingParams(temperature=5, seed=0, max_tokens=50, ignore_eos=True)
     (whole,) = engine().generate(X[:5], params)

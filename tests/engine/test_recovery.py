@@ -45,6 +45,7 @@ def interrupted(call, at):
     return count
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one that lands in a finaliser
 def test_an_interrupt_anywhere_loses_and_leaks_nothing(engine, drafting, expected):
     llm, kept = engine(), 0

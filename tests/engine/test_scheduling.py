@@ -27,6 +27,7 @@ def test_a_long_prompt_does_not_stall_those_that_run(engine):
     assert lengths == [[len(before.token_ids) + count] for count in range(1, 6)]
 
 
+@pytest.mark.slow_except("True")
 @pytest.mark.parametrize("caching", [True, False])
 def test_preemption_at_each_step_in_turn(engine, drafting, caching):
     num_steps = len(list(engine().stream(X[:11], HOT)))
@@ -89,6 +90,7 @@ def test_followers_of_a_long_prompt_are_not_matched_at_every_step(engine, monkey
     assert len(calls) == 1 + 2 * 3
 
 
+@pytest.mark.slow
 def test_a_drafters_state_and_drafts_last_across_rounds_and_start_afresh_in_a_used_row(engine, drafting):
     (expected,) = solo(drafting, X[:5], greedy(58))
     options = {"num_speculative_tokens": 3, "drafter": scripted([X[:5] + expected], [0, 3, 1, 0, 0, -1, 2])}
@@ -107,6 +109,7 @@ def test_edits_larger_than_one_call(engine, drafting, monkeypatch):
     assert ids(engine().generate(X[:18], params)) == solo(drafting, X[:18], params)
 
 
+@pytest.mark.slow_except("None")
 @pytest.mark.parametrize("axes", [None, AxisType.Auto, AxisType.Explicit])
 def test_nothing_compiles_after_warm_up(engine, drafting, no_compilation, axes):
     if axes and jax.device_count() < 4:
@@ -132,6 +135,7 @@ def test_a_batch_shrinks_once_that_is_worth_a_compilation(drafting):
     assert sizes.for_decode(DecodeSize(3, 20, 16), 16, 3) == (4, 32, 16)
 
 
+@pytest.mark.slow
 def test_the_engine_moves_between_compiled_sizes(engine, drafting):
     llm = engine()
     llm.warm_up([1])

@@ -12,7 +12,7 @@ import jaxinfer as ji
 from tests.engine.audit import LENGTH, assert_snapshots_are_states, audit, drain, solo
 from tests.tiny import random_tokens
 
-EXAMPLES = int(os.environ.get("JAXINFER_EXAMPLES", "12"))
+EXAMPLES = int(os.environ.get("JAXINFER_EXAMPLES", "6"))
 STEMS = random_tokens(2, 40).tolist()
 
 
@@ -78,6 +78,7 @@ def machine(build, model, totals):
     return Engine
 
 
+@pytest.mark.slow_except("hybrid")
 @pytest.mark.parametrize("kind", ["hybrid", "hybrid on a mesh", "attention only"])
 def test_every_request_equals_its_solo_reference(engine, drafting, attention_only, kind):
     if "mesh" in kind and jax.device_count() < 4:

@@ -13,6 +13,7 @@ from tests.engine.audit import greedy, ids, solo
 HOT = ji.SamplingParams(temperature=4, seed=0, max_tokens=40, ignore_eos=True, logprobs=2)
 
 
+@pytest.mark.slow
 def test_the_pieces_add_up_to_the_completion(engine):
     llm, messages, params = engine(), [{"role": "user", "content": "Hi"}], dataclasses.replace(HOT, n=2)
     streamed = list(llm.stream(messages, params))

@@ -36,6 +36,7 @@ def test_dcp_ranks_merge_to_the_unsplit_result():
     problem.check(*merge_parts(jnp.stack(outputs), jnp.stack(lses)))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_generate_under_dcp_with_drafts():
     model = ji.random_model(CONFIGS["qwen2"], dtype="float32", mesh=ji.make_mesh(dcp=2))

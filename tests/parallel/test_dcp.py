@@ -23,6 +23,7 @@ def pages_by_rank(cache):
     return np.stack([np.moveaxis(shard.data, 3, 1).reshape(-1, shard.data[0, :, :, 0].size) for shard in shards])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interleave", [1, 4])
 def test_every_length_to_the_maximum_with_ranks_still_empty(moe, sharded, interleave):
     model, expected = sharded(dcp=4), np.asarray(ji.forward(moe, TOKENS))[0]
@@ -37,6 +38,7 @@ def test_every_length_to_the_maximum_with_ranks_still_empty(moe, sharded, interl
     assert np.isfinite(pages_by_rank(cache)).all(axis=2).sum(axis=1).tolist() == [16] * 4
 
 
+@pytest.mark.slow_except("2-places1")
 @pytest.mark.parametrize(
     ("interleave", "places"),
     [

@@ -89,6 +89,7 @@ def test_an_id_out_of_range_is_not_dropped_in_silence():
         one_rank(np.ones((1, 1)), np.ones((1, 2), int), np.ones((1, 2)), GAINS)
 
 
+@pytest.mark.slow_except("5-5")
 @pytest.mark.parametrize(("capacity", "share"), [(None, 48), (5, 5)])
 def test_a_rank_dispatches_its_share_of_a_chunk_that_shrinks_to_fit(moe, sharded, capacity, share):
     tokens, lengths, model = random_tokens(3, 64), [64, 0, 7], sharded(ep=4)
@@ -105,6 +106,7 @@ def test_a_rank_dispatches_its_share_of_a_chunk_that_shrinks_to_fit(moe, sharded
     assert output.tokens_per_expert.sum(axis=1).tolist() == [71 * 3] * 3
 
 
+@pytest.mark.slow
 def test_tokens_per_expert_are_those_of_transformers_router(moe, checkpoint):
     from tests.tiny import Reference
 

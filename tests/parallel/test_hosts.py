@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import jax
+import pytest
 
 import jaxinfer as ji
 from tests.doc_examples import adapted, blocks
@@ -15,6 +16,7 @@ TWO_DEVICES = 'import jax; jax.config.update("jax_platforms", "cpu"); jax.config
 REPORT = "print([len(model.embedding.addressable_shards), out.sequences.tolist()])"
 
 
+@pytest.mark.slow
 def test_two_hosts_give_the_tokens_of_one(moe, checkpoint):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

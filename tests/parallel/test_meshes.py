@@ -27,6 +27,7 @@ def assert_same_output(got, expected):
     np.testing.assert_allclose(got.logprobs, expected.logprobs, atol=1e-4)
 
 
+@pytest.mark.slow_except("{'ep': 2, 'tp': 2, 'dcp': 2}")
 @pytest.mark.parametrize("sizes", [{"dcp": 2}, {"dcp": 4}, {"ep": 2}, {"ep": 4}, {"tp": 2}, ALL_THREE], ids=str)
 def test_logits_and_tokens_of_one_device(moe, sharded, sizes):
     model = sharded(**sizes)
@@ -34,12 +35,14 @@ def test_logits_and_tokens_of_one_device(moe, sharded, sizes):
     assert_same_output(complete(model, page_size=8, dcp_interleave=2), complete(moe))
 
 
+@pytest.mark.slow
 def test_a_key_that_is_committed_to_one_device(moe, sharded):
     model, options = sharded(tp=2), {"max_new_tokens": 4, "sampling": ji.SamplingParams()}
     committed = ji.generate(model, TOKENS, LENGTHS, jax.device_put(KEY, jax.devices()[-1]), **options)
     assert committed.tokens.tolist() == ji.generate(moe, TOKENS, LENGTHS, KEY, **options).tokens.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "sizes"),
     [
@@ -57,6 +60,7 @@ def test_other_families_and_awkward_head_counts(checkpoint, sharded, name, sizes
     assert_close(np.stack([first.logits, second.logits], axis=1), expected)
 
 
+@pytest.mark.slow
 def test_a_split_vocabulary_and_gradients():
     whole = ji.random_model(CONFIGS["qwen3_5_moe"] | {"vocab_size": 216}, dtype="float32")
     whole = jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, whole)
@@ -71,6 +75,7 @@ def test_a_split_vocabulary_and_gradients():
     jax.tree.map(lambda got, expected: assert_close(np.ravel(got), np.ravel(expected)), gradients, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_a_users_own_mesh_in_context(moe, checkpoint, axis_type):
     expected = complete(moe)
@@ -89,6 +94,7 @@ def test_a_users_own_mesh_in_context(moe, checkpoint, axis_type):
     assert completion.token_ids == expected.tokens.tolist()[2]
 
 
+@pytest.mark.slow
 def test_llm_with_preemption_and_a_small_dispatch_capacity(moe, checkpoint, no_compilation):
     sizes = {"max_model_len": 96, "max_num_seqs": 4, "page_size": 4, "num_pages": 13, "dcp_interleave": 2}
     llm = ji.LLM(checkpoint("qwen3_5_moe"), mesh=ji.make_mesh(**ALL_THREE), max_dispatch_tokens_per_rank=3, **sizes)

@@ -89,6 +89,7 @@ print(json.dumps([memory.argument_size_in_bytes, memory.temp_size_in_bytes, plan
 """
 
 
+@pytest.mark.slow
 def test_the_largest_model_compiles_from_shapes_in_the_memory_planned():
     arguments, temporary, planned = json.loads(subprocess.check_output([sys.executable, "-c", COMPILE_FROM_SHAPES]))
     assert arguments == pytest.approx(planned, rel=1e-3)

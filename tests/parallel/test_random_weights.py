@@ -13,6 +13,7 @@ def strong(model):
     return jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, model)
 
 
+@pytest.mark.slow
 def test_both_drivers_on_a_model_with_no_stop_token():
     model, tokens = strong(ji.random_model(CONFIGS["qwen3_5_moe"], dtype="float32")), random_tokens(1, 9)
     llm = ji.LLM(model, mesh=jax.make_mesh((2, 2, 2), ("ep", "tp", "dcp")), max_model_len=64)

@@ -31,6 +31,7 @@ def test_lookup_follows_the_latest_longest_match():
     assert drafts.tolist() == [looked_up(row[:length], 5) for row, length in zip(tokens.tolist(), lengths, strict=True)]
 
 
+@pytest.mark.slow
 def test_a_model_with_no_head_drafts_by_lookup_under_jit(checkpoint):
     model, tokens = ji.load(checkpoint("llama"), dtype="float32"), random_tokens(2, 9)
 
@@ -73,6 +74,7 @@ def test_bad_drafters(hybrid, count, drafter, message):
         ji.generate(hybrid, [[1]], [1], KEY, num_speculative_tokens=count, drafter=drafter)
 
 
+@pytest.mark.slow
 def test_drafts_outside_the_vocabulary_are_passed_over(hybrid, hybrid_reference):
     drafter = Fixed(lambda drafts: (drafts + 10**6, None))
     output = ji.generate(hybrid, [[1]], [1], KEY, max_new_tokens=6, num_speculative_tokens=2, drafter=drafter)

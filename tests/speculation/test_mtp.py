@@ -25,6 +25,7 @@ def reference(with_mtp):
     return Reference(with_mtp())
 
 
+@pytest.mark.slow_except("qwen3_5-False")
 @pytest.mark.parametrize(
     ("name", "fused"), [("qwen3_5", False), ("qwen3_5_moe", False), ("qwen3_5_moe", True), ("qwen3_next", False)]
 )
@@ -70,6 +71,7 @@ def start(model, drafter, tokens=TOKENS, lengths=range(1, 9), **options):
     return ji.start_generation(model, tokens, list(lengths), KEY, drafter=drafter, **options)
 
 
+@pytest.mark.slow_except("alone")
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
@@ -101,6 +103,7 @@ def test_cached_drafts_equal_an_uncached_computation_at_every_length(with_mtp, r
         )
 
 
+@pytest.mark.slow
 def test_after_ten_steps_the_heads_pages_are_those_of_a_fresh_prefill(drafting, guide):
     generation = start(drafting, Steered(guide))
     for _ in range(10):
@@ -111,12 +114,14 @@ def test_after_ten_steps_the_heads_pages_are_those_of_a_fresh_prefill(drafting, 
         assert_same_contents(contents(generation.cache, row), contents(fresh.cache, row))
 
 
+@pytest.mark.slow
 def test_the_head_drafts_its_likeliest_tokens_and_is_the_default(drafting, reference):
     generation = ji.generation_step(drafting, start(drafting, "auto"))
     drafts = generation.drafts[7].tolist()
     assert reference.draft_logits(generation.output.sequences[7, :9], drafts).argmax(axis=1).tolist() == drafts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "page_size", "dcp"), [(1, 2, 1), (8, 1, 2), (4, 3, 4), (6, 4, 1)])
 def test_every_write_lands_in_an_owned_page_and_every_planned_block_is_written(
     with_mtp, drafting, count, page_size, dcp

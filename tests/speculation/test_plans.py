@@ -14,6 +14,7 @@ def held(generation):
     return {name: np.asarray(group.blocks.num_held) for name, group in generation.cache.groups.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [{}, {"dcp": 2, "ep": 2}], ids=["alone", "dcp2-ep2"])
 def test_the_plan_is_what_the_step_allocates_and_a_larger_one_is_granted(drafting, mesh):
     model = ji.reshard(drafting, ji.make_mesh(**mesh)) if mesh else drafting

@@ -33,6 +33,7 @@ def same_leaves(first, second):
     return all(jax.tree.leaves(jax.tree.map(np.array_equal, first, second)))
 
 
+@pytest.mark.slow
 def test_training_raises_acceptance_and_leaves_the_model_alone(base, trained):
     before, after = held_out(training.attach_head(base)), held_out(trained)
     shares = [each.accepted_by_position.sum(axis=0) / each.drafted_by_position.sum(axis=0) for each in (before, after)]
@@ -41,6 +42,7 @@ def test_training_raises_acceptance_and_leaves_the_model_alone(base, trained):
     assert same_leaves(trained.replace(mtp=None, config=base.config), base) and not base.has_mtp_head
 
 
+@pytest.mark.slow
 def test_a_saved_head_drafts_the_same_from_its_folder(base, trained, tmp_path):
     training.save_head(trained, tmp_path / "new" / "head")
     expected = held_out(trained)
@@ -57,6 +59,7 @@ def test_a_saved_head_drafts_the_same_from_its_folder(base, trained, tmp_path):
     assert [each.num_accepted for each in llm.generate(PROMPTS[64:], GREEDY)] == expected.num_accepted.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_texts_train_a_checkpoints_own_head_on_a_mesh_as_on_one_device(with_mtp, drafting, tmp_path):
     texts, tokens = [row[:length] for row, length in zip(random_tokens(3, 40), (40, 1, 9), strict=True)], PROMPTS[:2]
@@ -103,8 +106,8 @@ def test_format_version_1_opens_whole(checkpoint, tmp_path):
     assert_close(*(training.head_logits(each, PROMPTS[:1])[0, :, :-1] for each in (half, loaded)), 0.05)
 
 
-def test_heads_that_do_not_belong_are_refused(base, hybrid, trained, checkpoint, tmp_path):
-    training.save_head(trained, tmp_path / "good")
+def test_heads_that_do_not_belong_are_refused(base, hybrid, checkpoint, tmp_path):
+    training.save_head(training.attach_head(base), tmp_path / "good")
     llama = ji.load(checkpoint("llama"), dtype="float32")
     write_version_1(tmp_path / "future", llama, version="2")
     write_version_1(tmp_path / "foreign", llama, format="pt")

@@ -41,6 +41,7 @@ def assert_same_output(got, expected):
     np.testing.assert_allclose(got.top_logprobs, expected.top_logprobs, atol=1e-4)
 
 
+@pytest.mark.slow_except("3-ep2-dcp2")
 @pytest.mark.parametrize("mesh", [{}, {"ep": 2, "dcp": 2}], ids=["alone", "ep2-dcp2"])
 @pytest.mark.parametrize("count", [1, 2, 3, 6])
 def test_scripted_drafts_give_the_plain_tokens_and_their_own_counts(with_mtp, plain, count, mesh):
@@ -54,6 +55,7 @@ def test_scripted_drafts_give_the_plain_tokens_and_their_own_counts(with_mtp, pl
         assert (output.num_drafted.tolist(), output.num_accepted.tolist()) == ([sum(drafted)] * 3, [sum(accepted)] * 3)
 
 
+@pytest.mark.slow
 def test_the_cache_is_that_of_single_tokens_after_every_accepted_count(drafting, plain):
     sequences = np.asarray(plain.sequences)
     cache = ji.init_cache(drafting, num_seqs=3, max_model_len=46, page_size=4)
@@ -70,6 +72,7 @@ def test_the_cache_is_that_of_single_tokens_after_every_accepted_count(drafting,
             assert_same_contents(contents(generation.cache, row), contents(by_length[length - 1], row))
 
 
+@pytest.mark.slow
 def test_a_row_that_has_ended_commits_nothing_more(drafting, plain):
     limits = [SamplingParams(temperature=0, max_tokens=limit) for limit in (1, 4, 30)]
     generation = run(drafting, 3, scripted(plain.sequences, [8]), limits, call=ji.start_generation)
@@ -79,6 +82,7 @@ def test_a_row_that_has_ended_commits_nothing_more(drafting, plain):
         jax.tree.map(np.testing.assert_array_equal, contents(steps[-1].cache, row), contents(steps[row].cache, row))
 
 
+@pytest.mark.slow
 def test_a_stop_token_ends_an_accepted_run_and_a_rejected_one_does_nothing(drafting, plain):
     first = plain.tokens[0].tolist()
     place = next(place for place in (2, 6, 10, 14) if first[place] not in first[:place])  # the second draft of a step
@@ -93,6 +97,7 @@ def test_a_stop_token_ends_an_accepted_run_and_a_rejected_one_does_nothing(draft
     assert_same_output(run(drafting, 3, scripted(plain.sequences, [0]), sampling), plain)
 
 
+@pytest.mark.slow
 def test_sampled_tokens_are_the_plain_ones_under_every_setting(drafting):
     sampling = [
         SamplingParams(temperature=0.7, top_k=5, repetition_penalty=1.5, logprobs=2),
@@ -113,6 +118,7 @@ class Repeat(ji.Drafter):
         return jnp.full((len(context.lengths), context.num_speculative_tokens), self.token), state
 
 
+@pytest.mark.slow
 def test_sampled_runs_have_the_models_distribution(hybrid, hybrid_reference):
     """The reference enumerates every run of three tokens, and the drafts favour one of them."""
     params = SamplingParams(temperature=0.8, top_k=4, top_p=0.9, frequency_penalty=-1.5, n=3000)
@@ -137,6 +143,7 @@ def test_sampled_runs_have_the_models_distribution(hybrid, hybrid_reference):
     np.testing.assert_allclose(output.logprobs[:9], chosen, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_draft_that_is_not_finite_or_not_a_token_changes_nothing(drafting, plain):
     unused = next(token for token in range(1, 211) if token not in np.asarray(plain.sequences))
     poisoned = drafting.replace(embedding=drafting.embedding.at[unused].set(jnp.nan))
@@ -151,6 +158,7 @@ def test_a_draft_that_is_not_finite_or_not_a_token_changes_nothing(drafting, pla
     assert output.status[0] == ji.Status.NON_FINITE_LOGITS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 8])
 def test_verification_keeps_no_state_for_each_draft(count):
     shapes = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "mtp_num_hidden_layers": 1}

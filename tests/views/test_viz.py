@@ -97,6 +97,7 @@ def test_large_cases_stay_legible(hybrid):
     assert pages.get_xlim()[1] > 49 and slots.get_xlim()[1] < 8
 
 
+@pytest.mark.slow
 def test_drafts_in_the_text_and_by_position(drafting, engine, tokenizer):
     (tokens,) = solo(drafting, PROMPT, greedy(12))
     drafter = scripted([PROMPT + tokens + [0] * 44], [2, 0, 3, 1])

@@ -1,0 +1,30 @@
+"""Which tests run by default, and where.
+
+Nearly all of the suite's time is compilation. So the default run has one case of each mechanism, and a test that
+compiles a further program of its own is marked `slow`. JAXINFER_DEADLINE, in seconds since the epoch, skips the tests
+that have not started by then.
+"""
+
+import os
+import time
+
+import pytest
+
+SHARE_PROGRAMS = ("tests/engine/", "tests/views/")  # so one worker runs them all
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        quick = item.get_closest_marker("slow_except")
+        if quick and item.callspec.id not in quick.args:
+            item.add_marker(pytest.mark.slow)
+        if not item.get_closest_marker("notebooks"):
+            file = item.nodeid.partition("::")[0]
+            item.add_marker(pytest.mark.xdist_group("engine" if file.startswith(SHARE_PROGRAMS) else file))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    if time.time() > float(os.environ.get("JAXINFER_DEADLINE", "inf")):
+        pytest.skip("JAXINFER_DEADLINE has passed")
