@@ -57,6 +57,7 @@ def test_dcp_with_heads_that_do_not_divide(smollm):
     assert completion.token_ids == Reference(smollm).greedy(prompt, 24)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("JAXINFER_LARGE_TESTS"), reason="2.7 GB; set JAXINFER_LARGE_TESTS=1 to run it")
 def test_granite_on_one_device_and_on_a_mesh():
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -190,9 +190,9 @@ class Core:
 
     @contextlib.contextmanager
     def _first_decode_compiling(self, batch: Batch) -> Iterator[None]:
-        """Beside the first prefill, which has to compile too."""
+        """Beside the first prefill, which has to compile too. A GPU's compiler times kernels, so it runs alone."""
         samples = [] if self._sizes.used else [each for each in self._scheduler.seats if isinstance(each, Sample)]
-        if not samples:
+        if not samples or not self.settings.on_cpu:
             yield
             return
         size = self._sizes.for_decode(_size_for(samples), 1, len(self._unfinished))

@@ -1,4 +1,6 @@
+import collections
 import dataclasses
+import threading
 
 import jax
 import numpy as np
@@ -125,6 +127,24 @@ def test_nothing_compiles_after_warm_up(engine, drafting, no_compilation, axes):
     stats = llm.stats()
     assert stats.num_preemptions and stats.num_cached_tokens and stats.num_compilations == compiled == 3
     assert ids(completions[:3]) == solo(drafting, X[:7], long)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU compiles side by side")
+def test_the_first_decode_compiles_once_and_beside_the_prefill(attention_only):
+    in_main_thread = collections.defaultdict(list)
+
+    def listen(event, duration, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            in_main_thread[fun_name].append(threading.current_thread() is caller)
+
+    caller, llm = threading.current_thread(), ji.LLM(attention_only, max_model_len=13)  # a size of its own
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        completions = llm.generate([X[:3], Y[:5]], [greedy(4), greedy(2, logprobs=1)])
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert (in_main_thread["jit(prefill)"], in_main_thread["jit(decode)"]) == ([True], [False])
+    assert [len(each.token_ids) for each in completions] == [4, 2] and llm.stats().num_compilations == 3
 
 
 def test_a_batch_shrinks_once_that_is_worth_a_compilation(drafting):
