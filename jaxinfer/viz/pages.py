@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
+from matplotlib.colors import to_hex, to_rgba_array
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -48,9 +49,9 @@ def plot_pages(source: Cache | Generation | LLM) -> Figure:
     return figure
 
 
-def _tint(owner: int) -> tuple[float, ...]:
+def _tint(owner: int) -> str:
     """Pale but opaque, so that cells which overlap do not darken."""
-    return tuple(0.55 + 0.45 * channel for channel in colour(owner)[:3])
+    return to_hex(0.55 + 0.45 * to_rgba_array(colour(owner))[0])
 
 
 def _occupancy(source: object) -> list[Occupancy]:
