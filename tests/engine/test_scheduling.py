@@ -104,6 +104,7 @@ def test_a_drafters_state_and_drafts_last_across_rounds_and_start_afresh_in_a_us
         assert (completion.num_drafted, completion.num_accepted) == (alone.num_drafted[0], alone.num_accepted[0])
 
 
+@pytest.mark.slow
 def test_edits_larger_than_one_call(engine, drafting, monkeypatch):
     monkeypatch.setattr(batch, "EDIT_TOKENS", 7)
     monkeypatch.setattr(batch, "EDIT_COPIES", 1)
