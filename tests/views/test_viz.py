@@ -176,4 +176,5 @@ def test_bad_input(hybrid, engine, tokenizer):
 def test_only_viz_needs_matplotlib():
     code = "import sys; sys.modules['matplotlib'] = None; import jaxinfer as ji; help(ji); help(ji.training); ji.viz"
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "train_head" in run.stdout and "jaxinfer.viz needs matplotlib" in run.stderr.splitlines()[-1]
+    assert "start_generation(" in run.stdout and "train_head" in run.stdout
+    assert "jaxinfer.viz needs matplotlib" in run.stderr.splitlines()[-1]
