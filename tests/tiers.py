@@ -1,8 +1,7 @@
 """Which tests run by default, and where.
 
-Nearly all of the suite's time is compilation. So the default run has one case of each mechanism, and a test that
-compiles a further program of its own is marked `slow`. JAXINFER_DEADLINE, in seconds since the epoch, skips the tests
-that have not started by then.
+Nearly all of the suite's time is compilation. So most tests that compile a program of their own are marked `slow`.
+JAXINFER_DEADLINE, in seconds since the epoch, skips the tests that have not started by then.
 """
 
 import os
