@@ -1,17 +1,54 @@
 """What the Mosaic GPU kernels share. Importing it is slow, and needs a recent JAX."""
 
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 MULTIPROCESSORS = 132
 WARPGROUP = 128  # threads
 
+# For arithmetic along the rows of a [16 m, 32 n] matrix. Eight lanes share a row, in runs of four, so a vector along it
+# takes half the registers that it would in wgmma's layout, and sums still stay inside a warp.
+ROW_RUNS = plgpu.Layout.TILED(
+    plgpu.Tiling(((16, 32), (4, 32), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
+
 
 def swizzled(shape: tuple[int, ...], dtype: Any, row_bytes: int = 128) -> Any:
     tiling = plgpu.TilingTransform((8, row_bytes // jnp.dtype(dtype).itemsize))
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(row_bytes)))
+
+
+def load_vector(ref: Any, most_per_load: int = 4) -> jax.Array:
+    """In f32, spread over the warpgroup. Its size is a multiple of that."""
+    (size,) = ref.shape
+    per_load = math.gcd(most_per_load, size // WARPGROUP)
+    return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED((size,), per_load), optimized=False).astype(jnp.float32)
+
+
+def load_spread(ref: Any, shape: tuple[int, int], axis: int) -> jax.Array:
+    """Loads a vector along `axis` of a `ROW_RUNS` matrix in f32, and repeats it along the other."""
+    vector = plgpu.load(ref, layout=ROW_RUNS.reduce(1 - axis), optimized=False).astype(jnp.float32)
+    return lax.broadcast_in_dim(vector, shape, [axis])
+
+
+def pad_rows(x: jax.Array, interpret: bool) -> jax.Array:
+    """Makes the last axis but one fit for `padded_rows`.
+
+    Up to 8 rows need nothing on the card, where a copy fills up a single tile with zeros and cuts it short again.
+    """
+    rows = x.shape[-2]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -rows % 8), (0, 0)]) if rows > 8 or interpret else x
+
+
+def padded_rows(count: int, traced: jax.Array) -> Any:
+    """The first `count` rows. A static slice may not reach past the last row, so it starts at a traced zero."""
+    return pl.ds(pl.multiple_of(0 * traced, 8), count)
 
 
 def options(interpret: bool, **compiler_params: Any) -> dict[str, Any]:

@@ -79,7 +79,7 @@ class Intake:
                     request_id=request_id,
                     sample_index=sample_index,
                     transcript=transcript,
-                    pace=Pace.STEP if one.stop and pace == Pace.END else pace,
+                    pace=Pace.CHECK if one.stop and pace == Pace.END else pace,
                 )
                 for sample_index in range(one.n)
             ]

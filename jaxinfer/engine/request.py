@@ -72,6 +72,7 @@ class Pace(enum.Enum):
 
     STREAM = enum.auto()
     STEP = enum.auto()
+    CHECK = enum.auto()  # the caller waits for the end, but the host looks for stop strings
     END = enum.auto()
 
 

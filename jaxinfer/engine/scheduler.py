@@ -17,8 +17,8 @@ from jaxinfer.engine.settings import Counters, Settings
 
 # Decode steps in a round trip to the host, which on an accelerator costs about as much as a step.
 ROUND_STEPS = 16
-CPU_STEPS = {Pace.STREAM: 1, Pace.STEP: ROUND_STEPS, Pace.END: ROUND_STEPS}
-ACCELERATOR_STEPS = {Pace.STREAM: 4, Pace.STEP: ROUND_STEPS, Pace.END: 64}
+CPU_STEPS = {Pace.STREAM: 1, Pace.STEP: ROUND_STEPS, Pace.CHECK: ROUND_STEPS, Pace.END: ROUND_STEPS}
+ACCELERATOR_STEPS = {Pace.STREAM: 4, Pace.STEP: ROUND_STEPS, Pace.CHECK: ROUND_STEPS, Pace.END: 64}
 MAX_STEPS = max(ACCELERATOR_STEPS.values())
 
 
@@ -49,7 +49,7 @@ class Scheduler:
         self._budget_tiles = settings.budget // settings.tile_width
         self._free_rows = list(reversed(range(settings.layout.num_seqs)))
         self._awaited: dict[Request, tuple[Seat, int]] = {}  # whose prefill a request waits for, and up to where
-        self._held_back = False  # whether a request waits only for other prompts to be prefilled
+        self._held_back: list[Request] = []  # some that wait only for other prompts to be prefilled
 
     def admit(self) -> list[Seat]:
         """Preempts until all can take a step, then seats those that fit. Returns the new seats."""
@@ -60,22 +60,22 @@ class Scheduler:
         promised = self._needs(self.seats.values(), ROUND_STEPS)
         prefilling = [seat for seat in self.seats.values() if seat.to_prefill]
         admitted: list[Seat] = []
-        self._held_back, open_rows = False, len(self._free_rows)
+        self._held_back, open_rows = [], len(self._free_rows)
         for request, _ in zip(self.waiting, range(open_rows), strict=False):
             leader, shared = self._awaited.get(request, (None, 0))
             if leader and leader in prefilling and leader.cached < shared:
-                self._held_back = True
+                self._held_back.append(request)
                 continue
             self._awaited.pop(request, None)
             hit = self._index.match(request.tokens, request.reusable)
             if self._follows_another(request, hit, prefilling):
-                self._held_back = True
+                self._held_back.append(request)
                 continue
             if not self._fits(promised + self._needs_to_start(request, hit)):
                 break
             tiles = sum(self._settings.tiles_for(self._next_run(seat)) for seat in prefilling)
             if hit.length < len(request.tokens) - 1 and tiles >= self._budget_tiles:
-                self._held_back = True
+                self._held_back.append(request)
                 break
             admitted.append(seat := self._seat(request, hit))
             prefilling += [seat] if seat.to_prefill else []
@@ -97,7 +97,11 @@ class Scheduler:
     def plan_decode(self) -> tuple[list[Seat], int]:
         """Who decodes, and for how many steps. The blocks of them all are free, drafts and lookahead included."""
         seats = [seat for seat in self.seats.values() if not seat.to_prefill]
-        prefilling = self._held_back or len(seats) < len(self.seats)
+        prefilling = self._held_back + [seat.request for seat in self.seats.values() if seat.to_prefill]
+        # A call that returns all its answers at once is done sooner if it first fills the batch with its own prompts.
+        filling = {id(request.inbox) for request in prefilling}
+        if all(id(seat.request.inbox) in filling and _is_patient(seat.request) for seat in seats):
+            return [], 0
         steps = 1 if prefilling else ROUND_STEPS if self.waiting else MAX_STEPS
         by_pace = CPU_STEPS if self._settings.on_cpu else ACCELERATOR_STEPS
         for sample in (seat.request for seat in seats if isinstance(seat.request, Sample)):
@@ -213,3 +217,7 @@ class Scheduler:
 
     def _fits(self, counts: collections.Counter[str]) -> bool:
         return all(count <= self.ledgers[name].num_available for name, count in counts.items())
+
+
+def _is_patient(request: Request) -> bool:
+    return isinstance(request, Sample) and request.pace in (Pace.CHECK, Pace.END)

@@ -61,8 +61,13 @@ class AttentionConfig:
         return PagedAttentionSpec(self._cached_heads(options.mesh), self.head_dim, options, options.mesh.dcp)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
-        shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim, "page_size": options.page_size}
-        return {"paged_attention": functools.partial(paged_attention.select, **shapes)}
+        shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim}
+        cached = self._cached_heads(options.mesh)
+        own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
+        return {
+            "attention_inputs": functools.partial(paged_attention.select_inputs, own_heads=own_heads, **shapes),
+            "paged_attention": functools.partial(paged_attention.select, page_size=options.page_size, **shapes),
+        }
 
     def _cached_heads(self, mesh: MeshShape) -> HeadSplit:
         return mesh.split_heads("cached heads", self.heads, self.kv_heads)
@@ -80,52 +85,73 @@ class Attention:
     heads: Split = struct.field(pytree_node=False)
     kv_heads: Split = struct.field(pytree_node=False)
 
+    @property
+    def input(self) -> InputProjection:
+        return self.qkv
+
     def __call__(
-        self, x: jax.Array, positions: jax.Array, cache: LayerCache | None
+        self, projected: jax.Array, positions: jax.Array, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        queries, keys, values, gate = self.project(x, positions, kernels_of(cache))
         if cache is None:
-            mixed = self.heads.own(_attend_whole(queries, keys, values, self.config.scale), axis=2)
+            mixed = self.heads.own(_attend_whole(*self.split_heads(projected, positions), self.config.scale), axis=2)
         else:
-            mixed, cache = self._attend_paged(queries, keys, values, positions, cache)
-        return self.join_heads(mixed, gate, kernels_of(cache)), cache
+            mixed, cache = self._attend_paged(projected, positions, cache)
+        return self.join_heads(mixed, projected, kernels_of(cache)), cache
 
     def commit(self, cache: LayerCache) -> LayerCache:
         """The rejected tokens lie past the sequence's length, where nothing reads them."""
         return cache
 
-    def project(
-        self, x: jax.Array, positions: jax.Array, kernels: KernelReport | None
-    ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-        """The queries, keys and values of the `cached` heads, and the gates of this device's own."""
-        config, tokens = self.config, positions.shape
-        queries, keys_values = jnp.split(self.qkv(x, kernels), [self.heads.local * config.query_dim], axis=-1)
-        queries, gate = jnp.split(queries.reshape(*tokens, -1, config.query_dim), [config.head_dim], axis=-1)
-        keys, values = jnp.split(keys_values.reshape(*tokens, -1, config.head_dim), 2, axis=-2)
+    def split_heads(self, projected: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The queries, keys and values of the `cached` heads."""
+        queries, _, keys, values = self._sections(projected)
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
-        queries, keys = config.rotary(queries, positions), config.rotary(keys, positions)
+        queries, keys = self.config.rotary(queries, positions), self.config.rotary(keys, positions)
         keys, values = (self.cached.keys_in_use(self.kv_heads.gather(x, axis=2), axis=2) for x in (keys, values))
-        return self.heads.gather(queries, axis=2), keys, values, gate
+        return self.heads.gather(queries, axis=2), keys, values
 
     def join_heads(
-        self, mixed: Float[Array, "tiles width heads dim"], gate: jax.Array, kernels: KernelReport | None
+        self, mixed: Float[Array, "tiles width heads dim"], projected: jax.Array, kernels: KernelReport | None
     ) -> jax.Array:
         if self.config.gated:
-            mixed = mixed * jax.nn.sigmoid(gate.astype(jnp.float32))
+            mixed = mixed * jax.nn.sigmoid(self._sections(projected)[1].astype(jnp.float32))
         return self.output(mixed.reshape(*mixed.shape[:2], -1), kernels)
 
+    def _sections(self, projected: Float[Array, "tiles width outputs"]) -> tuple[jax.Array, ...]:
+        """This device's own queries, gates, keys and values, by head."""
+        config, tokens = self.config, projected.shape[:2]
+        queries, keys_values = jnp.split(projected, [self.heads.local * config.query_dim], axis=-1)
+        queries, gate = jnp.split(queries.reshape(*tokens, -1, config.query_dim), [config.head_dim], axis=-1)
+        return queries, gate, *jnp.split(keys_values.reshape(*tokens, -1, config.head_dim), 2, axis=-2)
+
     def _attend_paged(
-        self, queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array, cache: LayerCache
+        self, projected: jax.Array, positions: jax.Array, cache: LayerCache
     ) -> tuple[jax.Array, LayerCache]:
         spec, backend = cast(PagedAttentionSpec, cache.spec), cache.kernels["paged_attention"].backend
         place: Any = {"split": spec.token_split, "rank": spec.ranks.index()}
         # Writing before reading lets XLA update the pool in place.
-        pages = paged_attention.write_pages(cache.pool["pages"], keys, values, cache.table, positions, **place)
+        if cache.tiles.chained or cache.kernels["attention_inputs"].backend == "plain":
+            queries, keys, values = self.split_heads(projected, positions)
+            pages = paged_attention.write_pages(cache.pool["pages"], keys, values, cache.table, positions, **place)
+        else:
+            queries, pages = self._prepare_in_one_kernel(projected, positions, cache)
         mixed, lse = paged_attention.paged_attention(
             queries, pages, cache.table, positions, scale=self.config.scale, backend=backend, **place
         )
         return merge_ranks(mixed, lse, spec.ranks, self.heads), cache.updated(pages=pages)
+
+    def _prepare_in_one_kernel(
+        self, projected: jax.Array, positions: jax.Array, cache: LayerCache
+    ) -> tuple[jax.Array, jax.Array]:
+        norms, settings = None, {"heads": self.heads.local, "backend": cache.kernels["attention_inputs"].backend}
+        if self.query_norm and self.key_norm:
+            norms = paged_attention.HeadNorms(self.query_norm.weight, self.key_norm.weight)
+            settings |= dataclasses.asdict(self.query_norm.config)
+        turn = self.config.rotary.turn(positions)
+        return paged_attention.prepare_heads(
+            projected, norms, turn, cache.pool["pages"], cache.table, positions, **settings
+        )
 
 
 def _attend_whole(

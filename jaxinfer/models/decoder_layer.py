@@ -36,8 +36,12 @@ class Layer:
     ) -> tuple[Residual, LayerCache | None, jax.Array | None]:
         """Returns the residual stream, the cache and, if there are experts, their load."""
         kernels = kernels_of(cache)
-        stream, normed = x.read(self.mixer_norm, kernels)
-        mixed, cache = self.mixer(normed, positions, cache)
-        stream, normed = Residual(stream, mixed, x.factor).read(self.feed_forward_norm, kernels)
+        stream, projected = x.project(self.mixer_norm, self.mixer.input, kernels)
+        mixed, cache = self.mixer(projected, positions, cache)
+        x = Residual(stream, mixed, x.factor)
+        if isinstance(self.feed_forward, MLP):
+            stream, units = x.project(self.feed_forward_norm, self.feed_forward.gate_up, kernels, gated=True)
+            return Residual(stream, self.feed_forward.down(units, kernels), x.factor), cache, None
+        stream, normed = x.read(self.feed_forward_norm, kernels)
         fed, load = self.feed_forward(normed, positions >= 0, kernels)
         return Residual(stream, fed, x.factor), cache, load

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxinfer.cache.specs import RecurrentSpec
-from jaxinfer.cache.view import LayerCache
-from jaxinfer.kernels import KernelSelectors
+from jaxinfer.cache.view import LayerCache, kernels_of
+from jaxinfer.kernels import KernelSelectors, backend_of
 from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection, RMSNorm
-from jaxinfer.models.recurrent import RecurrentMixer, fold
+from jaxinfer.models.recurrent import RecurrentMixer, fold, slide_window, zero_padding
 from jaxinfer.models.weights import Sections, Site, concatenate, transposed
 from jaxinfer.options import StepOptions
 from jaxinfer.parallel.rules import HeadSplit, MeshShape
@@ -103,23 +103,38 @@ class GatedDeltaNet(RecurrentMixer):
     ) -> tuple[jax.Array, LayerCache | None]:
         if cache is not None and not cache.tiles.chained and cache.kernels["gated_delta_mixer"].backend != "plain":
             return self._mix_in_one_kernel(projected, cache)
-        config, heads, tokens = self.config, self.split.heads.local, positions.shape
-        channels = config.channels(heads, self.split.keys.local)
-        unmixed, *gates = lax.split(projected, (sum(channels), channels[2], heads, heads), axis=2)
+        heads = self.split.heads.local
+        channels = self.config.channels(heads, self.split.keys.local)
+        _, *gates = lax.split(projected, (sum(channels), channels[2], heads, heads), axis=2)
         gate, step_size, strength = (each.astype(jnp.float32) for each in gates)
+        log_decay = -jnp.exp(self.log_rate.astype(jnp.float32)) * jax.nn.softplus(step_size + self.step_bias)
+        (*directions, values), cache = self._convolve_heads(projected, positions, cache)
+        queries, keys = (self.split.keys_in_use(each, axis=2) for each in directions)
+        inputs = gated_delta.DeltaInputs(
+            queries, keys, values, *zero_padding((log_decay, jax.nn.sigmoid(strength)), positions)
+        )
+        mixed, cache = fold(inputs, cache, projected.dtype, ("gated_delta_step", "gated_delta_chunks"))
+        return self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate), cache
+
+    def _convolve_heads(
+        self, projected: jax.Array, positions: jax.Array, cache: LayerCache | None
+    ) -> tuple[tuple[jax.Array, jax.Array, jax.Array], LayerCache | None]:
+        """The queries, keys and values, with zeros for padding."""
+        config, key_heads, tokens = self.config, self.split.keys.local, positions.shape
+        channels = config.channels(self.split.heads.local, key_heads)
+        unmixed, backend = projected[..., : sum(channels)], backend_of(kernels_of(cache), "gated_delta_chunks")
+        if cache is not None and cache.tiles.chained and backend != "plain" and gated_delta.takes_tiles(projected):
+            before, cache = slide_window(unmixed, cache)
+            taps, counts = self.conv.joined()[:, 0], cache.tiles.count
+            return gated_delta.convolve_tiles(
+                projected, before, taps, counts, key_heads=key_heads, backend=backend
+            ), cache
         convolved, cache = self.convolve(unmixed, cache)
         directions, values = jnp.split(jax.nn.silu(convolved), [2 * channels[0]], axis=-1)
-        directions = self.split.keys_in_use(directions.reshape(*tokens, 2, -1, config.key_dim), axis=3)
+        directions = directions.reshape(*tokens, 2, key_heads, config.key_dim)
         directions *= lax.rsqrt((directions * directions).sum(axis=-1, keepdims=True) + gated_delta.UNIT_EPS)
-        inputs = gated_delta.DeltaInputs(
-            queries=directions[:, :, 0] * config.key_dim**-0.5,
-            keys=directions[:, :, 1],
-            values=values.reshape(*tokens, heads, config.value_dim),
-            log_decay=-jnp.exp(self.log_rate.astype(jnp.float32)) * jax.nn.softplus(step_size + self.step_bias),
-            beta=jax.nn.sigmoid(strength),
-        )
-        mixed, cache = fold(inputs, positions, cache, projected.dtype, ("gated_delta_step", "gated_delta_chunks"))
-        return self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate), cache
+        queries, keys = directions[:, :, 0] * config.key_dim**-0.5, directions[:, :, 1]
+        return zero_padding((queries, keys, values.reshape(*tokens, -1, config.value_dim)), positions), cache
 
     def _mix_in_one_kernel(self, projected: jax.Array, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         tiles, vectors = cache.tiles, (self.log_rate, self.step_bias, self.norm.weight)

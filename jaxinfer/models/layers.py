@@ -14,7 +14,7 @@ from jaxinfer.models.weights import Sections, Site
 from jaxinfer.parallel.rules import Split
 from kernels_pallas.add_norm import add_norm, rms_norm
 from kernels_pallas.numerics import gather_rows, swiglu
-from kernels_pallas.projection import linear
+from kernels_pallas.projection import add_norm_linear, linear, takes_norm
 
 
 @struct.dataclass
@@ -99,6 +99,18 @@ class Residual:
         """The stream, and its norm."""
         settings: Any = dataclasses.asdict(norm.config) | {"backend": backend_of(kernels, "add_norm")}
         return add_norm(self.stream, self.update, norm.weight, factor=self.factor, **settings)
+
+    def project(
+        self, norm: RMSNorm, projection: InputProjection, kernels: KernelReport | None, *, gated: bool = False
+    ) -> tuple[jax.Array, jax.Array]:
+        """The stream, and the projection of its norm. For a few tokens, one kernel does both."""
+        (weight, *others), backend = projection.weight.arrays, backend_of(kernels, "projection")
+        has_kernels = "plain" not in (backend, backend_of(kernels, "add_norm"))
+        if has_kernels and not others and projection.bias is None and takes_norm(self.stream, weight, gated):
+            settings: Any = dataclasses.asdict(norm.config) | {"gated": gated, "backend": backend}
+            return add_norm_linear(self.stream, self.update, norm.weight, weight, factor=self.factor, **settings)
+        stream, normed = self.read(norm, kernels)
+        return stream, projection.gated(normed, kernels) if gated else projection(normed, kernels)
 
 
 def embed(table: Float[Array, "vocab hidden"], tokens: Int[Array, "..."], vocab: Split) -> Float[Array, "... hidden"]:

@@ -14,7 +14,7 @@ from jaxinfer.cache.specs import RecurrentSpec
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.kernels import KernelSelectors
 from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection
-from jaxinfer.models.recurrent import RecurrentMixer, fold
+from jaxinfer.models.recurrent import RecurrentMixer, fold, zero_padding
 from jaxinfer.models.weights import Sections, Site, transposed
 from jaxinfer.options import StepOptions
 from jaxinfer.parallel.rules import HeadSplit, MeshShape
@@ -108,7 +108,7 @@ class Mamba2(RecurrentMixer):
         step = jnp.clip(jax.nn.softplus(step_size.astype(jnp.float32) + self.step_bias), *config.step_limits)
         log_decay = -jnp.exp(self.log_rate.astype(jnp.float32)) * step
         inputs = gated_delta.DeltaInputs(queries, keys, x * step[..., None], log_decay, beta=None)
-        mixed, cache = fold(inputs, positions, cache, projected.dtype, (OP, OP))
+        mixed, cache = fold(zero_padding(inputs, positions), cache, projected.dtype, (OP, OP))
         gated = (mixed + self.skip[:, None] * x) * jax.nn.silu(gate.astype(jnp.float32)).reshape(x.shape)
         return (gated * self._inverse_rms(gated)[..., None]).reshape(gate.shape) * self.norm, cache
 

@@ -39,5 +39,5 @@ class MLP:
     gate_up: InputProjection
     down: OutputProjection
 
-    def __call__(self, x: jax.Array, real: jax.Array, kernels: KernelReport | None) -> tuple[jax.Array, None]:
-        return self.down(self.gate_up.gated(x, kernels), kernels), None
+    def __call__(self, x: jax.Array, kernels: KernelReport | None) -> jax.Array:
+        return self.down(self.gate_up.gated(x, kernels), kernels)

@@ -108,7 +108,7 @@ class MoE:
 
         if self.shared is not None:
             gate = 1 if self.shared_gate is None else jax.nn.sigmoid(project(x, self.shared_gate))
-            mixed += gate * self.shared(x, real, kernels)[0]
+            mixed += gate * self.shared(x, kernels)
         return mixed.astype(x.dtype), self.experts.gather(load, axis=0)
 
     def _route(self, tokens: jax.Array, kernels: KernelReport | None) -> tuple[jax.Array, jax.Array]:

@@ -1,13 +1,13 @@
 """What recurrent mixers share: a causal convolution, a state that decays, and the commit of drafts."""
 
 import dataclasses
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxinfer.cache.allocator import NO_BLOCK
 from jaxinfer.cache.view import LayerCache, kernels_of
@@ -15,6 +15,8 @@ from jaxinfer.models.layers import InputProjection, OutputProjection
 from jaxinfer.models.weights import Sections
 from jaxinfer.parallel.rules import HeadSplit
 from kernels_pallas import gated_delta
+
+Tree = TypeVar("Tree")
 
 
 @struct.dataclass
@@ -25,9 +27,8 @@ class RecurrentMixer:
     split: HeadSplit = struct.field(pytree_node=False)
 
     def __call__(
-        self, x: jax.Array, positions: jax.Array, cache: LayerCache | None
+        self, projected: jax.Array, positions: jax.Array, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        projected = self.input(x, kernels_of(cache))
         mixed, cache = self.mix(projected, positions, cache)
         if cache is not None and cache.tiles.tentative:
             cache = dataclasses.replace(cache, pending=projected)
@@ -48,21 +49,18 @@ class RecurrentMixer:
     ) -> tuple[Float[Array, "tiles width channels"], LayerCache | None]:
         """In f32."""
         taps, width = self.conv.joined()[:, 0].astype(jnp.float32), x.shape[1]
-        extended = jnp.pad(x, ((0, 0), (len(taps) - 1, 0), (0, 0))) if cache is None else _prepend_window(x, cache)
-        if cache is not None and not cache.tiles.tentative:
-            cache = _store_window(extended, cache)
+        before = jnp.zeros((len(x), len(taps) - 1, x.shape[2]), x.dtype)
+        if cache is not None:
+            before, cache = slide_window(x, cache)
+        extended = jnp.concatenate([before, x], axis=1)
         terms = [extended[:, index : index + width] * tap for index, tap in enumerate(taps)]
         return sum(terms[1:], terms[0]), cache
 
 
 def fold(
-    inputs: gated_delta.DeltaInputs, positions: jax.Array, cache: LayerCache | None, dtype: Any, ops: tuple[str, str]
+    inputs: gated_delta.DeltaInputs, cache: LayerCache | None, dtype: Any, ops: tuple[str, str]
 ) -> tuple[Float[Array, "tiles width heads value_dim"], LayerCache | None]:
-    """Runs the recurrence over the real tokens. `ops` names its decoding and its prefill in the kernel report."""
-    # Padding is zeroed, not only gated off: a rejected draft may have been NaN.
-    inputs = jax.tree.map(
-        lambda x: jnp.where((positions >= 0).reshape(*x.shape[:2], *[1] * (x.ndim - 2)), x, 0), inputs
-    )
+    """Runs the recurrence on inputs whose padding is zero. `ops` names its decoding and its prefill in the report."""
     precision = lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.HIGH
     if cache is None:
         return gated_delta.delta_rule_sequences(inputs, precision=precision), None
@@ -75,26 +73,34 @@ def fold(
     return mixed, cache.updated(states=states)
 
 
-def _prepend_window(
+def zero_padding(inputs: Tree, positions: Int[Array, "tiles width"]) -> Tree:
+    """Zeroed, not only gated off: a rejected draft may have been NaN."""
+    return jax.tree.map(lambda x: jnp.where((positions >= 0).reshape(*x.shape[:2], *[1] * (x.ndim - 2)), x, 0), inputs)
+
+
+def slide_window(
     inputs: Float[Array, "tiles width channels"], view: LayerCache
-) -> Float[Array, "tiles extended channels"]:
-    """Puts before each tile the inputs that precede it."""
-    windows, tiles = view.pool["windows"], view.tiles
-    before = jnp.where((tiles.start == 0)[:, None, None], 0, windows[jnp.maximum(view.table[:, 0], 0)])
-    before = before.astype(inputs.dtype)  # exact: they were such inputs
-    if tiles.chained:
-        tails = jnp.concatenate([before, inputs], axis=1)[:, -windows.shape[1] :]
-        before = jnp.where(tiles.follows_previous[:, None, None], jnp.roll(tails, 1, axis=0), before)
-    # Without the barrier XLA reads the pool again for each user of `before`, and copies it to allow that.
-    return jnp.concatenate([lax.optimization_barrier(before), inputs], axis=1)
-
-
-def _store_window(extended: Float[Array, "tiles extended channels"], view: LayerCache) -> LayerCache:
-    """Keeps each sequence's last real inputs."""
+) -> tuple[Float[Array, "tiles taps-1 channels"], LayerCache]:
+    """Returns the inputs that precede each tile, and keeps each sequence's last real ones unless they are tentative."""
     windows, slots, tiles = view.pool["windows"], view.table[:, 0], view.tiles
     num_slots, size, _ = windows.shape
-    last = jnp.take_along_axis(extended, (tiles.count[:, None] + jnp.arange(size))[..., None], axis=1, mode="clip")
-    stores = (slots != NO_BLOCK) & ~jnp.roll(tiles.follows_previous, -1)
-    return view.updated(
-        windows=windows.at[jnp.where(stores, slots, num_slots)].set(last.astype(windows.dtype), mode="drop")
+    before = jnp.where((tiles.start == 0)[:, None, None], 0, windows[jnp.maximum(slots, 0)])
+    before = before.astype(inputs.dtype)  # exact: they were such inputs
+    if tiles.chained:
+        tails = jnp.concatenate([before, inputs[:, -size:]], axis=1)[:, -size:]
+        before = jnp.where(tiles.follows_previous[:, None, None], jnp.roll(tails, 1, axis=0), before)
+    # Without the barrier XLA reads the pool again for each user of `before`, and copies it to allow that.
+    before = lax.optimization_barrier(before)
+    if tiles.tentative:
+        return before, view
+
+    places = (tiles.count[:, None] + jnp.arange(size))[
+        ..., None
+    ]  # in `before` and `inputs` joined, which they never are
+    older, newer = (
+        jnp.take_along_axis(x, at, 1, mode="clip")
+        for x, at in ((before, places), (inputs, jnp.maximum(places - size, 0)))
     )
+    last = jnp.where(places < size, older, newer).astype(windows.dtype)
+    stores = (slots != NO_BLOCK) & ~jnp.roll(tiles.follows_previous, -1)
+    return before, view.updated(windows=windows.at[jnp.where(stores, slots, num_slots)].set(last, mode="drop"))

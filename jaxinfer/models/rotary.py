@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.paged_attention import Turn
+
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
@@ -20,10 +22,13 @@ class Rotary:
     ) -> Float[Array, "*tokens heads dim"]:
         if not (half := len(self.frequencies)):
             return x
-        angles = positions[..., None, None].astype(jnp.float32) * np.asarray(self.frequencies, np.float32)
-        cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
+        cos, sin = self.turn(positions[..., None])
         first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
+
+    def turn(self, positions: Int[Array, "*tokens"]) -> Turn:
+        angles = positions[..., None].astype(jnp.float32) * np.asarray(self.frequencies, np.float32)
+        return Turn(jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain)
 
 
 def base_frequencies(theta: float, dim: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.decoding.drafter import MAX_DRAFTS
 from jaxinfer.models.attention import Attention
 from jaxinfer.models.decoder import Model, compute_logits
-from jaxinfer.models.layers import embed
+from jaxinfer.models.layers import InputProjection, embed
 from jaxinfer.models.scoring import checked_tokens, hidden_states, spoiled
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.validation import check_count
@@ -75,8 +75,14 @@ class _ChainAttention:
 
     attention: Attention
 
-    def __call__(self, x: jax.Array, positions: jax.Array, earlier: _EarlierSteps) -> tuple[jax.Array, _EarlierSteps]:
-        queries, new_keys, new_values, gate = self.attention.project(x, positions, None)
+    @property
+    def input(self) -> InputProjection:
+        return self.attention.input
+
+    def __call__(
+        self, projected: jax.Array, positions: jax.Array, earlier: _EarlierSteps
+    ) -> tuple[jax.Array, _EarlierSteps]:
+        queries, new_keys, new_values = self.attention.split_heads(projected, positions)
         keys, values = (*earlier.keys, new_keys), (*earlier.values, new_values)
         batch, length, kv_heads, dim = new_keys.shape
         grouped = queries.reshape(batch, length, kv_heads, -1, dim).transpose(0, 2, 3, 1, 4)
@@ -87,8 +93,8 @@ class _ChainAttention:
         scores = [jnp.where(jnp.tri(length, dtype=bool), product("bhgid,bthd->bhgit", grouped, keys[0]), -jnp.inf)]
         scores += [(grouped * per_head(key)).sum(axis=-1, keepdims=True) for key in keys[1:]]
         weights = jax.nn.softmax(jnp.concatenate(scores, axis=-1) * self.attention.config.scale)
-        mixed = product("bhgit,bthd->bhgid", weights[..., :length].astype(x.dtype), values[0])
+        mixed = product("bhgit,bthd->bhgid", weights[..., :length].astype(projected.dtype), values[0])
         for step, value in enumerate(values[1:]):
             mixed += weights[..., length + step, None] * per_head(value)
         mixed = self.attention.heads.own(mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape), axis=2)
-        return self.attention.join_heads(mixed, gate, None), _EarlierSteps(keys, values)
+        return self.attention.join_heads(mixed, projected, None), _EarlierSteps(keys, values)

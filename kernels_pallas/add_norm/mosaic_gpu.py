@@ -25,15 +25,11 @@ def add_norm(
 ) -> tuple[jax.Array, jax.Array]:
     """See `api.add_norm`."""
     (rows, size), dtype = stream.shape, stream.dtype
-    per_load = next(count for count in (4, 2, 1) if size % (count * hopper.WARPGROUP) == 0)
-
-    def load(ref: Any) -> jax.Array:
-        return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED((size,), per_load), optimized=False).astype(jnp.float32)
 
     def kernel(stream: Any, update: Any, weight: Any, totals: Any, normed: Any) -> None:
         row = lax.axis_index("row")
-        scale = offset + load(weight)
-        total = (load(stream.at[row]) + factor * load(update.at[row])).astype(dtype)
+        scale = offset + hopper.load_vector(weight)
+        total = (hopper.load_vector(stream.at[row]) + factor * hopper.load_vector(update.at[row])).astype(dtype)
         wide = total.astype(jnp.float32)
         normed[row] = (wide * lax.rsqrt((wide * wide).sum() / size + eps) * scale).astype(dtype)
         totals[row] = total

@@ -11,12 +11,14 @@ A token with `log_decay = 0` and `beta = 0` leaves the state as it was, which is
 """
 
 from kernels_pallas.gated_delta.api import (
+    convolve_tiles,
     delta_rule_chunks,
     delta_rule_step,
     mix_tokens,
     select,
     select_chunks,
     select_mixer,
+    takes_tiles,
 )
 from kernels_pallas.gated_delta.inputs import UNIT_EPS, DecodeRows, DeltaInputs, MixerWeights
 from kernels_pallas.gated_delta.plain import delta_rule_sequences
@@ -26,6 +28,7 @@ __all__ = [
     "DecodeRows",
     "DeltaInputs",
     "MixerWeights",
+    "convolve_tiles",
     "delta_rule_chunks",
     "delta_rule_sequences",
     "delta_rule_step",
@@ -33,4 +36,5 @@ __all__ = [
     "select",
     "select_chunks",
     "select_mixer",
+    "takes_tiles",
 ]

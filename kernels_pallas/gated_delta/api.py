@@ -63,6 +63,31 @@ def mix_tokens(
     )
 
 
+def takes_tiles(projected: jax.Array) -> bool:
+    """Whether `convolve_tiles` can share such tiles out over its threads."""
+    return projected.shape[1] % 16 == 0 and projected.shape[2] % 4 == 0
+
+
+@functools.partial(jax.jit, static_argnames=("key_heads", "backend"))
+def convolve_tiles(
+    projected: Float[Array, "tiles width outputs"],
+    before: Float[Array, "tiles taps-1 channels"],
+    taps: Float[Array, "taps channels"],
+    counts: Int[Array, " tiles"],
+    *,
+    key_heads: int,
+    backend: Backend,
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The queries, keys and values for the kernel of `delta_rule_chunks`, and zeros past each tile's count.
+
+    It convolves the first channels of `projected`, applies SiLU and scales the directions. The layer itself is the
+    plain version.
+    """
+    from kernels_pallas.gated_delta import mosaic_gpu_conv
+
+    return mosaic_gpu_conv.convolve(projected, before, taps, counts, key_heads, interpret=backend == "interpret")
+
+
 @functools.partial(jax.jit, static_argnames=("precision", "backend"))
 def delta_rule_chunks(
     inputs: DeltaInputs,

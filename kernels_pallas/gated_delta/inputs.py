@@ -8,7 +8,7 @@ UNIT_EPS = 1e-6  # under the root that scales queries and keys to unit length
 
 
 class DeltaInputs(NamedTuple):
-    """All in f32. Value head j reads key head `j // (heads // key_heads)`."""
+    """In f32, but the prefill kernel also takes bf16 queries and keys. Value head j reads key head `j // group`."""
 
     queries: Float[Array, "*tokens key_heads key_dim"]
     keys: Float[Array, "*tokens key_heads key_dim"]

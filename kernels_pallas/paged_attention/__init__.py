@@ -1,7 +1,20 @@
 """Causal grouped-query attention over a pool of pages."""
 
-from kernels_pallas.paged_attention.api import paged_attention, select
+from kernels_pallas.paged_attention.api import paged_attention, prepare_heads, select, select_inputs
+from kernels_pallas.paged_attention.inputs import HeadNorms, Turn
 from kernels_pallas.paged_attention.layout import TokenSplit, storage_dtype, write_pages
 from kernels_pallas.paged_attention.merge import merge_parts, part_weights
 
-__all__ = ["TokenSplit", "merge_parts", "paged_attention", "part_weights", "select", "storage_dtype", "write_pages"]
+__all__ = [
+    "HeadNorms",
+    "TokenSplit",
+    "Turn",
+    "merge_parts",
+    "paged_attention",
+    "part_weights",
+    "prepare_heads",
+    "select",
+    "select_inputs",
+    "storage_dtype",
+    "write_pages",
+]

@@ -5,12 +5,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from kernels_pallas.backend import TPU_REQUESTS, Backend, Choice, choose, half_precision_obstacle, refusal
+from kernels_pallas.backend import (
+    TPU_REQUESTS,
+    Backend,
+    Choice,
+    choose,
+    choose_if_suited,
+    half_precision_obstacle,
+    refusal,
+)
 from kernels_pallas.paged_attention import plain
-from kernels_pallas.paged_attention.layout import UNSPLIT, TokenSplit
+from kernels_pallas.paged_attention.inputs import HeadNorms, Turn
+from kernels_pallas.paged_attention.layout import UNSPLIT, TokenSplit, find_slots
 
 
 def select(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
@@ -37,6 +47,46 @@ def _select_tpu(request: str, device: Any, dtype: DTypeLike, head_dim: int, page
         if not holds:
             raise refusal("paged_attention", request, obstacle)
     return Choice("paged_attention", "mosaic_tpu", "asked for; it has not yet been run on a TPU")
+
+
+def select_inputs(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, own_heads: bool) -> Choice:
+    """With `own_heads`, a device projects just the heads that it attends with, and holds all of their tokens."""
+    obstacle = half_precision_obstacle(dtype)
+    if head_dim not in (128, 256):
+        obstacle = f"the kernel takes head sizes 128 and 256, not {head_dim}"
+    elif not own_heads:
+        obstacle = "the kernel needs dcp=1, and a device that uses all the KV heads that it projects"
+    return choose_if_suited("attention_inputs", request, device, obstacle)
+
+
+@functools.partial(jax.jit, static_argnames=("heads", "eps", "offset", "backend"))
+def prepare_heads(
+    projected: Float[Array, "tiles width outputs"],
+    norms: HeadNorms | None,
+    turn: Turn,
+    pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
+    table: Int[Array, "tiles columns"],
+    positions: Int[Array, "tiles width"],
+    *,
+    heads: int,
+    eps: float = 0.0,
+    offset: float = 0.0,
+    backend: Backend,
+) -> tuple[Float[Array, "tiles width heads dim"], Shaped[Array, "pages 2 kv_heads page_size dim"]]:
+    """The heads' RMS norms, the rotary embedding and `write_pages` as one kernel. Returns the queries and the pages.
+
+    `projected` is the queries, each with any gate after it, then the keys and the values. The layer itself is the plain
+    version.
+    """
+    from kernels_pallas.paged_attention import mosaic_gpu_inputs
+
+    slots = jnp.stack(find_slots(pages, table, positions, UNSPLIT, 0)).reshape(2, -1)
+    projected, turn = jax.tree.map(lambda x: x.reshape(positions.size, x.shape[-1]), (projected, turn))
+    pool = lax.bitcast_convert_type(pages, projected.dtype)
+    queries, pool = mosaic_gpu_inputs.prepare(
+        projected, norms, turn, pool, slots, heads=heads, eps=eps, offset=offset, interpret=backend == "interpret"
+    )
+    return queries.reshape(*positions.shape, heads, -1), lax.bitcast_convert_type(pool, pages.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "split", "backend"))

@@ -40,6 +40,16 @@ def storage_dtype(dtype: DTypeLike, platform: str) -> jnp.dtype:
     return jnp.dtype(jnp.uint16) if platform == "cpu" and dtype.itemsize == 2 else dtype
 
 
+def find_slots(
+    pages: jax.Array, table: jax.Array, positions: Int[Array, "tiles width"], split: TokenSplit, rank: ArrayLike
+) -> tuple[Int[Array, "tiles width"], Int[Array, "tiles width"]]:
+    """Each token's page and offset. One that is not stored here gets a page past the end, since -1 would wrap round."""
+    column, offset = jnp.divmod(split.count_on_rank(jnp.maximum(positions, 0), rank), pages.shape[3])
+    page = jnp.take_along_axis(table, column, axis=1, mode="fill", fill_value=-1)
+    stored = (positions >= 0) & (split.owner(positions) == rank) & (page >= 0)
+    return jnp.where(stored, page, len(pages)), offset
+
+
 def write_pages(
     pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
     keys: Float[Array, "tiles width kv_heads dim"],
@@ -51,11 +61,8 @@ def write_pages(
     rank: ArrayLike = 0,
 ) -> Shaped[Array, "pages 2 kv_heads page_size dim"]:
     """Stores the tokens that `rank` owns. Position -1 is padding, and is not stored."""
-    num_pages, _, kv_heads, page_size, dim = pages.shape
-    column, offset = jnp.divmod(split.count_on_rank(jnp.maximum(positions, 0), rank), page_size)
-    page = jnp.take_along_axis(table, column, axis=1, mode="fill", fill_value=-1)
-    stored = (positions >= 0) & (split.owner(positions) == rank) & (page >= 0)
-    page = jnp.where(stored, page, num_pages)  # past the end is dropped; -1 would wrap round
+    _, _, kv_heads, page_size, dim = pages.shape
+    page, offset = find_slots(pages, table, positions, split, rank)
     # Scattering rows of a flat view leaves XLA no reason to transpose the pool.
     rows = (page[..., None] * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offset[..., None]
     entries = lax.bitcast_convert_type(jnp.concatenate([keys, values], axis=2), pages.dtype)

@@ -21,6 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int, Shaped
 
 from kernels_pallas import hopper
+from kernels_pallas.paged_attention import mosaic_gpu_merge
 from kernels_pallas.paged_attention.merge import merge_parts
 
 ROWS = 64  # wgmma's fixed height
@@ -75,8 +76,11 @@ def attend(
         plan = _decode_launch if row_blocks == 1 else _prefill_launch
         launch = plan(tiles * kv_heads * row_blocks, dim, table.shape[1] * pages.shape[3] // KEYS)
 
-    moved_rows = min(ROWS, pl.cdiv(rows, 8) * 8)  # rows of a block that travel to and from global memory
-    queries = jnp.pad(queries, ((0, 0), (0, 0), (0, row_blocks * moved_rows - rows), (0, 0)))
+    if row_blocks == 1:
+        queries = hopper.pad_rows(queries, interpret)
+    else:
+        queries = jnp.pad(queries, ((0, 0), (0, 0), (0, -rows % ROWS), (0, 0)))
+    queries = queries.reshape(tiles, kv_heads, row_blocks, -1, dim)
     visible = jnp.pad(visible, ((0, 0), (0, row_blocks * ROWS - rows))).reshape(tiles, row_blocks, ROWS)
 
     most_visible = visible.max(axis=-1)
@@ -90,7 +94,7 @@ def attend(
     outputs, lses = plgpu.kernel(
         functools.partial(_kernel, scale=scale, launch=launch, interpret=interpret),
         out_type=(
-            jax.ShapeDtypeStruct((*parts, moved_rows, dim), dtype),
+            jax.ShapeDtypeStruct((launch.splits, *queries.shape), dtype),
             jax.ShapeDtypeStruct((*parts, ROWS), jnp.float32),
         ),
         scratch_types={
@@ -107,7 +111,7 @@ def attend(
         kernel_name="paged_attention",
         **hopper.options(interpret, approx_math=True, reduction_scratch_bytes=0),
     )(
-        queries.reshape(tiles, kv_heads, row_blocks, moved_rows, dim),
+        queries,
         lax.bitcast_convert_type(pages, dtype),
         table,
         visible,
@@ -115,6 +119,8 @@ def attend(
         *ranking,
     )
     outputs, lses = outputs.reshape(*parts[:3], -1, dim), lses.reshape(*parts[:3], -1)
+    if row_blocks == 1 and mosaic_gpu_merge.suits(launch.splits, dim):
+        return mosaic_gpu_merge.merge_splits(outputs, lses, rows, interpret=interpret)
     return merge_parts(outputs[:, :, :, :rows], lses[:, :, :, :rows])
 
 
@@ -166,11 +172,12 @@ def _attend_tile(
     interpret: bool,
 ) -> None:
     split, head, row_block = place
-    moved_rows, dim = queries.shape[-2:]
+    dim, moved_rows = queries.shape[-1], pl.cdiv(queries.shape[-2], 8) * 8
+    in_block = hopper.padded_rows(moved_rows, head)
     steps_per_page = pages.shape[3] // KEYS
     per_row = plgpu.Layout.WGMMA.reduce(1)
     moved = row_smem.at[pl.ds(0, moved_rows)]  # the other rows hold junk, see no key and are never stored
-    plgpu.copy_gmem_to_smem(queries.at[tile, head, row_block], moved, rows_ready)
+    plgpu.copy_gmem_to_smem(queries.at[tile, head, row_block, in_block], moved, rows_ready)
 
     num_keys = most_visible[tile, row_block]
     all_steps = lax.div(num_keys + (KEYS - 1), KEYS)
@@ -226,9 +233,9 @@ def _attend_tile(
     row_smem[...] = (weighted * across(1 / jnp.maximum(total, 1e-30), dim)).astype(row_smem.dtype)
     lse_smem[...] = top * math.log(2) + jnp.log(total)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(moved, outputs.at[split, tile, head, row_block])
+    plgpu.copy_smem_to_gmem(moved, outputs.at[split, tile, head, row_block, in_block])
     plgpu.copy_smem_to_gmem(lse_smem, lses.at[split, tile, head, row_block])
-    plgpu.wait_smem_to_gmem(0)
+    plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
 
 def across(per_row: jax.Array, columns: int) -> jax.Array:

@@ -15,6 +15,7 @@ from kernels_pallas.numerics import product, project, swiglu
 # Where XLA's products are as fast or faster: with more rows, and with fewer if the outputs do not fill the card.
 MAX_ROWS = 64
 NARROW_OUTPUTS, MAX_NARROW_ROWS = 8192, 16
+MAX_NORM_ROWS = 8  # every thread block repeats the norm
 
 
 def select(request: str, device: Any, *, dtype: DTypeLike, hidden_size: int) -> Choice:
@@ -40,6 +41,36 @@ def linear(
         return swiglu(project(x, weight, dtype)).astype(dtype) if gated else project(x, weight, dtype)
     result = _kernel(x.reshape(1, rows, -1), weight[None], None, dtype, gated, backend)
     return result.reshape(*x.shape[:-1], -1)
+
+
+def takes_norm(stream: jax.Array, weight: jax.Array, gated: bool) -> bool:
+    """Whether `add_norm_linear` suits. It scales before it divides, which could overflow float16."""
+    rows = math.prod(stream.shape[:-1])
+    return 0 < rows <= MAX_NORM_ROWS and stream.dtype == weight.dtype == jnp.bfloat16 and _fits(weight, gated)
+
+
+@functools.partial(jax.jit, static_argnames=("factor", "eps", "offset", "gated", "backend"))
+def add_norm_linear(
+    stream: Float[Array, "... inputs"],
+    update: Float[Array, "... inputs"],
+    norm_weight: Float[Array, " inputs"],
+    weight: Float[Array, "outputs inputs"],
+    *,
+    factor: float,
+    eps: float,
+    offset: float,
+    gated: bool,
+    backend: Backend,
+) -> tuple[Float[Array, "... inputs"], Float[Array, "... outputs"]]:
+    """`add_norm` and then `linear` as one kernel. Returns the sum and the product. Those two are its plain version."""
+    from kernels_pallas.projection import mosaic_gpu, mosaic_gpu_norm
+
+    rows = (1, -1, len(norm_weight))
+    norm = update.reshape(rows), norm_weight, mosaic_gpu_norm.NormSettings(factor, eps, offset)
+    result, total = mosaic_gpu.multiply(
+        stream.reshape(rows), weight[None], None, stream.dtype, gated, norm=norm, interpret=backend == "interpret"
+    )
+    return total.reshape(stream.shape), result.reshape(*stream.shape[:-1], -1)
 
 
 @functools.partial(jax.jit, static_argnames=("gated", "backend"))
@@ -70,4 +101,5 @@ def _kernel(
 ) -> jax.Array:
     from kernels_pallas.projection import mosaic_gpu  # slow to import, and needs a recent JAX
 
-    return mosaic_gpu.multiply(x.astype(weights.dtype), weights, chosen, dtype, gated, interpret=backend == "interpret")
+    x = x.astype(weights.dtype)
+    return mosaic_gpu.multiply(x, weights, chosen, dtype, gated, interpret=backend == "interpret")[0]

@@ -29,6 +29,23 @@ def test_a_long_prompt_does_not_stall_those_that_run(engine):
     assert lengths == [[len(before.token_ids) + count] for count in range(1, 6)]
 
 
+@pytest.mark.parametrize("stop", [None, "never said"])
+def test_a_call_prefills_its_own_prompts_before_it_decodes(engine, drafting, stop):
+    llm, prompts = engine(num_speculative_tokens=0), [X[:2], Y, X[5:30]]
+    with llm.record() as history:
+        completions = llm.generate(prompts, greedy(4, stop=stop))
+    assert {each.num_generated_tokens for each in history} == {0, 12}
+    assert ids(completions) == [solo(drafting, prompt, greedy(4))[0] for prompt in prompts]
+
+
+def test_a_call_does_not_make_a_stepped_request_wait_for_its_prompts(engine):
+    llm = engine(num_speculative_tokens=0)
+    llm.add_request(X[:1], greedy(30))
+    with llm.record() as history:
+        llm.generate([X[:1], Y], greedy(2))
+    assert {1, 2, 3} & {each.num_generated_tokens for each in history}
+
+
 @pytest.mark.slow_except("True")
 @pytest.mark.parametrize("caching", [True, False])
 def test_preemption_at_each_step_in_turn(engine, drafting, caching):

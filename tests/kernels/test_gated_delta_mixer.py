@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from kernels_pallas.gated_delta import DecodeRows, DeltaInputs, MixerWeights, mix_tokens
+from kernels_pallas.gated_delta import DecodeRows, DeltaInputs, MixerWeights, convolve_tiles, mix_tokens
 from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
 from tests.kernels.test_gated_delta import token_by_token
 
@@ -26,16 +26,22 @@ def problem(width, key_heads, heads):
     return projected, weights, states, windows, rows
 
 
+def convolved_heads(extended, taps, heads):
+    """Queries, keys and values in float64."""
+    extended, taps = extended.astype(np.float64), taps.astype(np.float64)
+    convolved = np.stack([(extended[t : t + 4] * taps).sum(axis=0) for t in range(len(extended) - 3)])
+    by_head = (convolved * expit(convolved)).reshape(len(convolved), -1, 128)
+    queries, keys = (x / np.sqrt((x * x).sum(2, keepdims=True) + 1e-6) for x in np.split(by_head[:, :-heads], 2, 1))
+    return queries / 128**0.5, keys, by_head[:, -heads:]
+
+
 def reference(projected, weights, state, window):
     """One row in float64."""
     heads, channels = len(state), window.shape[1]
     unmixed, gate, step, strength = np.split(projected.astype(np.float64), np.cumsum([channels, heads * 128, heads]), 1)
     extended = np.concatenate([window, unmixed])
-    convolved = np.stack([(extended[t : t + 4] * weights.conv).sum(axis=0) for t in range(len(projected))])
-    by_head = (convolved * expit(convolved)).reshape(len(projected), -1, 128)
-    queries, keys = (x / np.sqrt((x * x).sum(2, keepdims=True) + 1e-6) for x in np.split(by_head[:, :-heads], 2, 1))
     log_decay = -np.exp(weights.log_rate) * np.logaddexp(0, step + weights.step_bias)
-    inputs = DeltaInputs(queries / 128**0.5, keys, by_head[:, -heads:], log_decay, expit(strength))
+    inputs = DeltaInputs(*convolved_heads(extended, weights.conv, heads), log_decay, expit(strength))
     mixed, state = token_by_token(inputs, state)
     normed = mixed / np.sqrt((mixed * mixed).mean(2, keepdims=True) + 1e-3) * weights.norm
     return normed.reshape(gate.shape) * gate * expit(gate), state, extended[-3:]
@@ -66,4 +72,33 @@ def test_it_mixes_the_real_tokens_and_updates_only_their_slots(width, key_heads,
 @needs_mosaic
 def test_lowers_for_cuda():
     traced = mix_tokens.trace(*problem(2, 1, 2), eps=1e-6, store=True, backend="mosaic_gpu")
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def tiles_problem(width):
+    rng = np.random.default_rng(0)
+    projected, before, taps = (
+        rng.standard_normal(shape).astype(jnp.bfloat16)
+        for shape in ((3, width, 7 * 128 + 8), (3, 3, 5 * 128), (4, 5 * 128))
+    )
+    counts = np.array([width, 0, 2], np.int32)
+    projected[np.arange(width) >= counts[:, None]] = np.nan
+    return projected, before, taps, counts
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("width", [16, 64])
+def test_the_prefill_convolution_follows_its_window_and_zeroes_padding(width, backend):
+    projected, before, taps, counts = tiles_problem(width)
+    results = jax.device_get(convolve_tiles(projected, before, taps, counts, key_heads=1, backend=backend))
+    for tile, count in enumerate(counts):
+        expected = convolved_heads(np.concatenate([before[tile], projected[tile, :, : 5 * 128]]), taps, 3)
+        for got, exact, tolerance in zip(results, expected, (3e-3, 3e-3, 1e-5), strict=True):
+            assert not got[tile, count:].astype(np.float32).any()
+            assert not count or relative_error(got[tile, :count], exact[:count]) < tolerance
+
+
+@needs_mosaic
+def test_the_prefill_convolution_lowers_for_cuda():
+    traced = convolve_tiles.trace(*tiles_problem(64), key_heads=1, backend="mosaic_gpu")
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -9,8 +9,8 @@ from jaxinfer.models.presets import PRESETS
 from tests.kernels.backends import BACKENDS, relative_error
 from tests.tiny import CONFIGS, random_tokens
 
-CONFIG = CONFIGS["qwen3_5_moe"] | {"head_dim": 64, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
-CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+CONFIG = CONFIGS["qwen3_5_moe"] | {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 4}
 CONFIG |= {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 3}  # all are chosen, so rounding picks none
 
 
