@@ -37,6 +37,10 @@ def load_spread(ref: Any, shape: tuple[int, int], axis: int) -> jax.Array:
     return lax.broadcast_in_dim(vector, shape, [axis])
 
 
+def store_transposed(smem: Any, tile: jax.Array) -> None:
+    smem.transpose((1, 0))[...] = plgpu.layout_cast(tile.astype(smem.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+
+
 def pad_rows(x: jax.Array, interpret: bool) -> jax.Array:
     """Makes the last axis but one fit for `padded_rows`.
 

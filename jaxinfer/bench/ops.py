@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer.bench import attention, delta_rule, grouped_matmul, sampling
-from jaxinfer.bench.cases import Case, Step
+from jaxinfer.bench.cases import Case
 from jaxinfer.bench.op_peers import Peers
 from jaxinfer.bench.timing import read_bandwidth, seconds, short_and_extra
 from jaxinfer.devices import check_fits, default_device
@@ -25,6 +25,8 @@ OPS: dict[str, tuple[Sequence[Any], Callable[[Any, str], Case]]] = {
     "sampling": (sampling.SHAPES, sampling.case),
 }
 
+ROUNDS = 3  # timed
+
 Result = dict[str, Any]
 
 
@@ -33,8 +35,9 @@ class Programs(NamedTuple):
 
     make: Any  # a seed -> data
     expect: Any  # data -> the reference's result
-    short: Any  # data -> the result of one call
-    long: Any  # data -> the result of `1 + calls`
+    once: Any  # data -> the result of one call
+    short: Any  # data -> a few numbers, after two rounds of `calls`
+    long: Any  # the same after `ROUNDS` more
     error: Any  # two results -> how far apart they are
 
 
@@ -71,13 +74,15 @@ def measure(cases: Sequence[Case], note: Callable[[str], None] = lambda _: None)
 
 def trace(case: Case) -> Programs:
     make = jax.jit(lambda seed: case.make(jax.random.key(seed, impl="rbg"))).trace(0)
-    expect, short, long = (
-        jax.jit(functools.partial(_chain, step, count, case.common), keep_unused=True).trace(
-            *_arguments(case, *make.out_info)
-        )
-        for step, count in ((case.reference, 1), (case.step, 1), (case.step, 1 + _calls(case)))
+    inputs, state = make.out_info
+    expect, once = (
+        jax.jit(functools.partial(step, call=0)).trace(inputs, state) for step in (case.reference, case.step)
     )
-    return Programs(make, expect, short, long, jax.jit(_error).trace(short.out_info[0], expect.out_info[0]))
+    short, long = (
+        jax.jit(functools.partial(_repeat, case, rounds)).trace([inputs] * _calls(case), state)
+        for rounds in (2, 2 + ROUNDS)
+    )
+    return Programs(make, expect, once, short, long, jax.jit(_error).trace(once.out_info, expect.out_info))
 
 
 def _start_compiling(case: Case, pool: ThreadPoolExecutor) -> Sequence[Future[Any]]:
@@ -93,13 +98,15 @@ def _start_compiling(case: Case, pool: ThreadPoolExecutor) -> Sequence[Future[An
 def _check_and_time(case: Case, compiled: Sequence[Future[Any]]) -> Result:
     try:
         programs = Programs(*(program.result() for program in compiled))
-        data = _arguments(case, *programs.make(0))
-        short, long = (functools.partial(chain, *data) for chain in (programs.short, programs.long))
-        error = float(programs.error(short()[0], programs.expect(*data)[0]))
+        inputs, state = programs.make(0)
+        error = float(programs.error(programs.once(inputs, state), programs.expect(inputs, state)))
         if not error < case.max_error:
             return {"failure": f"differs from the reference by {error:.1e}"}
+        short, long = (
+            functools.partial(each, [inputs] * _calls(case), state) for each in (programs.short, programs.long)
+        )
         seconds(long)
-        time = short_and_extra(short, long, 3 if default_device().platform == "cpu" else 15)[1] / _calls(case)
+        time = short_and_extra(short, long, 3 if default_device().platform == "cpu" else 7)[1] / (ROUNDS * _calls(case))
     except Exception as failure:
         return {"failure": f"{type(failure).__name__}: {failure}"}
     return {
@@ -112,31 +119,26 @@ def _check_and_time(case: Case, compiled: Sequence[Future[Any]]) -> Result:
 
 
 def _calls(case: Case) -> int:
-    return 2 if default_device().platform == "cpu" else case.calls
+    return 1 if default_device().platform == "cpu" else case.calls
 
 
-def _arguments(case: Case, inputs: Any, state: Any) -> tuple[list[Any], Any]:
-    """Each call gets the same arrays as arguments of its own, since XLA can merge equal calls even across a barrier.
+def _repeat(case: Case, rounds: int, inputs: list[Any], state: Any) -> tuple[jax.Array, Any]:
+    """Runs a chain of calls in a loop, as decoding runs its layers. A GPU records the chain once and replays it.
 
-    The short chain takes them all too, so that the cost of passing them drops out of the difference.
+    Each call gets the same arrays as arguments of its own, since XLA can merge equal calls even across a barrier. The
+    barriers keep the calls in order and inside the loop, and one number from each output keeps XLA from dropping it.
     """
-    return [inputs] * (1 + _calls(case)), state
 
+    def chain(_: jax.Array, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        (numbers, state), common = carry, len(inputs[0]) - case.common
+        outputs = [numbers]
+        for call, own in enumerate(inputs):
+            own, state, outputs[-1] = lax.optimization_barrier((own, state, outputs[-1]))
+            output, state = case.step((*own[:common], *inputs[0][common:]), state, call)
+            outputs.append(output)
+        return jnp.stack([each.ravel()[0].astype(jnp.float32) for each in lax.optimization_barrier(outputs)[1:]]), state
 
-def _chain(
-    step: Step, count: int, common: int, inputs: list[Any], state: Any
-) -> tuple[tuple[jax.Array, Any], jax.Array]:
-    """Returns the last output and state. The state is not donated, so it is copied once however long the chain.
-
-    The barriers keep the calls in order, and one number from each output keeps XLA from dropping it.
-    """
-    outputs: list[jax.Array] = []
-    for call in range(count):
-        own, state, outputs[-1:] = lax.optimization_barrier((inputs[call], state, outputs[-1:]))
-        output, state = step((*own[:-common], *inputs[0][-common:]) if common else own, state, call)
-        outputs.append(output)
-    outputs = lax.optimization_barrier(outputs)
-    return (outputs[-1], state), jnp.stack([each.ravel()[0] for each in outputs])
+    return lax.fori_loop(0, rounds, chain, (jnp.zeros(len(inputs), jnp.float32), state))
 
 
 def _error(got: Any, expected: Any) -> jax.Array:

@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxinfer.cache.specs import PagedAttentionSpec
-from jaxinfer.cache.view import LayerCache, kernels_of
-from jaxinfer.kernels import KernelReport, KernelSelectors
+from jaxinfer.cache.view import LayerCache
+from jaxinfer.kernels import KernelSelectors
 from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection, RMSNorm
 from jaxinfer.models.rotary import Rotary
 from jaxinfer.models.weights import Site
@@ -96,7 +96,7 @@ class Attention:
             mixed = self.heads.own(_attend_whole(*self.split_heads(projected, positions), self.config.scale), axis=2)
         else:
             mixed, cache = self._attend_paged(projected, positions, cache)
-        return self.join_heads(mixed, projected, kernels_of(cache)), cache
+        return self.join_heads(mixed, projected), cache
 
     def commit(self, cache: LayerCache) -> LayerCache:
         """The rejected tokens lie past the sequence's length, where nothing reads them."""
@@ -111,12 +111,10 @@ class Attention:
         keys, values = (self.cached.keys_in_use(self.kv_heads.gather(x, axis=2), axis=2) for x in (keys, values))
         return self.heads.gather(queries, axis=2), keys, values
 
-    def join_heads(
-        self, mixed: Float[Array, "tiles width heads dim"], projected: jax.Array, kernels: KernelReport | None
-    ) -> jax.Array:
+    def join_heads(self, mixed: Float[Array, "tiles width heads dim"], projected: jax.Array) -> jax.Array:
         if self.config.gated:
             mixed = mixed * jax.nn.sigmoid(self._sections(projected)[1].astype(jnp.float32))
-        return self.output(mixed.reshape(*mixed.shape[:2], -1), kernels)
+        return mixed.reshape(*mixed.shape[:2], -1)
 
     def _sections(self, projected: Float[Array, "tiles width outputs"]) -> tuple[jax.Array, ...]:
         """This device's own queries, gates, keys and values, by head."""

@@ -25,7 +25,7 @@ from jaxinfer.models.weights import Site, count_parameters, tensor
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.parallel.rules import MeshShape, Split
 from jaxinfer.validation import is_donated
-from kernels_pallas.projection import linear
+from kernels_pallas.projection import MAX_NARROW_ROWS, linear
 
 MaybeCache = TypeVar("MaybeCache", LayerCache, None)
 ExpertLoad = Int[Array, "moe_layers experts"]  # real tokens routed to each expert
@@ -132,8 +132,15 @@ def run_decoder(
     kernels = kernels_of(caches[0])
     x = Residual.start(embed(model.embedding, tokens, model.vocab) * multipliers.embedding, multipliers.residual)
     updated, loads = [], []
-    for layer, cache in zip(model.layers, caches, strict=True):
-        x, cache, load = layer(x, positions, cache)
+    # A layer is traced anew for each shape of the next one's weight, so it is told that only where it can be of use.
+    prefetches = (
+        backend_of(kernels, "projection") != "plain" and tokens.size <= MAX_NARROW_ROWS and not model.config.mixtures
+    )
+    upcoming = [
+        layer.mixer.input.first_weight if prefetches else None for layer in (*model.layers[1:], model.layers[0])
+    ]
+    for layer, cache, next_weight in zip(model.layers, caches, upcoming, strict=True):
+        x, cache, load = layer(x, positions, cache, next_weight)
         updated.append(cache)
         loads += [] if load is None else [load]
     return x.read(model.final_norm, kernels)[1], updated, jnp.stack(loads) if loads else no_load(model)

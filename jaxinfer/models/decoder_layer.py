@@ -32,16 +32,21 @@ class Layer:
 
     @jax.jit  # so that layers of one kind are traced and lowered once
     def __call__(
-        self, x: Residual, positions: jax.Array, cache: LayerCache | None
+        self, x: Residual, positions: jax.Array, cache: LayerCache | None, upcoming: jax.Array | None = None
     ) -> tuple[Residual, LayerCache | None, jax.Array | None]:
-        """Returns the residual stream, the cache and, if there are experts, their load."""
-        kernels = kernels_of(cache)
-        stream, projected = x.project(self.mixer_norm, self.mixer.input, kernels)
-        mixed, cache = self.mixer(projected, positions, cache)
-        x = Residual(stream, mixed, x.factor)
-        if isinstance(self.feed_forward, MLP):
-            stream, units = x.project(self.feed_forward_norm, self.feed_forward.gate_up, kernels, gated=True)
-            return Residual(stream, self.feed_forward.down(units, kernels), x.factor), cache, None
-        stream, normed = x.read(self.feed_forward_norm, kernels)
-        fed, load = self.feed_forward(normed, positions >= 0, kernels)
-        return Residual(stream, fed, x.factor), cache, load
+        """Returns the residual stream, the cache and, if there are experts, their load.
+
+        Each product is told the weight of the next, to prefetch. `upcoming` is the first one after this layer.
+        """
+        kernels, mixer, feed_forward = kernels_of(cache), self.mixer, self.feed_forward
+        stream, projected = x.project(self.mixer_norm, mixer.input, kernels, upcoming=mixer.output.weight)
+        mixed, cache = mixer(projected, positions, cache)
+        if isinstance(feed_forward, MoE):
+            x = Residual(stream, mixer.output(mixed, kernels), x.factor)
+            stream, normed = x.read(self.feed_forward_norm, kernels)
+            fed, load = feed_forward(normed, positions >= 0, kernels)
+            return Residual(stream, fed, x.factor), cache, load
+        gate_up, down = feed_forward.gate_up, feed_forward.down
+        x = Residual(stream, mixer.output(mixed, kernels, gate_up.first_weight), x.factor)
+        stream, units = x.project(self.feed_forward_norm, gate_up, kernels, upcoming=down.weight, gated=True)
+        return Residual(stream, down(units, kernels, upcoming), x.factor), cache, None

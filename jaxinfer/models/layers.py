@@ -14,7 +14,7 @@ from jaxinfer.models.weights import Sections, Site
 from jaxinfer.parallel.rules import Split
 from kernels_pallas.add_norm import add_norm, rms_norm
 from kernels_pallas.numerics import gather_rows, swiglu
-from kernels_pallas.projection import add_norm_linear, linear, takes_norm
+from kernels_pallas.projection import AddNorm, add_norm_linear, linear, takes_norm
 
 
 @struct.dataclass
@@ -39,11 +39,15 @@ class InputProjection:
         result = self.weight.map(functools.partial(linear, x, dtype=dtype, backend=backend_of(kernels, "projection")))
         return (result if self.bias is None else result + self.bias.joined()).astype(x.dtype)
 
+    @property
+    def first_weight(self) -> jax.Array:
+        return self.weight.arrays[0]
+
     def gated(self, x: jax.Array, kernels: KernelReport | None) -> jax.Array:
         """silu(the first section) * the second."""
         if self.bias is not None or len(self.weight.arrays) > 1:
             return swiglu(self(x, kernels))
-        return linear(x, self.weight.arrays[0], dtype=x.dtype, gated=True, backend=backend_of(kernels, "projection"))
+        return linear(x, self.first_weight, dtype=x.dtype, gated=True, backend=backend_of(kernels, "projection"))
 
 
 @struct.dataclass
@@ -59,9 +63,10 @@ class OutputProjection:
         weight = site.tensor(f"{name}.weight", site.hidden_size, size).split(1, split)
         return OutputProjection(weight, site.tensor(f"{name}.bias", site.hidden_size) if bias else None, split)
 
-    def __call__(self, x: jax.Array, kernels: KernelReport | None) -> jax.Array:
+    def __call__(self, x: jax.Array, kernels: KernelReport | None, upcoming: jax.Array | None = None) -> jax.Array:
         dtype = self.weight.dtype if self.bias is None and not self.inputs.axes else jnp.float32
-        result = self.inputs.sum(linear(x, self.weight, dtype=dtype, backend=backend_of(kernels, "projection")))
+        backend = backend_of(kernels, "projection")
+        result = self.inputs.sum(linear(x, self.weight, dtype=dtype, upcoming=upcoming, backend=backend))
         return (result if self.bias is None else result + self.bias).astype(self.weight.dtype)
 
 
@@ -101,14 +106,20 @@ class Residual:
         return add_norm(self.stream, self.update, norm.weight, factor=self.factor, **settings)
 
     def project(
-        self, norm: RMSNorm, projection: InputProjection, kernels: KernelReport | None, *, gated: bool = False
+        self,
+        norm: RMSNorm,
+        projection: InputProjection,
+        kernels: KernelReport | None,
+        *,
+        upcoming: jax.Array,
+        gated: bool = False,
     ) -> tuple[jax.Array, jax.Array]:
         """The stream, and the projection of its norm. For a few tokens, one kernel does both."""
         (weight, *others), backend = projection.weight.arrays, backend_of(kernels, "projection")
         has_kernels = "plain" not in (backend, backend_of(kernels, "add_norm"))
         if has_kernels and not others and projection.bias is None and takes_norm(self.stream, weight, gated):
-            settings: Any = dataclasses.asdict(norm.config) | {"gated": gated, "backend": backend}
-            return add_norm_linear(self.stream, self.update, norm.weight, weight, factor=self.factor, **settings)
+            first = AddNorm(self.update, norm.weight, self.factor, norm.config.eps, norm.config.offset)
+            return add_norm_linear(self.stream, first, weight, gated=gated, upcoming=upcoming, backend=backend)
         stream, normed = self.read(norm, kernels)
         return stream, projection.gated(normed, kernels) if gated else projection(normed, kernels)
 

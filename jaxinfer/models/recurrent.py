@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.cache.allocator import NO_BLOCK
-from jaxinfer.cache.view import LayerCache, kernels_of
+from jaxinfer.cache.view import LayerCache
 from jaxinfer.models.layers import InputProjection, OutputProjection
 from jaxinfer.models.weights import Sections
 from jaxinfer.parallel.rules import HeadSplit
@@ -32,7 +32,7 @@ class RecurrentMixer:
         mixed, cache = self.mix(projected, positions, cache)
         if cache is not None and cache.tiles.tentative:
             cache = dataclasses.replace(cache, pending=projected)
-        return self.output(mixed, kernels_of(cache)), cache
+        return mixed, cache
 
     def commit(self, cache: LayerCache) -> LayerCache:
         """A state cannot be rolled back, so the kept tokens are folded in again from their saved projections."""

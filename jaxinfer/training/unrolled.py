@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.decoding.drafter import MAX_DRAFTS
 from jaxinfer.models.attention import Attention
 from jaxinfer.models.decoder import Model, compute_logits
-from jaxinfer.models.layers import InputProjection, embed
+from jaxinfer.models.layers import InputProjection, OutputProjection, embed
 from jaxinfer.models.scoring import checked_tokens, hidden_states, spoiled
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.validation import check_count
@@ -79,6 +79,10 @@ class _ChainAttention:
     def input(self) -> InputProjection:
         return self.attention.input
 
+    @property
+    def output(self) -> OutputProjection:
+        return self.attention.output
+
     def __call__(
         self, projected: jax.Array, positions: jax.Array, earlier: _EarlierSteps
     ) -> tuple[jax.Array, _EarlierSteps]:
@@ -97,4 +101,4 @@ class _ChainAttention:
         for step, value in enumerate(values[1:]):
             mixed += weights[..., length + step, None] * per_head(value)
         mixed = self.attention.heads.own(mixed.transpose(0, 3, 1, 2, 4).reshape(queries.shape), axis=2)
-        return self.attention.join_heads(mixed, projected, None), _EarlierSteps(keys, values)
+        return self.attention.join_heads(mixed, projected), _EarlierSteps(keys, values)

@@ -242,7 +242,7 @@ def _fold_kernel(
         state = _accumulate(state, lasting.astype(jnp.bfloat16), keys, interpret)
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        _transposed(output_smem)[...] = plgpu.layout_cast(output, plgpu.Layout.WGMMA_TRANSPOSED)
+        hopper.store_transposed(output_smem, output)
         plgpu.commit_smem()  # also orders this stage's reads before its refill
         plgpu.copy_smem_to_gmem(output_smem, outputs.at[tile, :, head, rows])
         fetch(tile + STAGES, stage)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backend import Backend, Choice, choose_if_suited, half_precision_obstacle
 from kernels_pallas.numerics import product, project, swiglu
+from kernels_pallas.projection.inputs import AddNorm
 
 # Where XLA's products are as fast or faster: with more rows, and with fewer if the outputs do not fill the card.
 MAX_ROWS = 64
@@ -32,14 +33,18 @@ def linear(
     *,
     dtype: DTypeLike = jnp.float32,
     gated: bool = False,
+    upcoming: jax.Array | None = None,
     backend: Backend = "plain",
 ) -> Float[Array, "... outputs"]:
-    """x @ weight.T, summed in f32. If `gated`, the result is silu(its first half) * its second half."""
+    """x @ weight.T, summed in f32. If `gated`, the result is silu(its first half) * its second half.
+
+    `upcoming` is the weight of the next product. The kernel starts to fetch it as it ends, so the memory never rests.
+    """
     rows = math.prod(x.shape[:-1])
     most = MAX_NARROW_ROWS if len(weight) < NARROW_OUTPUTS else MAX_ROWS
     if backend == "plain" or not 0 < rows <= most or not _fits(weight, gated):
         return swiglu(project(x, weight, dtype)).astype(dtype) if gated else project(x, weight, dtype)
-    result = _kernel(x.reshape(1, rows, -1), weight[None], None, dtype, gated, backend)
+    (result,) = _kernel(x.reshape(1, rows, -1), weight[None], dtype, gated, backend, upcoming=upcoming)
     return result.reshape(*x.shape[:-1], -1)
 
 
@@ -49,27 +54,19 @@ def takes_norm(stream: jax.Array, weight: jax.Array, gated: bool) -> bool:
     return 0 < rows <= MAX_NORM_ROWS and stream.dtype == weight.dtype == jnp.bfloat16 and _fits(weight, gated)
 
 
-@functools.partial(jax.jit, static_argnames=("factor", "eps", "offset", "gated", "backend"))
+@functools.partial(jax.jit, static_argnames=("gated", "backend"))
 def add_norm_linear(
     stream: Float[Array, "... inputs"],
-    update: Float[Array, "... inputs"],
-    norm_weight: Float[Array, " inputs"],
+    norm: AddNorm,
     weight: Float[Array, "outputs inputs"],
     *,
-    factor: float,
-    eps: float,
-    offset: float,
     gated: bool,
+    upcoming: jax.Array | None = None,
     backend: Backend,
 ) -> tuple[Float[Array, "... inputs"], Float[Array, "... outputs"]]:
     """`add_norm` and then `linear` as one kernel. Returns the sum and the product. Those two are its plain version."""
-    from kernels_pallas.projection import mosaic_gpu, mosaic_gpu_norm
-
-    rows = (1, -1, len(norm_weight))
-    norm = update.reshape(rows), norm_weight, mosaic_gpu_norm.NormSettings(factor, eps, offset)
-    result, total = mosaic_gpu.multiply(
-        stream.reshape(rows), weight[None], None, stream.dtype, gated, norm=norm, interpret=backend == "interpret"
-    )
+    rows = stream.reshape(1, -1, stream.shape[-1])
+    result, total = _kernel(rows, weight[None], stream.dtype, gated, backend, norm=norm, upcoming=upcoming)
     return total.reshape(stream.shape), result.reshape(*stream.shape[:-1], -1)
 
 
@@ -87,7 +84,7 @@ def linear_by_expert(
         x = jnp.broadcast_to(x, (*experts.shape, x.shape[-1])).astype(weights.dtype)
         result = product("tci,tcoi->tco", x, weights[experts])
         return (swiglu(result) if gated else result).astype(weights.dtype)
-    result = _kernel(x.reshape(-1, 1, x.shape[-1]), weights, experts.reshape(-1), weights.dtype, gated, backend)
+    (result,) = _kernel(x.reshape(-1, 1, x.shape[-1]), weights, weights.dtype, gated, backend, chosen=experts.ravel())
     return result.reshape(*experts.shape, -1)
 
 
@@ -97,9 +94,10 @@ def _fits(weight: jax.Array, gated: bool) -> bool:
 
 
 def _kernel(
-    x: jax.Array, weights: jax.Array, chosen: jax.Array | None, dtype: DTypeLike, gated: bool, backend: Backend
-) -> jax.Array:
+    x: jax.Array, weights: jax.Array, dtype: DTypeLike, gated: bool, backend: Backend, **others: Any
+) -> list[jax.Array]:
     from kernels_pallas.projection import mosaic_gpu  # slow to import, and needs a recent JAX
 
-    x = x.astype(weights.dtype)
-    return mosaic_gpu.multiply(x, weights, chosen, dtype, gated, interpret=backend == "interpret")[0]
+    return mosaic_gpu.multiply(
+        x.astype(weights.dtype), weights, dtype, gated, interpret=backend == "interpret", **others
+    )

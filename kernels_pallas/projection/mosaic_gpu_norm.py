@@ -1,7 +1,7 @@
 """The residual addition and RMS norm, done inside the projection that follows them.
 
-Every thread block adds and scales each tile of inputs as it arrives, while the weights are still on their way. The
-division by the root mean square is the same for all inputs, so it waits for the sums. Tiles are `[inputs, tokens]`.
+Every thread block adds and scales each tile of inputs as it arrives. The division by the root mean square is the same
+for all inputs, so it waits for the sums. In registers a tile is `[inputs, tokens]`, as the sums are `[outputs, tokens]`.
 """
 
 from typing import Any, NamedTuple
@@ -14,23 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
 
-
-class NormSettings(NamedTuple):
-    factor: float
-    eps: float
-    offset: float
-
-
-class NormRefs(NamedTuple):
-    update: Any  # [1, rows, inputs]
-    weight: Any  # [inputs]
-    total: Any  # [1, rows, inputs], an output
-    update_smem: Any
-    weight_smem: Any
-    total_smem: Any
-
-
-COPIES = 2  # in `fetch`
+COPIES = 2  # in `Norm.fetch`
 
 
 def scratch_types(stages: int, width: int, depth: int, dtype: Any, weight_dtype: Any) -> list[Any]:
@@ -41,36 +25,55 @@ def scratch_types(stages: int, width: int, depth: int, dtype: Any, weight_dtype:
     ]
 
 
-def fetch(refs: NormRefs, tokens: Any, columns: Any, stage: Any, ready: Any) -> None:
-    plgpu.copy_gmem_to_smem(refs.update.at[0, tokens, columns], refs.update_smem.at[stage], ready)
-    plgpu.copy_gmem_to_smem(refs.weight.at[columns], refs.weight_smem.at[stage], ready)
+class Norm(NamedTuple):
+    """A thread block's view of it."""
 
+    factor: float
+    eps: float
+    offset: float
+    update: Any  # [1, rows, inputs]
+    weight: Any  # [inputs]
+    total: Any  # [1, rows, inputs], an output
+    update_smem: Any
+    weight_smem: Any
+    total_smem: Any
 
-def add_and_scale(
-    refs: NormRefs, settings: NormSettings, stream_smem: Any, stage: Any, place: tuple[Any, Any], stores: jax.Array
-) -> jax.Array:
-    """Replaces the tile of the stream, and returns the squares of the sum. The one block that `stores` it does so."""
-    total = (_load(stream_smem) + settings.factor * _load(refs.update_smem.at[stage])).astype(stream_smem.dtype)
-    weight = plgpu.load(refs.weight_smem.at[stage], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-    scale = lax.broadcast_in_dim(settings.offset + weight.astype(jnp.float32), total.shape, [0])
-    wide = total.astype(jnp.float32)
-    _store(stream_smem, wide * scale)
+    def fetch(self, tokens: Any, columns: Any, stage: Any, ready: Any) -> None:
+        plgpu.copy_gmem_to_smem(self.update.at[0, tokens, columns], self.update_smem.at[stage], ready)
+        plgpu.copy_gmem_to_smem(self.weight.at[columns], self.weight_smem.at[stage], ready)
 
-    @pl.when(stores)
-    def _() -> None:
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        _store(refs.total_smem, total)
+    def no_squares(self) -> jax.Array:
+        return plgpu.layout_cast(jnp.zeros(self.total_smem.shape[::-1], jnp.float32), plgpu.Layout.WGMMA)
+
+    def add_and_scale(self, stream_smem: Any, tokens: Any, columns: Any, stage: Any, stores: jax.Array) -> jax.Array:
+        """Replaces a tile of the stream, and returns the squares of its sum with the update. One block `stores` that."""
+        total = (_load(stream_smem) + self.factor * _load(self.update_smem.at[stage])).astype(stream_smem.dtype)
+        weight = plgpu.load(self.weight_smem.at[stage], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+        wide = total.astype(jnp.float32)
+        hopper.store_transposed(
+            stream_smem, wide * lax.broadcast_in_dim(self.offset + weight.astype(jnp.float32), total.shape, [0])
+        )
+
+        @pl.when(stores)
+        def _() -> None:
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            hopper.store_transposed(self.total_smem, total)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(self.total_smem, self.total.at[0, tokens, columns])
+
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(refs.total_smem, refs.total.at[0, *place])
+        return wide * wide
 
-    plgpu.commit_smem()
-    return wide * wide
+    def sum_squares(self, squares: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """In the shape of the product's sums, so that a cluster adds it up as one more of them."""
+        return plgpu.layout_cast(lax.broadcast_in_dim(squares.sum(axis=0), shape, [1]), plgpu.Layout.WGMMA)
+
+    def divide(self, sums: list[jax.Array]) -> list[jax.Array]:
+        """The last is that of the squares."""
+        scale = lax.rsqrt(sums[-1] / self.weight.shape[0] + self.eps)
+        return [each * scale for each in sums[:-1]]
 
 
 def _load(smem: Any) -> jax.Array:
     tile = plgpu.load(smem.transpose((1, 0)), layout=plgpu.Layout.WGMMA_TRANSPOSED)
     return plgpu.layout_cast(tile, plgpu.Layout.WGMMA).astype(jnp.float32)
-
-
-def _store(smem: Any, tile: jax.Array) -> None:
-    smem.transpose((1, 0))[...] = plgpu.layout_cast(tile.astype(smem.dtype), plgpu.Layout.WGMMA_TRANSPOSED)

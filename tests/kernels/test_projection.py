@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kernels_pallas.add_norm import add_norm
-from kernels_pallas.projection import add_norm_linear, linear, linear_by_expert
+from kernels_pallas.projection import AddNorm, add_norm_linear, linear, linear_by_expert
 from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
 
 
@@ -66,8 +66,8 @@ def test_add_norm(size, backend):
 def test_add_norm_linear(rows, outputs, inputs, gated, backend):
     stream, update = normal(2, rows, inputs) * np.arange(1, rows + 1, dtype=jnp.bfloat16)[:, None]
     scale, weight = normal(inputs, dtype=np.float32), normal(outputs, inputs, scale=inputs**-0.5)
-    settings = {"factor": 0.5, "eps": 0.3, "offset": 1.0, "gated": gated, "backend": backend}
-    total, result = add_norm_linear(stream, update, scale, weight, **settings)
+    norm, upcoming = AddNorm(update, scale, factor=0.5, eps=0.3, offset=1.0), normal(40 + rows, 256)
+    total, result = add_norm_linear(stream, norm, weight, gated=gated, upcoming=upcoming, backend=backend)
     expected = stream.astype(np.float64) + 0.5 * update.astype(np.float64)
     assert relative_error(total, expected) < 3e-3
     normed = expected / np.sqrt((expected**2).mean(1, keepdims=True) + 0.3) * (1 + scale)
@@ -78,8 +78,8 @@ def test_add_norm_linear(rows, outputs, inputs, gated, backend):
 @pytest.mark.parametrize(("outputs", "gated"), [(12352, False), (256, True)])
 def test_add_norm_linear_lowers_for_cuda(outputs, gated):
     stream, weight = (jax.ShapeDtypeStruct((count, 2560), jnp.bfloat16) for count in (1, outputs))
-    settings = {"factor": 1.0, "eps": 1e-6, "offset": 1.0, "gated": gated, "backend": "mosaic_gpu"}
-    traced = add_norm_linear.trace(stream, stream, jnp.ones(2560), weight, **settings)
+    norm = AddNorm(stream, jnp.ones(2560), factor=1.0, eps=1e-6, offset=1.0)
+    traced = add_norm_linear.trace(stream, norm, weight, gated=gated, upcoming=weight, backend="mosaic_gpu")
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
