@@ -24,6 +24,13 @@ def swizzled(shape: tuple[int, ...], dtype: Any, row_bytes: int = 128) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(row_bytes)))
 
 
+def tiled_by_eight(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Any multiple of eight columns can be copied out of it."""
+    if jnp.dtype(dtype).itemsize == 4:
+        return swizzled(shape, dtype, row_bytes=32)
+    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, 8)),))
+
+
 def load_vector(ref: Any, most_per_load: int = 4) -> jax.Array:
     """In f32, spread over the warpgroup. Its size is a multiple of that."""
     (size,) = ref.shape

@@ -84,9 +84,11 @@ def test_a_wrong_result_is_reported_and_not_timed(bench, monkeypatch):
     assert "4 of the cases failed" in str(run.exception)
 
 
-def test_the_compiler_drops_no_call_of_a_chain():
+def test_the_compiler_drops_no_call_of_a_chain_and_lifts_none_out_of_its_loop(monkeypatch):
+    monkeypatch.setattr(ops, "_calls", lambda case: 3)
     case = doubling(lambda x, state, call: (jax.numpy.sort(x), state))
-    assert ops.trace(case).long.lower().compile().as_text().count(" sort(") == 3
+    others, entry = ops.trace(case).long.lower().compile().as_text().split("ENTRY")
+    assert (others.count(" sort("), entry.count(" sort(")) == (3, 0)
 
 
 def test_routings_of_one_token_share_no_expert():

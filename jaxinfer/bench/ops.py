@@ -75,9 +75,7 @@ def measure(cases: Sequence[Case], note: Callable[[str], None] = lambda _: None)
 def trace(case: Case) -> Programs:
     make = jax.jit(lambda seed: case.make(jax.random.key(seed, impl="rbg"))).trace(0)
     inputs, state = make.out_info
-    expect, once = (
-        jax.jit(functools.partial(step, call=0)).trace(inputs, state) for step in (case.reference, case.step)
-    )
+    expect, once = (jax.jit(step, static_argnums=2).trace(inputs, state, 0) for step in (case.reference, case.step))
     short, long = (
         jax.jit(functools.partial(_repeat, case, rounds)).trace([inputs] * _calls(case), state)
         for rounds in (2, 2 + ROUNDS)
@@ -130,11 +128,11 @@ def _repeat(case: Case, rounds: int, inputs: list[Any], state: Any) -> tuple[jax
     """
 
     def chain(_: jax.Array, carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        (numbers, state), common = carry, len(inputs[0]) - case.common
+        (numbers, state), common = carry, case.common
         outputs = [numbers]
         for call, own in enumerate(inputs):
             own, state, outputs[-1] = lax.optimization_barrier((own, state, outputs[-1]))
-            output, state = case.step((*own[:common], *inputs[0][common:]), state, call)
+            output, state = case.step((*own[:-common], *inputs[0][-common:]) if common else own, state, call)
             outputs.append(output)
         return jnp.stack([each.ravel()[0].astype(jnp.float32) for each in lax.optimization_barrier(outputs)[1:]]), state
 

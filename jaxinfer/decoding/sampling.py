@@ -51,8 +51,10 @@ def sample(
         logits = lax.cond(penalised.any(), lambda x: penalise(x, sampling, history, ahead), lambda x: x, logits)
         return lax.cond(random.any(), draw, _argmax, logits)
 
-    # On a GPU each condition is a round trip to the host, so plain greedy decoding passes only one.
-    return lax.cond((penalised | random).any(), adjust_and_choose, _argmax, logits)
+    # On a GPU each condition is a round trip to the host, so plain greedy decoding passes only one, and launches
+    # nothing inside it.
+    greedy = _argmax(logits)
+    return lax.cond((penalised | random).any(), adjust_and_choose, lambda _: greedy, logits)
 
 
 def sample_keys(seeds: UInt32[Array, "rows 2"], sample_indices: Int[Array, " rows"]) -> UInt32[Array, "rows 2"]:

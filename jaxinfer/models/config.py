@@ -10,7 +10,7 @@ from jaxinfer.cache.specs import GroupSpec
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.kernels import KernelSelectors
 from jaxinfer.models.attention import AttentionConfig
-from jaxinfer.models.layers import NormConfig
+from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection
 from jaxinfer.models.mlp import MLPConfig
 from jaxinfer.models.moe import MoEConfig
 from jaxinfer.models.weights import Site
@@ -20,10 +20,19 @@ from jaxinfer.options import StepOptions
 class Mixer(Protocol):
     """The weights of the part of a layer that looks at earlier tokens."""
 
+    @property
+    def input(self) -> InputProjection: ...
+
+    @property
+    def output(self) -> OutputProjection: ...
+
     def __call__(
-        self, x: jax.Array, positions: jax.Array, cache: LayerCache | None
+        self, projected: jax.Array, positions: jax.Array, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        """`x` is `[tiles, width, hidden]`. With no cache each tile is a whole sequence, and gradients work."""
+        """All that lies between those two, `[tiles, width, ...]`.
+
+        With no cache each tile is a whole sequence, and gradients work.
+        """
 
     def commit(self, cache: LayerCache) -> LayerCache:
         """Given the cache that a call on tentative tiles returned, cut to the tokens to keep, makes those stay."""

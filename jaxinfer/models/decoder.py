@@ -132,18 +132,19 @@ def run_decoder(
     kernels = kernels_of(caches[0])
     x = Residual.start(embed(model.embedding, tokens, model.vocab) * multipliers.embedding, multipliers.residual)
     updated, loads = [], []
-    # A layer is traced anew for each shape of the next one's weight, so it is told that only where it can be of use.
-    prefetches = (
-        backend_of(kernels, "projection") != "plain" and tokens.size <= MAX_NARROW_ROWS and not model.config.mixtures
-    )
-    upcoming = [
-        layer.mixer.input.first_weight if prefetches else None for layer in (*model.layers[1:], model.layers[0])
-    ]
+    upcoming = _upcoming_weights(model, tokens.size, kernels)
     for layer, cache, next_weight in zip(model.layers, caches, upcoming, strict=True):
         x, cache, load = layer(x, positions, cache, next_weight)
         updated.append(cache)
         loads += [] if load is None else [load]
     return x.read(model.final_norm, kernels)[1], updated, jnp.stack(loads) if loads else no_load(model)
+
+
+def _upcoming_weights(model: Model, num_tokens: int, kernels: KernelReport | None) -> list[jax.Array | None]:
+    """For each layer to prefetch. A layer is traced anew for each shape of it, so the last takes one already seen."""
+    if backend_of(kernels, "projection") == "plain" or num_tokens > MAX_NARROW_ROWS or model.config.mixtures:
+        return [None] * len(model.layers)
+    return [layer.mixer.input.first_weight for layer in (*model.layers[1:], model.layers[0])]
 
 
 def no_load(model: Model) -> ExpertLoad:

@@ -41,7 +41,7 @@ class RecurrentMixer:
     def mix(
         self, projected: jax.Array, positions: jax.Array, cache: LayerCache | None
     ) -> tuple[jax.Array, LayerCache | None]:
-        """All that lies between the two projections. Tentative tiles leave the cache as it was."""
+        """Tentative tiles leave the cache as it was."""
         raise NotImplementedError
 
     def convolve(

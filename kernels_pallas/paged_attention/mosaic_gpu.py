@@ -47,7 +47,8 @@ def _decode_launch(blocks: int, dim: int, max_steps: int) -> Launch:
     # At 256 a multiprocessor holds two blocks of one stage, or one of two, which leaves fewer splits to merge.
     per_multiprocessor = 1 if dim == 256 and blocks <= 8 else 2
     splits = max(1, min(hopper.MULTIPROCESSORS * per_multiprocessor // blocks, max_steps))
-    stages = 1 if dim == 256 and per_multiprocessor == 2 else 2
+    crowded = dim == 128 and blocks > 2 * hopper.MULTIPROCESSORS  # with one stage, more of them run at once
+    stages = 1 if crowded or (dim == 256 and per_multiprocessor == 2) else 2
     sort = splits <= 2 and blocks * splits > hopper.MULTIPROCESSORS
     return Launch(splits, stages, sort, pair=sort and blocks <= 2 * hopper.MULTIPROCESSORS)
 

@@ -2,26 +2,50 @@
 
 from typing import NamedTuple
 
-STRIP = 64  # outputs in a thread block: wgmma's fixed height
+from jax.experimental import pallas as pl
+
+from kernels_pallas import hopper
+
+STRIP = 64  # wgmma's fixed height
 MAX_SPLITS = 8  # the largest cluster
+LARGE = 2**23  # entries of a weight
 IN_FLIGHT_BYTES = 12 * 2**20  # over the card
 BLOCK_BYTES = (48 * 2**10, 104 * 2**10)  # the least and the most in flight for a block
+EVEN_BLOCK_BYTES = 80 * 2**10
 STAGE_BYTES = 36 * 2**10
 
 
 class Launch(NamedTuple):
-    splits: int  # blocks in a cluster
+    height: int  # outputs in a thread block
+    splits: int  # blocks in a cluster, which share out the inputs
     depth: int  # inputs in a step of a block's loop
     stages: int  # steps in flight
 
 
-def plan_launch(strips: int, inputs: int, halves: int, width: int, clusters: bool) -> Launch:
-    enough_blocks = 120 if strips * halves * STRIP * inputs > 2**23 else 60  # a small weight would not repay the sum
+def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int, clusters: bool) -> Launch:
+    large = groups * halves * outputs * inputs > LARGE
+    if large and groups == 1 and width == 8 and outputs <= 4 * STRIP * hopper.MULTIPROCESSORS and inputs % 256 == 0:
+        return _even_launch(outputs, inputs, halves, clusters)
+    strips, splits = groups * pl.cdiv(outputs, STRIP), 1
+    enough_blocks = 120 if large else 60  # a small weight would not repay the sum
     max_splits = min(MAX_SPLITS, 256 // (halves * width)) if clusters else 1  # the parts must fit in shared memory
-    splits = 1
     while 2 * splits <= max_splits and strips * splits < enough_blocks and inputs % (2 * splits * 128) == 0:
         splits *= 2
-    share, column_bytes = inputs // splits, 2 * (halves * STRIP + width)
-    depth = max((size for size in (128, 256) if share % size == 0 and size * column_bytes <= STAGE_BYTES), default=64)
     room = min(max(IN_FLIGHT_BYTES // (strips * splits), BLOCK_BYTES[0]), BLOCK_BYTES[1])
-    return Launch(splits, depth, min(share // depth, max(2, room // (depth * column_bytes))))
+    return Launch(STRIP, splits, *_pipeline(inputs // splits, halves * STRIP + width, room, least_depth=64))
+
+
+def _even_launch(outputs: int, inputs: int, halves: int, clusters: bool) -> Launch:
+    """All blocks run at once, so a multiprocessor with more of the weight than the others would finish alone."""
+    splits = 2 if clusters and outputs < 4096 else 1
+    blocks_each = pl.cdiv(outputs, 2 * STRIP * hopper.MULTIPROCESSORS)
+    height = 8 * pl.cdiv(outputs * splits, 8 * blocks_each * hopper.MULTIPROCESSORS)
+    room = EVEN_BLOCK_BYTES // blocks_each
+    return Launch(height, splits, *_pipeline(inputs // splits, halves * height + 8, room, least_depth=128))
+
+
+def _pipeline(inputs: int, rows: int, room: int, least_depth: int) -> tuple[int, int]:
+    """The depth and the stages for a block that reads so many rows, of the weight and the tokens together."""
+    fitting = [size for size in (128, 256) if inputs % size == 0 and 2 * size * rows <= STAGE_BYTES]
+    depth = max(fitting, default=least_depth)
+    return depth, min(inputs // depth, max(2, room // (2 * depth * rows)))

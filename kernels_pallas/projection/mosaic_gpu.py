@@ -1,9 +1,10 @@
 """The projection for Hopper GPUs, in Mosaic GPU.
 
-A thread block streams 64 rows of the weight as wgmma's left operand, so the tokens are the narrow side and need padding
-only to 8. Where that leaves too few blocks, a cluster of them shares out the inputs and its first block sums up.
+A thread block streams a strip of the weight's rows as wgmma's left operand, so the tokens are the narrow side and need
+padding only to 8. Where that leaves too few blocks, a cluster shares out the inputs and its first block sums up.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -19,7 +20,6 @@ from kernels_pallas.projection.launch import STRIP, plan_launch
 
 AHEAD_BYTES = 5 * 2**20  # what the memory delivers between one kernel's last load and the next one's first
 PIECE = (16, 256)  # of the upcoming weight, in one prefetch
-STRIDED = False
 
 
 def multiply(
@@ -39,9 +39,12 @@ def multiply(
     """
     groups, halves = 1 if chosen is None else len(chosen), 1 + gated
     (rows, inputs), outputs = x.shape[1:], weights.shape[1] // halves
-    width, strips = pl.cdiv(rows, 8) * 8, pl.cdiv(outputs, STRIP)
+    width = pl.cdiv(rows, 8) * 8
     # The interpreter cannot store to a peer.
-    splits, depth, stages = plan_launch(groups * strips, inputs, halves, width, clusters=not interpret)
+    height, splits, depth, stages = plan_launch(groups, outputs, inputs, halves, width, clusters=not interpret)
+    strips, padded = pl.cdiv(outputs, height), pl.cdiv(height, STRIP) * STRIP
+    # wgmma's spare rows run on into the next tile. Their sums are dropped, but the interpreter would see a race.
+    pitch = padded if interpret else height
     steps, num_sums = inputs // splits // depth, halves + bool(norm)
 
     def kernel(x_ref: Any, weights: Any, chosen: Any, upcoming: Any, of_norm: Any, result: Any, *others: Any) -> None:
@@ -49,17 +52,20 @@ def multiply(
         fused = norm and mosaic_gpu_norm.Norm(norm.factor, norm.eps, norm.offset, *of_norm, *norm_refs)
         group, strip = lax.axis_index("group"), lax.axis_index("strip")
         split = lax.axis_index("split") if splits > 1 else 0
-        first_output = pl.multiple_of(jnp.minimum(strip * STRIP, outputs - STRIP), 32)  # the last strip may overlap
+        first_output = pl.multiple_of(jnp.minimum(strip * height, outputs - height), 8)  # the last strip may overlap
         tokens = hopper.padded_rows(width, strip)
         index, x_index = 0 if chosen is None else chosen[group], lax.div(group, groups // len(x))
 
         def columns(step: Any) -> Any:
             return pl.ds((split * steps + step) * depth, depth)
 
+        def tile(stage: Any, half: int, size: int) -> Any:
+            return weight_smem.at[pl.ds(pl.multiple_of((stage * halves + half) * pitch, 8), size)]
+
         def fetch(step: Any, stage: Any) -> None:
             for half in range(halves):  # first, since they come from further away
-                source = weights.at[index, pl.ds(half * outputs + first_output, STRIP), columns(step)]
-                plgpu.copy_gmem_to_smem(source, weight_smem.at[stage, half], weight_ready.at[stage])
+                source = weights.at[index, pl.ds(half * outputs + first_output, height), columns(step)]
+                plgpu.copy_gmem_to_smem(source, tile(stage, half, height), weight_ready.at[stage])
             plgpu.copy_gmem_to_smem(x_ref.at[x_index, tokens, columns(step)], x_smem.at[stage], x_ready.at[stage])
             if fused:
                 fused.fetch(tokens, columns(step), stage, x_ready.at[stage])
@@ -73,25 +79,23 @@ def multiply(
                     squares += fused.add_and_scale(x_smem.at[stage], tokens, columns(step), stage, stores)
                 plgpu.barrier_wait(weight_ready.at[stage])
                 for half, total in enumerate(totals):
-                    plgpu.wgmma(total, weight_smem.at[stage, half], x_smem.at[stage].transpose((1, 0)))
+                    plgpu.wgmma(total, tile(stage, half, padded), x_smem.at[stage].transpose((1, 0)))
                 plgpu.wgmma_wait(0)
                 pl.when(step + stages < steps)(lambda: fetch(step + stages, stage))
                 return squares
 
             squares = lax.fori_loop(0, steps, take_step, fused and fused.no_squares())
-            if upcoming is not None:
-                _prefetch(upcoming, strip * splits + split, strips * splits)
-            return [total[...] for total in totals] + ([fused.sum_squares(squares, (STRIP, width))] if fused else [])
+            return [total[...] for total in totals] + ([fused.sum_squares(squares, (padded, width))] if fused else [])
 
         def finish(sums: list[jax.Array]) -> None:
             sums = fused.divide(sums) if fused else sums
             value = sums[0] / (1 + jnp.exp(-sums[0])) * sums[1] if gated else sums[0]
             hopper.store_transposed(result_smem, value)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(result_smem, result.at[group, tokens, pl.ds(first_output, STRIP)])
+            plgpu.copy_smem_to_gmem(result_smem.at[:, :height], result.at[group, tokens, pl.ds(first_output, height)])
 
         pl.loop(0, stages)(lambda stage: fetch(stage, stage))
-        parts = pl.run_scoped(accumulate, *[plgpu.ACC((STRIP, width), jnp.float32)] * halves)
+        parts = pl.run_scoped(accumulate, *[plgpu.ACC((padded, width), jnp.float32)] * halves)
         if splits > 1:
             lax.cond(
                 split == 0,
@@ -100,6 +104,8 @@ def multiply(
             )
         else:
             finish(parts)
+        if upcoming is not None:
+            _prefetch(upcoming, strip * splits + split, strips * splits)
         plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
     x = hopper.pad_rows(x, interpret)
@@ -109,10 +115,10 @@ def multiply(
         out_type=[result_type, jax.ShapeDtypeStruct(x.shape, x.dtype)] if norm else [result_type],
         scratch_types=[
             *(mosaic_gpu_norm.scratch_types(stages, width, depth, x.dtype, norm.weight.dtype) if norm else []),
-            hopper.swizzled((stages, halves, STRIP, depth), weights.dtype),
+            hopper.swizzled(((stages * halves - 1) * pitch + padded, depth), weights.dtype),
             hopper.swizzled((stages, width, depth), weights.dtype),
-            hopper.swizzled((splits - 1, num_sums, STRIP, width) if splits > 1 else (8, 8), jnp.float32, 32),
-            hopper.swizzled((width, STRIP), dtype, 32 * jnp.dtype(dtype).itemsize),
+            hopper.swizzled((splits - 1, num_sums, padded, width) if splits > 1 else (8, 8), jnp.float32, 32),
+            hopper.tiled_by_eight((width, padded), dtype),
             plgpu.Barrier(num_arrivals=halves, num_barriers=stages),
             plgpu.Barrier(num_arrivals=1 + mosaic_gpu_norm.COPIES * bool(norm), num_barriers=stages),
             plgpu.Barrier(num_arrivals=max(1, (splits - 1) * num_sums)),
@@ -126,31 +132,24 @@ def multiply(
         x,
         weights,
         chosen,
-        None
-        if upcoming is None or upcoming.size % PIECE[1]
-        else upcoming
-        if STRIDED
-        else upcoming.reshape(-1, PIECE[1]),
+        _in_pieces(upcoming),
         norm and (hopper.pad_rows(norm.update.reshape(1, rows, inputs), interpret), norm.weight),
     )
     return [result[:, :rows] for result in results]
 
 
+def _in_pieces(weight: jax.Array | None) -> jax.Array | None:
+    """None for one too small or too odd to prefetch."""
+    return None if weight is None or weight.size % math.prod(PIECE) else weight.reshape(-1, *PIECE)
+
+
 def _prefetch(upcoming: Any, block: jax.Array, blocks: int) -> None:
     """Starts a block's share of the next kernel's first bytes on their way to the L2 cache."""
-    if STRIDED:
-        down = upcoming.shape[0] // PIECE[0]
-
-        @pl.loop(block, AHEAD_BYTES // 8192, step=blocks)
-        def _(i: jax.Array) -> None:
-            plgpu.async_prefetch(upcoming.at[pl.ds(lax.rem(i, down) * 16, 16), pl.ds(lax.div(i, down) * 256, 256)])
-
-        return
-    pieces = min(AHEAD_BYTES // (PIECE[0] * PIECE[1] * upcoming.dtype.itemsize), upcoming.shape[0] // PIECE[0])
+    pieces = min(AHEAD_BYTES // (math.prod(PIECE) * upcoming.dtype.itemsize), upcoming.shape[0])
 
     @pl.loop(block, pieces, step=blocks)
     def _(piece: jax.Array) -> None:
-        plgpu.async_prefetch(upcoming.at[pl.ds(piece * PIECE[0], PIECE[0])])
+        plgpu.async_prefetch(upcoming.at[piece])
 
 
 def _send(parts: list[jax.Array], part_smem: Any, ready: Any, split: Any) -> None:

@@ -1,7 +1,7 @@
 """The residual addition and RMS norm, done inside the projection that follows them.
 
 Every thread block adds and scales each tile of inputs as it arrives. The division by the root mean square is the same
-for all inputs, so it waits for the sums. In registers a tile is `[inputs, tokens]`, as the sums are `[outputs, tokens]`.
+for all inputs, so it waits for the sums. In registers a tile is `[inputs, tokens]`, to match those.
 """
 
 from typing import Any, NamedTuple
@@ -46,7 +46,7 @@ class Norm(NamedTuple):
         return plgpu.layout_cast(jnp.zeros(self.total_smem.shape[::-1], jnp.float32), plgpu.Layout.WGMMA)
 
     def add_and_scale(self, stream_smem: Any, tokens: Any, columns: Any, stage: Any, stores: jax.Array) -> jax.Array:
-        """Replaces a tile of the stream, and returns the squares of its sum with the update. One block `stores` that."""
+        """Replaces a tile of the stream, and returns the squares of stream + update. One block `stores` that sum."""
         total = (_load(stream_smem) + self.factor * _load(self.update_smem.at[stage])).astype(stream_smem.dtype)
         weight = plgpu.load(self.weight_smem.at[stage], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
         wide = total.astype(jnp.float32)

@@ -118,7 +118,7 @@ def test_long_ragged_batch(backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("split", [TokenSplit(2, 1), TokenSplit(4, 8)], ids=str)
 def test_dcp_ranks_merge_to_the_unsplit_result(split, backend):
-    problem = Problem((1, 9, 150), (1, 3, 4), 2, 1, 64)  # the short ones leave some ranks empty
+    problem = Problem((1, 9, 150), (1, 3, 4), 2, 1, 32 * split.size)  # the short ones leave some ranks empty
     outputs, lses = zip(*(problem.run(backend, split, rank) for rank in range(split.size)), strict=True)
     problem.check(*merge_parts(jnp.stack(outputs), jnp.stack(lses)))
 

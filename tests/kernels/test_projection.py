@@ -66,12 +66,41 @@ def test_add_norm(size, backend):
 def test_add_norm_linear(rows, outputs, inputs, gated, backend):
     stream, update = normal(2, rows, inputs) * np.arange(1, rows + 1, dtype=jnp.bfloat16)[:, None]
     scale, weight = normal(inputs, dtype=np.float32), normal(outputs, inputs, scale=inputs**-0.5)
-    norm, upcoming = AddNorm(update, scale, factor=0.5, eps=0.3, offset=1.0), normal(40 + rows, 256)
+    norm, upcoming = AddNorm(update, scale, factor=0.5, eps=0.3, offset=1.0), normal(48, 256)
     total, result = add_norm_linear(stream, norm, weight, gated=gated, upcoming=upcoming, backend=backend)
     expected = stream.astype(np.float64) + 0.5 * update.astype(np.float64)
     assert relative_error(total, expected) < 3e-3
     normed = expected / np.sqrt((expected**2).mean(1, keepdims=True) + 0.3) * (1 + scale)
     assert relative_error(result, exact(normed, weight, gated)) < 6e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(("outputs", "inputs", "gated"), [(9216, 1024, True), (2592, 4096, False), (17408, 512, False)])
+def test_a_large_weight_is_shared_out_evenly(outputs, inputs, gated, backend, monkeypatch):
+    """Blocks of 72 rows; of 40, in clusters and with an overlap; and of 72 again, two to a multiprocessor."""
+    if backend == "interpret":
+        monkeypatch.setattr("kernels_pallas.hopper.MULTIPROCESSORS", 4)
+        monkeypatch.setattr("kernels_pallas.projection.launch.LARGE", 0)
+        outputs, inputs = {9216: 288, 2592: 160, 17408: 576}[outputs], 768
+    (stream, update), scale = normal(2, 3, inputs), np.zeros(inputs, np.float32)
+    weight = normal(outputs * (1 + gated), inputs, scale=inputs**-0.5)
+    result = linear(stream, weight, gated=gated, upcoming=weight, backend=backend)
+    assert relative_error(result, exact(stream, weight, gated)) < 1e-5
+    total, result = add_norm_linear(stream, AddNorm(update, scale, 1.0, 0.0, 1.0), weight, gated=gated, backend=backend)
+    expected = stream.astype(np.float64) + update.astype(np.float64)
+    assert relative_error(total, expected) < 3e-3
+    assert relative_error(result, exact(expected / np.sqrt((expected**2).mean(1, keepdims=True)), weight, gated)) < 6e-3
+
+
+@needs_mosaic
+@pytest.mark.parametrize("halves", [1, 2])
+def test_every_even_launch_covers_its_weight_and_fits_in_shared_memory(halves):
+    from kernels_pallas.projection.launch import plan_launch
+
+    for outputs in range(64, 40000, 32):
+        height, splits, depth, stages = plan_launch(1, outputs, 8192, halves, 8, clusters=True)
+        assert height % 8 == 0 and height <= min(outputs, 128) and 8192 % (splits * depth) == 0
+        assert 2 * depth * (stages * (halves * height + 18) + 64) < 200 * 2**10
 
 
 @needs_mosaic

@@ -34,6 +34,21 @@ def test_tiny_hybrid(backend):
     assert relative_error(logits, run(model, tokens, lengths, "plain")[0]) < 2e-2
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("family", ["qwen3", "qwen2"])
+def test_tiny_dense_model(family, backend):
+    """Its MLP takes the norm into its kernel. The second has biases, and no norms of its heads."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 128, "num_hidden_layers": 2}
+    model = ji.random_model(
+        CONFIGS[family] | sizes | {"num_attention_heads": 2, "num_key_value_heads": 1}, dtype="bfloat16"
+    )
+    model = jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, model)
+    tokens, lengths = random_tokens(2, 9), [9, 4]
+    logits, used = run(model, tokens, lengths, "interpret" if backend == "interpret" else "auto")
+    assert used == {backend}
+    assert relative_error(logits, run(model, tokens, lengths, "plain")[0]) < 2e-2
+
+
 @pytest.mark.parametrize("backend", BACKENDS[2:])
 def test_published_shape_is_as_near_float32_as_the_plain_path(backend):
     """Both paths are measured against the same weights in float32.
