@@ -11,6 +11,9 @@ from jaxinfer.models.spmd import model_devices
 from jaxinfer.options import PAGE_SIZE
 from kernels_pallas import add_norm, projection
 
+# Asking for a plain op also turns off the kernel that contains it, or that writes its pages.
+_FOLLOWERS = {"gated_delta_step": "gated_delta_mixer", "paged_attention": "attention_inputs"}
+
 
 def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: int = PAGE_SIZE) -> KernelReport:
     """Which back end each of the model's hot ops gets, and why.
@@ -31,7 +34,6 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
         raise ValueError(f"kernels names the op {op!r}, and this model's ops are: {', '.join(selectors)}.")
     if "interpret" in requests.values() and options.mesh.size > 1:
         raise ValueError("Pallas's interpreter cannot run these kernels on several devices. Use kernels='plain'.")
-    if requests.get("gated_delta_step") == "plain":  # the mixer's kernel has that step inside it
-        requests = {"gated_delta_mixer": "plain", **requests}
+    requests = {follower: "plain" for op, follower in _FOLLOWERS.items() if requests.get(op) == "plain"} | {**requests}
     device = model_devices(model)[0]
     return KernelReport(tuple(select(requests.get(op, "auto"), device) for op, select in selectors.items()))

@@ -52,7 +52,7 @@ def sample(
         return lax.cond(random.any(), draw, _argmax, logits)
 
     # On a GPU each condition is a round trip to the host, so plain greedy decoding passes only one, and launches
-    # nothing inside it.
+    # nothing inside it. That costs the other kinds one more pass over the logits.
     greedy = _argmax(logits)
     return lax.cond((penalised | random).any(), adjust_and_choose, lambda _: greedy, logits)
 

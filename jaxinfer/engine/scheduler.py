@@ -99,8 +99,8 @@ class Scheduler:
         seats = [seat for seat in self.seats.values() if not seat.to_prefill]
         prefilling = self._held_back + [seat.request for seat in self.seats.values() if seat.to_prefill]
         # A call that returns all its answers at once is done sooner if it first fills the batch with its own prompts.
-        filling = {id(request.inbox) for request in prefilling}
-        if all(id(seat.request.inbox) in filling and _is_patient(seat.request) for seat in seats):
+        calls_still_prefilling = {id(request.inbox) for request in prefilling}
+        if not seats or all(id(seat.request.inbox) in calls_still_prefilling and _is_patient(seat) for seat in seats):
             return [], 0
         steps = 1 if prefilling else ROUND_STEPS if self.waiting else MAX_STEPS
         by_pace = CPU_STEPS if self._settings.on_cpu else ACCELERATOR_STEPS
@@ -219,5 +219,5 @@ class Scheduler:
         return all(count <= self.ledgers[name].num_available for name, count in counts.items())
 
 
-def _is_patient(request: Request) -> bool:
-    return isinstance(request, Sample) and request.pace in (Pace.CHECK, Pace.END)
+def _is_patient(seat: Seat) -> bool:
+    return isinstance(seat.request, Sample) and seat.request.pace in (Pace.CHECK, Pace.END)

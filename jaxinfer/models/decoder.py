@@ -141,7 +141,7 @@ def run_decoder(
 
 
 def _upcoming_weights(model: Model, num_tokens: int, kernels: KernelReport | None) -> list[jax.Array | None]:
-    """For each layer to prefetch. A layer is traced anew for each shape of it, so the last takes one already seen."""
+    """What each layer prefetches. The last is given the first layer's weight, only so that it reuses a trace."""
     if backend_of(kernels, "projection") == "plain" or num_tokens > MAX_NARROW_ROWS or model.config.mixtures:
         return [None] * len(model.layers)
     return [layer.mixer.input.first_weight for layer in (*model.layers[1:], model.layers[0])]

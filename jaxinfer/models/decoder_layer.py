@@ -36,7 +36,7 @@ class Layer:
     ) -> tuple[Residual, LayerCache | None, jax.Array | None]:
         """Returns the residual stream, the cache and, if there are experts, their load.
 
-        Each product is told the weight of the next, to prefetch. `upcoming` is the first one after this layer.
+        A product's kernel may prefetch the weight of the next. `upcoming` is the first one after this layer.
         """
         kernels, mixer, feed_forward = kernels_of(cache), self.mixer, self.feed_forward
         stream, projected = x.project(self.mixer_norm, mixer.input, kernels, upcoming=mixer.output.weight)

@@ -94,13 +94,10 @@ def slide_window(
     if tiles.tentative:
         return before, view
 
-    places = (tiles.count[:, None] + jnp.arange(size))[
-        ..., None
-    ]  # in `before` and `inputs` joined, which they never are
-    older, newer = (
-        jnp.take_along_axis(x, at, 1, mode="clip")
-        for x, at in ((before, places), (inputs, jnp.maximum(places - size, 0)))
-    )
+    # Indices into `before` followed by `inputs`. Joining the two would copy all the inputs.
+    places = (tiles.count[:, None] + jnp.arange(size))[..., None]
+    older = jnp.take_along_axis(before, places, axis=1, mode="clip")
+    newer = jnp.take_along_axis(inputs, jnp.maximum(places - size, 0), axis=1, mode="clip")
     last = jnp.where(places < size, older, newer).astype(windows.dtype)
     stores = (slots != NO_BLOCK) & ~jnp.roll(tiles.follows_previous, -1)
     return before, view.updated(windows=windows.at[jnp.where(stores, slots, num_slots)].set(last, mode="drop"))

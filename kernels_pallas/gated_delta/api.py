@@ -65,7 +65,7 @@ def mix_tokens(
 
 def takes_tiles(projected: jax.Array) -> bool:
     """Whether `convolve_tiles` can share such tiles out over its threads."""
-    return projected.shape[1] % 16 == 0 and projected.shape[2] % 4 == 0
+    return projected.shape[1] in (16, 32, 48, 64) and projected.shape[2] % 4 == 0
 
 
 @functools.partial(jax.jit, static_argnames=("key_heads", "backend"))

@@ -8,7 +8,10 @@ UNIT_EPS = 1e-6  # under the root that scales queries and keys to unit length
 
 
 class DeltaInputs(NamedTuple):
-    """In f32, but the prefill kernel also takes bf16 queries and keys. Value head j reads key head `j // group`."""
+    """Value head j reads key head `j // (heads // key_heads)`.
+
+    All are in f32, but the prefill kernel also takes queries and keys in bf16.
+    """
 
     queries: Float[Array, "*tokens key_heads key_dim"]
     keys: Float[Array, "*tokens key_heads key_dim"]

@@ -36,7 +36,7 @@ def merge_splits(
         place = tuple(map(lax.axis_index, axes))
         parts = [hopper.load_vector(outputs.at[split, *place]) for split in range(splits)]
         scores = [lses[split, *place] for split in range(splits)]
-        top = functools.reduce(lax.max, scores, jnp.finfo(jnp.float32).min)
+        top = lax.max(functools.reduce(lax.max, scores), jnp.finfo(jnp.float32).min)
         weights = [lax.exp(score - top) for score in scores]
         total = sum(weights[1:], weights[0])  # 0 if every split is empty, else at least 1
         weighted = [part * weight for part, weight in zip(parts, weights, strict=True)]

@@ -7,6 +7,7 @@ from jax.experimental import pallas as pl
 from kernels_pallas import hopper
 
 STRIP = 64  # wgmma's fixed height
+MAX_HEIGHT = 2 * STRIP
 MAX_SPLITS = 8  # the largest cluster
 LARGE = 2**23  # entries of a weight
 IN_FLIGHT_BYTES = 12 * 2**20  # over the card
@@ -24,7 +25,8 @@ class Launch(NamedTuple):
 
 def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int, clusters: bool) -> Launch:
     large = groups * halves * outputs * inputs > LARGE
-    if large and groups == 1 and width == 8 and outputs <= 4 * STRIP * hopper.MULTIPROCESSORS and inputs % 256 == 0:
+    one_wave = groups == 1 and outputs <= 2 * MAX_HEIGHT * hopper.MULTIPROCESSORS  # later waves even themselves out
+    if large and one_wave and width == 8 and inputs % 256 == 0:
         return _even_launch(outputs, inputs, halves, clusters)
     strips, splits = groups * pl.cdiv(outputs, STRIP), 1
     enough_blocks = 120 if large else 60  # a small weight would not repay the sum
@@ -37,8 +39,8 @@ def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int,
 
 def _even_launch(outputs: int, inputs: int, halves: int, clusters: bool) -> Launch:
     """All blocks run at once, so a multiprocessor with more of the weight than the others would finish alone."""
-    splits = 2 if clusters and outputs < 4096 else 1
-    blocks_each = pl.cdiv(outputs, 2 * STRIP * hopper.MULTIPROCESSORS)
+    splits = 2 if clusters and outputs < 4096 else 1  # or a block's strip would be mostly spare rows
+    blocks_each = pl.cdiv(outputs, MAX_HEIGHT * hopper.MULTIPROCESSORS)
     height = 8 * pl.cdiv(outputs * splits, 8 * blocks_each * hopper.MULTIPROCESSORS)
     room = EVEN_BLOCK_BYTES // blocks_each
     return Launch(height, splits, *_pipeline(inputs // splits, halves * height + 8, room, least_depth=128))

@@ -144,7 +144,7 @@ def _in_pieces(weight: jax.Array | None) -> jax.Array | None:
 
 
 def _prefetch(upcoming: Any, block: jax.Array, blocks: int) -> None:
-    """Starts a block's share of the next kernel's first bytes on their way to the L2 cache."""
+    """Starts a block's share of the weight's first rows on their way to the L2 cache."""
     pieces = min(AHEAD_BYTES // (math.prod(PIECE) * upcoming.dtype.itemsize), upcoming.shape[0])
 
     @pl.loop(block, pieces, step=blocks)

@@ -175,6 +175,22 @@ def test_ragged_decoding_that_fills_the_card(multiprocessors, dim, backend, smal
     problem.check(*problem.run(backend))
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_the_most_splits_merge_in_one_kernel(backend):
+    from kernels_pallas.paged_attention.mosaic_gpu_merge import MAX_SPLITS, merge_splits
+
+    rng = np.random.default_rng(0)
+    outputs = rng.standard_normal((MAX_SPLITS, 1, 1, 8, 128)).astype(jnp.bfloat16)
+    lses = 100 + 2 * rng.standard_normal((MAX_SPLITS, 1, 1, 64), np.float32)
+    for empty in (np.s_[1::2], np.s_[:, :, :, 2]):
+        outputs[empty], lses[empty] = 0, -np.inf
+    output, lse = merge_splits(outputs, lses, 3, interpret=backend == "interpret")
+    weights = np.exp(lses[..., :2].astype(np.float64))
+    expected = (outputs[:, :, :, :2].astype(np.float64) * (weights / weights.sum(0))[..., None]).sum(0)
+    assert relative_error(output[:, :, :2], expected) < TOLERANCE[jnp.bfloat16] and not output[0, 0, 2].any()
+    np.testing.assert_allclose(lse[0, 0], [*np.log(weights.sum(0))[0, 0], -np.inf], atol=1e-4)
+
+
 def test_merging_empty_parts_and_then_a_real_one():
     output, lse = merge_parts(jnp.zeros((2, 1, 3)), jnp.full((2, 1), -jnp.inf))
     assert output.tolist() == [[0, 0, 0]] and lse.tolist() == [-np.inf]

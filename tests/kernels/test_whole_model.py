@@ -1,11 +1,15 @@
 """A whole model gives the same logits through the kernels as through plain JAX. Needs no transformers."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxinfer as ji
+from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
+from jaxinfer.options import StepOptions
+from jaxinfer.parallel.rules import MeshShape
 from tests.kernels.backends import BACKENDS, relative_error
 from tests.tiny import CONFIGS, random_tokens
 
@@ -108,6 +112,18 @@ def test_a_few_tokens_skip_the_sorting_of_experts(backend):
     assert relative_error(mixed[::2], expected[::2]) < 1e-2 and load.tolist() == expected_load.tolist()
 
 
-def test_a_plain_delta_step_is_not_overruled_by_the_mixers_kernel():
-    report = ji.select_kernels(ji.random_model(CONFIG, dtype="bfloat16"), kernels={"gated_delta_step": "plain"})
-    assert report["gated_delta_mixer"].reason == "asked for"
+@pytest.mark.parametrize(
+    ("op", "follower"), [("gated_delta_step", "gated_delta_mixer"), ("paged_attention", "attention_inputs")]
+)
+def test_a_plain_op_is_not_overruled_by_the_kernel_around_it(op, follower):
+    report = ji.select_kernels(ji.random_model(CONFIG, dtype="bfloat16"), kernels={op: "plain"})
+    assert report[follower].reason == "asked for"
+
+
+@pytest.mark.parametrize(("mesh", "suits"), [({"tp": 2}, True), ({"dcp": 2}, False), ({"tp": 4}, False)], ids=str)
+def test_attentions_inputs_need_a_device_with_its_own_heads(mesh, suits):
+    """With tp=4 a device projects both KV heads, and uses one."""
+    config = read_config(CONFIG | {"num_attention_heads": 12, "num_key_value_heads": 2})
+    options = StepOptions(128, jnp.dtype("bfloat16"), "gpu", MeshShape(**mesh))
+    choice = config.mixers[1].kernel_selectors(options)["attention_inputs"]("auto", jax.devices()[0])
+    assert ("dcp=1" not in choice.reason) == suits
