@@ -79,7 +79,7 @@ def test_an_exception_after_donation_keeps_what_had_finished(engine, expected, m
 
     def fail_late(*arguments, **options):
         calls.append(result := decode(*arguments, **options))
-        if len(calls) == 4:
+        if len(calls) == 2:
             raise RuntimeError("out of memory")
         return result
 
