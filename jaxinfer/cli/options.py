@@ -48,13 +48,13 @@ def mesh_of(options: Values) -> Mesh | None:
     return make_mesh(**sizes) if size > 1 else None
 
 
-def open_llm(options: Values, max_num_seqs: int | None) -> LLM:
+def open_llm(options: Values, max_num_seqs: int | None, *, caching: bool = True) -> LLM:
     SamplingParams(**_given(options, *RANGES, *_LIMITS))  # checked before the slow part
     mesh = mesh_of(options)
     enable_compilation_cache()
     note(f"Loading {options['model']}")
     settings = _given(options, "revision", "dtype", "kernels", "max_model_len", "num_speculative_tokens", "drafter")
-    llm = LLM(options["model"], mesh=mesh, max_num_seqs=max_num_seqs, **settings)
+    llm = LLM(options["model"], mesh=mesh, max_num_seqs=max_num_seqs, enable_prefix_caching=caching, **settings)
     if options["verbose"]:
         note(f"{llm}\n{llm.kernels}")
     return llm

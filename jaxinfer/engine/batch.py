@@ -33,6 +33,7 @@ class Batch:
     def __init__(self, model: Model, settings: Settings) -> None:
         layout, drafter, whole = settings.layout, settings.drafter, model_sharding(model)
         self._settings = settings
+        self._decode_options: Any = {"max_steps": MAX_STEPS, "kernels": settings.kernels}
         self._all_rows = np.arange(layout.num_seqs)
         cache = allocate_cache(model, layout)
         shardings = jax.tree.map(functools.partial(model_sharding, model), cache_partition(cache))
@@ -100,14 +101,15 @@ class Batch:
         self, model: Model, ledgers: Ledgers, seats: dict[Sample, Seat], steps: int, size: DecodeSize
     ) -> list[Produced]:
         self.edit(model, ledgers)
-        self.cache, self._board, outcome = self._decoding(programs.decode, model, ledgers, seats, steps, size)
+        arguments = self._decode_arguments(ledgers, seats, steps, size)
+        self.cache, self._board, outcome = programs.decode(model, *arguments, **self._decode_options)
         outcome = self._read(ledgers, self._rows_of(seats, size), outcome)
         _check_planned(outcome.status)
         return [_produced(outcome, index, sample) for index, sample in enumerate(seats)]
 
     def start_compiling_decode(self, model: Model, ledgers: Ledgers, size: DecodeSize) -> threading.Thread:
         """XLA compiles a program mostly on one core. JAX keeps the result, and `decode` finds it there."""
-        lowered = self._decoding(programs.decode.lower, model, ledgers, {}, 0, size)
+        lowered = programs.decode.lower(model, *self._decode_arguments(ledgers, {}, 0, size), **self._decode_options)
 
         def compile_quietly() -> None:
             with contextlib.suppress(Exception):  # `decode` will meet it again, in the caller's thread
@@ -121,9 +123,7 @@ class Batch:
         """Padding has a row past the end."""
         return np.array([seat.row for seat in seats.values()] + [len(self._all_rows)] * (size.rows - len(seats)))
 
-    def _decoding(
-        self, program: Any, model: Model, ledgers: Ledgers, seats: dict[Sample, Seat], steps: int, size: DecodeSize
-    ) -> Any:
+    def _decode_arguments(self, ledgers: Ledgers, seats: dict[Sample, Seat], steps: int, size: DecodeSize) -> Any:
         facts, cached = np.zeros((3, size.rows), np.int32), np.zeros(size.rows, np.int32)
         facts[0] = self._rows_of(seats, size)
         for index, (sample, seat) in enumerate(seats.items()):
@@ -131,16 +131,13 @@ class Batch:
         sampling = pack_sampling([sample.params for sample in seats] + [_IDLE] * (size.rows - len(seats)))
         spare = size.stops - sampling.stop_token_ids.shape[1]
         stops: Any = np.pad(sampling.stop_token_ids, ((0, 0), (0, spare)), constant_values=NO_TOKEN)
-        return program(
-            model,
+        return (
             self._lent(ledgers, facts[0], cached),
             self._board,
             self._drafter,
             dataclasses.replace(sampling, stop_token_ids=stops, logprobs=size.top),
             facts,
             np.int32(steps),
-            max_steps=MAX_STEPS,
-            kernels=self._settings.kernels,
         )
 
     def _lent(self, ledgers: Ledgers, rows: np.ndarray, lengths: Any) -> Cache:

@@ -26,7 +26,7 @@ class SizeRequest(NamedTuple):
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     num_pages: int | None = None
-    num_snapshots: int | None = None
+    num_snapshots: int | None = None  # 0 with no prefix cache
 
 
 def engine_layout(
@@ -60,7 +60,7 @@ def engine_layout(
         num_snapshots = max(2, min(max(2 * num_seqs, 16), affordable))
     layout = dataclasses.replace(layout, num_snapshots=num_snapshots)
     if num_pages is None:
-        counts = range(1, (num_seqs + CACHED_SEQS) * pages_each + 1)
+        counts = range(1, (num_seqs + CACHED_SEQS * bool(num_snapshots)) * pages_each + 1)
         affordable = bisect.bisect_right(counts, budget, key=lambda count: size(num_seqs=num_seqs, num_pages=count))
         # Rounded, so that small changes in free memory do not change the shapes and miss the compilation cache.
         step = 1 << max(0, affordable.bit_length() - 3)
