@@ -1,6 +1,7 @@
 """Imports point one way, and the public API is what it is on purpose."""
 
 import ast
+import inspect
 from pathlib import Path
 
 import jaxinfer as ji
@@ -43,3 +44,10 @@ def test_imports_point_one_way():
 def test_every_public_name_is_documented():
     reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     assert [name for name in ji.__all__ if f"`{name}" not in reference] == []
+
+
+def test_start_generation_has_the_options_and_defaults_of_generate():
+    def defaults(function):
+        return [(name, each.default) for name, each in inspect.signature(function).parameters.items()]
+
+    assert defaults(ji.start_generation) == defaults(ji.generate)
