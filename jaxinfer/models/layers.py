@@ -43,9 +43,14 @@ class InputProjection:
     def first_weight(self) -> jax.Array:
         return self.weight.arrays[0]
 
+    @property
+    def is_one_product(self) -> bool:
+        """Only then can its kernel take in what comes before or after it."""
+        return self.bias is None and len(self.weight.arrays) == 1
+
     def gated(self, x: jax.Array, kernels: KernelReport | None) -> jax.Array:
         """silu(the first section) * the second."""
-        if self.bias is not None or len(self.weight.arrays) > 1:
+        if not self.is_one_product:
             return swiglu(self(x, kernels))
         return linear(x, self.first_weight, dtype=x.dtype, gated=True, backend=backend_of(kernels, "projection"))
 
@@ -115,9 +120,9 @@ class Residual:
         gated: bool = False,
     ) -> tuple[jax.Array, jax.Array]:
         """The stream, and the projection of its norm. For a few tokens, one kernel does both."""
-        (weight, *others), backend = projection.weight.arrays, backend_of(kernels, "projection")
+        weight, backend = projection.first_weight, backend_of(kernels, "projection")
         has_kernels = "plain" not in (backend, backend_of(kernels, "add_norm"))
-        if has_kernels and not others and projection.bias is None and takes_norm(self.stream, weight, gated):
+        if has_kernels and projection.is_one_product and takes_norm(self.stream, weight, gated):
             first = AddNorm(self.update, norm.weight, self.factor, norm.config.eps, norm.config.offset)
             return add_norm_linear(self.stream, first, weight, gated=gated, upcoming=upcoming, backend=backend)
         stream, normed = self.read(norm, kernels)

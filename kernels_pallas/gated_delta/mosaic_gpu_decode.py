@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
 from kernels_pallas.gated_delta.inputs import UNIT_EPS, DecodeRows, MixerWeights
+from kernels_pallas.hopper import load_vector
 
 DIM = 128  # of keys and of values
 ROWS = 64  # of a state, in registers at a time
@@ -50,8 +51,8 @@ def decode(
         head = key_head * group + member
         sections = [_head_channels(index) for index in (key_head, key_heads + key_head, 2 * key_heads + head)]
 
-        taps = [[_load(weights.conv.at[tap, section]) for tap in range(kept + 1)] for section in sections]
-        log_rate, step_bias, scale = weights.log_rate[head], weights.step_bias[head], _load(weights.norm)
+        taps = [[load_vector(weights.conv.at[tap, section]) for tap in range(kept + 1)] for section in sections]
+        log_rate, step_bias, scale = weights.log_rate[head], weights.step_bias[head], load_vector(weights.norm)
         slot, count, resumes = rows.slots[row], rows.counts[row], rows.starts[row] > 0
 
         def idle() -> None:
@@ -63,11 +64,13 @@ def decode(
                 stored = state_pool.at[slot, head, _part_rows(part)]
                 plgpu.copy_gmem_to_smem(stored, state_smem.at[part], state_ready.at[part])
             recent = [
-                [_load(window_pool.at[slot, past, section]) for past in range(kept)]
-                + [_load(projected.at[row, token, section]) for token in range(width)]
+                [load_vector(window_pool.at[slot, past, section]) for past in range(kept)]
+                + [load_vector(projected.at[row, token, section]) for token in range(width)]
                 for section in sections
             ]
-            gates = [_load(projected.at[row, token, _head_channels(channels // DIM + head)]) for token in range(width)]
+            gates = [
+                load_vector(projected.at[row, token, _head_channels(channels // DIM + head)]) for token in range(width)
+            ]
             first_scalar = channels + heads * DIM + head
             scalars = [
                 [projected[row, token, first_scalar + nth * heads] for nth in range(2)] for token in range(width)
@@ -96,7 +99,7 @@ def decode(
                     plgpu.copy_smem_to_gmem(state_smem.at[part], state_pool.at[slot, head, _part_rows(part)])
 
             for token in range(width):
-                mixed = _load(vector_smem.at[_OUTPUT, token])
+                mixed = load_vector(vector_smem.at[_OUTPUT, token])
                 mixed *= lax.rsqrt((mixed * mixed).sum() / DIM + eps) * scale
                 gated = _select(token < count, mixed * _silu(gates[token]), _zeros())
                 outputs[row, token, _head_channels(head)] = gated.astype(outputs.dtype)
@@ -176,10 +179,6 @@ def _part_rows(part: Any) -> Any:
 
 def _head_channels(index: Any) -> Any:
     return pl.ds(index * DIM, DIM)
-
-
-def _load(ref: Any) -> jax.Array:
-    return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED((DIM,), 1), optimized=False).astype(jnp.float32)
 
 
 def _zeros() -> jax.Array:
