@@ -10,6 +10,8 @@ with warnings.catch_warnings():  # in a notebook without ipywidgets, a bar of te
     from tqdm.auto import tqdm as ProgressBar  # noqa: F401
 
 
-def is_watched() -> bool:
-    """Whether standard error goes to a person, and not to a log."""
+def shows_bar(progress: bool | None = None) -> bool:
+    """As the caller asks, or else if standard error goes to a person and not to a log."""
+    if progress is not None:
+        return progress
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

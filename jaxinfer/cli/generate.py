@@ -11,7 +11,7 @@ from jaxinfer.cli.console import COMPILING, note, print_answer
 from jaxinfer.cli.prompt_files import STANDARD_INPUT, Format, Line, blaming, read_prompts
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.prompts import require_tokenizer
-from jaxinfer.progress import ProgressBar, is_watched
+from jaxinfer.progress import ProgressBar, shows_bar
 
 _WRITTEN = ("sample_index", "text", "finish_reason", "token_ids", "logprobs", "top_logprobs", "num_cached_tokens")
 
@@ -72,7 +72,7 @@ def _answer_lines(llm: LLM, lines: list[Line], options: opt.Values) -> None:
             own = opt.sampling_params(llm, options, **line.sampling)
             by_id[llm.add_request(_encode(llm, line.record, options), own)], total = line, total + own.n
     note(COMPILING)
-    with ProgressBar(total=total, unit="seq", disable=not is_watched() or sys.stdout.isatty()) as bar:
+    with ProgressBar(total=total, unit="seq", disable=not shows_bar() or sys.stdout.isatty()) as bar:
         while llm.has_unfinished_requests():
             for done in (each for each in llm.step() if each.finish_reason):
                 line = by_id[done.request_id]

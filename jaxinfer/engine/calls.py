@@ -6,7 +6,7 @@ from typing import Any
 from jaxinfer.engine.core import Core
 from jaxinfer.engine.request import Inbox, Request, Sample
 from jaxinfer.engine.results import Completion
-from jaxinfer.progress import ProgressBar, is_watched
+from jaxinfer.progress import ProgressBar, shows_bar
 from jaxinfer.validation import is_integer
 
 PROGRESS_DELAY = 2  # seconds before a bar appears
@@ -29,7 +29,7 @@ def finished(core: Core, requests: Sequence[Request]) -> Iterator[Any]:
 
 def wait_for_all(core: Core, requests: Sequence[Request], progress: bool | None) -> None:
     several = bool(requests) and requests[-1].prompt_index > 0
-    shown = several and (is_watched() if progress is None else progress)
+    shown = several and shows_bar(progress)
     ending: Any = finished(core, requests)
     try:
         with ProgressBar(total=len(requests), unit="seq", delay=PROGRESS_DELAY, disable=not shown) as bar:

@@ -18,7 +18,7 @@ from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.mtp import MTPHead
 from jaxinfer.models.scoring import hidden_states
 from jaxinfer.models.spmd import check_one_host, model_devices, on_mesh
-from jaxinfer.progress import ProgressBar
+from jaxinfer.progress import ProgressBar, shows_bar
 from jaxinfer.training.batches import Batch, make_batches
 from jaxinfer.training.examples import DEFAULT_SAMPLING, gather_examples
 from jaxinfer.training.loss import distillation_loss, draw_candidates
@@ -44,7 +44,7 @@ def train_head(
     max_length: int = 512,
     batch_tokens: int = 1024,
     seed: int = 0,
-    progress: bool = True,
+    progress: bool | None = None,
 ) -> Model:
     """Returns the model with a trained head: its own if it has one, and else a new one.
 
@@ -85,7 +85,7 @@ def train_head(
         changes, state = optimiser.update(jax.tree.map(lambda x: x.astype(jnp.float32), gradients), state, weights)
         return optax.apply_updates(weights, changes), state
 
-    with ProgressBar(_visits(model, batches, epochs, rng), "Training", total, disable=not progress) as bar:
+    with ProgressBar(_visits(model, batches, epochs, rng), "Training", total, disable=not shows_bar(progress)) as bar:
         for batch, hidden in bar:
             candidates = draw_candidates(batch.tokens, counts, rng)
             (loss, agreement), gradients = _gradients(

@@ -20,7 +20,7 @@ def gather_examples(
     tokenizer: Tokenizer | None,
     sampling: SamplingParams,
     seed: int,
-    progress: bool,
+    progress: bool | None,
 ) -> list[Example]:
     if tokenizer is not None:
         check_tokenizer(tokenizer)

@@ -80,6 +80,14 @@ def test_texts_train_a_checkpoints_own_head_on_a_mesh_as_on_one_device(with_mtp,
     assert np.abs(on_mesh - alone).max() < 0.1 * np.abs(before - alone).max()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("terminal", [False, True])
+def test_the_progress_bar_stays_out_of_logs(base, capsys, monkeypatch, terminal):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    training.train_head(base, texts=PROMPTS[:1], epochs=1, draft_steps=1)
+    assert ("Training" in capsys.readouterr().err) == terminal
+
+
 def write_version_1(folder, model, **changes):
     """By the format's description, and not by `save_head`, so that a change of both cannot pass."""
     shapes = {"fc": (48, 96), "norm": (48,), "pre_fc_norm_embedding": (48,), "pre_fc_norm_hidden": (48,)}
