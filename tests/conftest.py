@@ -3,6 +3,7 @@ import functools
 import gc
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import jax
@@ -86,22 +87,27 @@ def smollm():
 
 
 @pytest.fixture
-def no_compilation():
+def compilations():
+    """A list that gains the program's name and the thread for each XLA compilation."""
+    compiled = []
+
+    def listen(event, duration, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            compiled.append((fun_name, threading.current_thread()))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield compiled
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def no_compilation(compilations):
     """A context in which any XLA compilation fails the test."""
 
     @contextlib.contextmanager
     def watch():
-        compiled = []
-
-        def listen(event, duration, **details):
-            if event.endswith("backend_compile_duration"):
-                compiled.append(details)
-
-        jax.monitoring.register_event_duration_secs_listener(listen)
-        try:
-            yield
-        finally:
-            jax.monitoring.unregister_event_duration_listener(listen)
-        assert not compiled
+        compilations.clear()
+        yield
+        assert not compilations
 
     return watch

@@ -101,15 +101,16 @@ class Batch:
         self, model: Model, ledgers: Ledgers, seats: dict[Sample, Seat], steps: int, size: DecodeSize
     ) -> list[Produced]:
         self.edit(model, ledgers)
-        arguments = self._decode_arguments(ledgers, seats, steps, size)
+        rows, arguments = self._pack_decode(ledgers, seats, steps, size)
         self.cache, self._board, outcome = programs.decode(model, *arguments, **self._decode_options)
-        outcome = self._read(ledgers, self._rows_of(seats, size), outcome)
+        outcome = self._read(ledgers, rows, outcome)
         _check_planned(outcome.status)
         return [_produced(outcome, index, sample) for index, sample in enumerate(seats)]
 
     def start_compiling_decode(self, model: Model, ledgers: Ledgers, size: DecodeSize) -> threading.Thread:
         """XLA compiles a program mostly on one core. JAX keeps the result, and `decode` finds it there."""
-        lowered = programs.decode.lower(model, *self._decode_arguments(ledgers, {}, 0, size), **self._decode_options)
+        _, arguments = self._pack_decode(ledgers, {}, 0, size)
+        lowered = programs.decode.lower(model, *arguments, **self._decode_options)
 
         def compile_quietly() -> None:
             with contextlib.suppress(Exception):  # `decode` will meet it again, in the caller's thread
@@ -119,19 +120,18 @@ class Batch:
         thread.start()
         return thread
 
-    def _rows_of(self, seats: dict[Sample, Seat], size: DecodeSize) -> np.ndarray:
-        """Padding has a row past the end."""
-        return np.array([seat.row for seat in seats.values()] + [len(self._all_rows)] * (size.rows - len(seats)))
-
-    def _decode_arguments(self, ledgers: Ledgers, seats: dict[Sample, Seat], steps: int, size: DecodeSize) -> Any:
+    def _pack_decode(
+        self, ledgers: Ledgers, seats: dict[Sample, Seat], steps: int, size: DecodeSize
+    ) -> tuple[np.ndarray, tuple[Any, ...]]:
+        """The seats' rows, and the program's arguments after the model."""
         facts, cached = np.zeros((3, size.rows), np.int32), np.zeros(size.rows, np.int32)
-        facts[0] = self._rows_of(seats, size)
+        facts[0] = len(self._all_rows)  # padding has a row past the end
         for index, (sample, seat) in enumerate(seats.items()):
-            facts[1:, index], cached[index] = (sample.prompt_length, sample.sample_index), seat.cached
+            facts[:, index], cached[index] = (seat.row, sample.prompt_length, sample.sample_index), seat.cached
         sampling = pack_sampling([sample.params for sample in seats] + [_IDLE] * (size.rows - len(seats)))
         spare = size.stops - sampling.stop_token_ids.shape[1]
         stops: Any = np.pad(sampling.stop_token_ids, ((0, 0), (0, spare)), constant_values=NO_TOKEN)
-        return (
+        return facts[0], (
             self._lent(ledgers, facts[0], cached),
             self._board,
             self._drafter,

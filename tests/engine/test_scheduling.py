@@ -1,4 +1,4 @@
-import collections
+import contextlib
 import dataclasses
 import threading
 
@@ -148,20 +148,15 @@ def test_nothing_compiles_after_warm_up(engine, drafting, no_compilation, axes):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU compiles side by side")
-def test_the_first_decode_compiles_once_and_beside_the_prefill(attention_only):
-    in_main_thread = collections.defaultdict(list)
-
-    def listen(event, duration, fun_name=None, **_):
-        if event.endswith("backend_compile_duration"):
-            in_main_thread[fun_name].append(threading.current_thread() is caller)
-
-    caller, llm = threading.current_thread(), ji.LLM(attention_only, max_model_len=13)  # a size of its own
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+@pytest.mark.slow_except("False")
+@pytest.mark.parametrize("under_set_mesh", [False, True])
+def test_the_first_decode_compiles_once_and_beside_the_prefill(attention_only, compilations, under_set_mesh):
+    mesh = ji.make_mesh(dcp=2) if under_set_mesh else None
+    llm = ji.LLM(attention_only, mesh=mesh, max_model_len=13)  # a size of its own
+    with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         completions = llm.generate([X[:3], Y[:5]], [greedy(4), greedy(2, logprobs=1)])
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
-    assert (in_main_thread["jit(prefill)"], in_main_thread["jit(decode)"]) == ([True], [False])
+    for program, in_this_thread in (("jit(prefill)", [True]), ("jit(decode)", [False])):
+        assert [each is threading.current_thread() for name, each in compilations if name == program] == in_this_thread
     assert [len(each.token_ids) for each in completions] == [4, 2] and llm.stats().num_compilations == 3
 
 
