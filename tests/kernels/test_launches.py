@@ -1,0 +1,62 @@
+"""A published shape reaches the kernels that docs/kernels.md names, and lowers for CUDA. It needs no GPU or weights.
+
+A model that missed a fused kernel would give the same logits, only later, so no comparison would notice.
+"""
+
+import collections
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.extend.core import jaxprs_in_params
+
+import jaxinfer as ji
+from jaxinfer.models.families import read_config
+from jaxinfer.models.presets import PRESETS
+from jaxinfer.models.spmd import placed_specs
+from tests.kernels.backends import needs_mosaic
+
+pytestmark = needs_mosaic
+
+# Three Gated DeltaNet layers and one of attention.
+CONFIG = read_config(PRESETS["Qwen3.5-4B"] | {"num_hidden_layers": 4, "mtp_num_hidden_layers": 0})
+
+
+@pytest.fixture(autouse=True)
+def as_on_hopper(monkeypatch):
+    monkeypatch.setattr("kernels_pallas.backend._device_obstacle", lambda device: None)
+    monkeypatch.setattr("jaxinfer.cache.specs.storage_dtype", lambda dtype, platform: dtype)
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def launches(step, *shapes):
+    """How often each kernel is launched, and how many of the launches prefetch."""
+    model = jax.tree.map(
+        lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype(jnp.dtype("bfloat16"))), placed_specs(CONFIG, None)
+    )
+    cache = jax.eval_shape(lambda model: ji.init_cache(model, num_seqs=shapes[0][0], max_model_len=1024), model)
+    traced = jax.jit(step).trace(model, cache, *(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes))
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    found = list(equations(traced.jaxpr.jaxpr))
+    kernels = collections.Counter(each.params["name"] for each in found if each.primitive.name == "mpmd_map")
+    return kernels, sum(each.primitive.name == "async_prefetch" for each in found)
+
+
+def test_one_row_has_its_norms_inside_projections_that_prefetch():
+    kernels, prefetches = launches(ji.decode_step, (1,))
+    attention = {"attention_inputs": 1, "paged_attention": 1, "merge_splits": 1}
+    assert kernels == {"projection": 4 * 4 + 1, "add_norm": 1, "gated_delta_decode": 3, **attention}  # with the logits
+    assert prefetches == 4 * 4
+
+
+def test_prefill_convolves_and_folds_in_kernels():
+    kernels, _ = launches(functools.partial(ji.prefill, max_num_batched_tokens=1024), (1, 1024), (1,))
+    assert [kernels[f"gated_delta_{name}"] for name in ("conv", "solve", "fold")] == [3, 3, 3]
+    assert kernels["paged_attention_prefill"] == 1
