@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -150,6 +151,44 @@ def test_bench_times_drafts_the_engine_and_its_requests(folder):
     assert (result["prompt_tokens"], result["cached_tokens"], result["few_requests"]) == (511, 510, 2)
     result = engine.measure_throughput(model, 1, run, num_requests=2)
     assert result["total_tokens_per_s"] * result["time_s"] == pytest.approx(120) and not result["preemptions"]
+
+
+@pytest.mark.slow
+def test_bench_times_transformers_in_both_dtypes(folder):
+    options = ["--model", folder, "--context", 20, "--steps", 40, "--repeats", 1, "--dtype", "float32", "--json"]
+    (result,) = json.loads(jaxinfer("bench", "--transformers", *options).stdout)["results"]
+    for dtype in ("float32", "bfloat16"):
+        peer = result[f"transformers_{dtype}_tokens_per_s"]
+        assert peer > 0 and result[f"speedup_over_{dtype}"] * peer == pytest.approx(result["tokens_per_s"])
+
+
+@pytest.mark.slow
+def test_bench_starts_a_second_process_from_the_cache_of_the_first(folder):
+    from jaxinfer.bench import startup
+    from jaxinfer.bench.decoding import Run
+
+    cached_before, start = [], startup._in_new_process
+
+    def start_and_look(request, cache):
+        cached_before.append(any("decode" in name for name in os.listdir(cache)))
+        return start(request, cache)
+
+    with mock.patch.object(startup, "_in_new_process", start_and_look):
+        (result,) = startup.measure(str(folder), "float32", Run(20, 1, 1, "auto"))["results"]
+    assert cached_before == [False, True] and result["context"] == 20
+    assert result["cold_s"] > 0 and result["cached_s"] > 0
+
+
+@pytest.mark.parametrize(("arguments", "caching"), [(["Hi"], False), (["--prompts", "-"], True)])
+def test_only_a_single_prompt_goes_without_the_prefix_cache(monkeypatch, arguments, caching):
+    from typer.testing import CliRunner
+
+    from jaxinfer import cli
+
+    monkeypatch.setattr("jaxinfer.cli.options.enable_compilation_cache", mock.Mock())
+    monkeypatch.setattr("jaxinfer.cli.options.LLM", llm := mock.Mock(side_effect=SystemExit))
+    CliRunner().invoke(cli.app, ["generate", *arguments], input="Hi\n")
+    assert llm.call_args.kwargs["enable_prefix_caching"] is caching
 
 
 @pytest.mark.slow

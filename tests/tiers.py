@@ -12,6 +12,17 @@ import pytest
 SHARE_PROGRAMS = ("tests/engine/", "tests/views/")  # so one worker runs them all
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """A mistyped id would move all of a test's cases out of the default run."""
+    made = yield
+    cases = [item for item in made if hasattr(item, "callspec")] if isinstance(made, list) else []
+    quick = cases and cases[0].get_closest_marker("slow_except")
+    if quick and (unknown := set(quick.args) - {item.callspec.id for item in cases}):
+        raise ValueError(f"{cases[0].originalname} has no cases with the ids {sorted(unknown)}.")
+    return made
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:

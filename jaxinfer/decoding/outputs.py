@@ -62,6 +62,7 @@ class GenerateOutput:
 def _rows(output: GenerateOutput) -> Iterator[list[object]]:
     out = jax.device_get(output)
     for row, length in enumerate(out.lengths.astype(int).tolist()):
+        # A shorter row has reached its own max_tokens or, in a Generation, is still running. The arrays do not say.
         end = "stop token" if out.stopped[row] else "length" if length == out.tokens.shape[1] else ""
         yield [
             row,

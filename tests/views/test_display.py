@@ -90,6 +90,7 @@ def test_the_facts_are_right(pytrees, with_mtp):
 def test_a_generations_rows(pytrees):
     output = pytrees[4].replace(tokens=np.arange(32)[None], lengths=np.array([3]), stopped=np.array([True]))
     assert Page(output).rows[-1] == ["0", "[0, 1, 2]", "3", "0", "stop token", "0 of 0"]
+    assert Page(output.replace(lengths=np.array([32]), stopped=np.array([False]))).rows[-1][4] == "length"
     assert Page(output.replace(status=np.array([6]))).rows[-1][4] == "NON_FINITE_LOGITS"
 
 
