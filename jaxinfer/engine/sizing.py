@@ -62,9 +62,8 @@ def engine_layout(
     if num_pages is None:
         counts = range(1, (num_seqs + CACHED_SEQS * bool(num_snapshots)) * pages_each + 1)
         affordable = bisect.bisect_right(counts, budget, key=lambda count: size(num_seqs=num_seqs, num_pages=count))
-        # Rounded, so that small changes in free memory do not change the shapes and miss the compilation cache.
-        step = 1 << max(0, affordable.bit_length() - 3)
-        num_pages = max(affordable // step * step, 1 if max_model_len is None else pages_each)
+        needs = [need for need in (pages_each, num_seqs * pages_each) if need <= affordable]
+        num_pages = max(_rounded_down(affordable), *needs, 1 if max_model_len is None else pages_each)
     if max_model_len is None:
         length = min(length, num_pages * block_tokens)
     elif num_pages < pages_each:
@@ -73,3 +72,9 @@ def engine_layout(
     layout = dataclasses.replace(layout, num_seqs=num_seqs, max_model_len=length, num_pages=num_pages)
     check_cache_fits(model, layout, "Lower max_model_len, max_num_seqs, num_pages or num_snapshots.")
     return layout
+
+
+def _rounded_down(count: int) -> int:
+    """So that small changes in free memory do not change the shapes and miss the compilation cache."""
+    step = 1 << max(0, count.bit_length() - 3)
+    return count // step * step

@@ -8,8 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxinfer as ji
-from jaxinfer.decoding.cache_setup import step_options
-from jaxinfer.engine import batch, sizing
+from jaxinfer.engine import batch
 from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize
 from jaxinfer.engine.prefix_index import PrefixIndex
 from tests.engine.audit import LENGTH, SIZES, audit, drain, greedy, ids, solo
@@ -176,26 +175,6 @@ def test_the_engine_moves_between_compiled_sizes(engine, drafting):
     assert ids(llm.generate(prompts, params)) == [
         solo(drafting, *pair)[0] for pair in zip(prompts, params, strict=True)
     ]
-
-
-def test_default_sizes_leave_room_for_a_second_engine(hybrid, monkeypatch):
-    weights, free = sum(leaf.nbytes for leaf in jax.tree.leaves(hybrid)), 900_000
-    monkeypatch.setattr(sizing, "free_memory", lambda devices: free)
-    shared, own = (
-        sizing.engine_layout(hybrid, step_options(hybrid), None, sizing.SizeRequest(), owns_weights=owns)
-        for owns in (False, True)
-    )
-    assert 0.2 * free < shared.device_bytes <= sizing.MEMORY_SHARE * free and shared.num_seqs < 16
-    assert own.device_bytes < shared.device_bytes and 2 * own.device_bytes + weights <= free
-    assert own.max_model_len == own.num_pages * 64 < 512
-
-
-def test_with_no_prefix_cache_there_are_no_pages_for_one(attention_only):
-    def num_pages(caching):
-        llm = ji.LLM(attention_only, max_num_seqs=1, max_model_len=128, enable_prefix_caching=caching)
-        return llm._core.settings.layout.num_pages
-
-    assert (num_pages(True), num_pages(False)) == (10, 2)
 
 
 def test_close_frees_the_pools(engine):

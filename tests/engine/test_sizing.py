@@ -1,0 +1,46 @@
+"""The sizes that an engine chooses for its pools."""
+
+import dataclasses
+
+import jax
+import pytest
+
+import jaxinfer as ji
+from jaxinfer.decoding.cache_setup import step_options
+from jaxinfer.engine import sizing
+
+
+def test_default_sizes_leave_room_for_a_second_engine(hybrid, monkeypatch):
+    weights, free = sum(leaf.nbytes for leaf in jax.tree.leaves(hybrid)), 900_000
+    monkeypatch.setattr(sizing, "free_memory", lambda devices: free)
+    shared, own = (
+        sizing.engine_layout(hybrid, step_options(hybrid), None, sizing.SizeRequest(), owns_weights=owns)
+        for owns in (False, True)
+    )
+    assert 0.2 * free < shared.device_bytes <= sizing.MEMORY_SHARE * free and shared.num_seqs < 16
+    assert own.device_bytes < shared.device_bytes and 2 * own.device_bytes + weights <= free
+    assert own.max_model_len == own.num_pages * 64 < 512
+
+
+def test_with_no_prefix_cache_there_are_no_pages_for_one(attention_only):
+    def num_pages(caching):
+        llm = ji.LLM(attention_only, max_num_seqs=1, max_model_len=128, enable_prefix_caching=caching)
+        return llm._core.settings.layout.num_pages
+
+    assert (num_pages(True), num_pages(False)) == (10, 2)
+
+
+@pytest.mark.parametrize("num_snapshots", [0, 2], ids=["no prefix cache", "prefix cache"])
+def test_rounding_the_pool_never_costs_what_memory_allows(hybrid, monkeypatch, num_snapshots):
+    def layout(**sizes):
+        request = sizing.SizeRequest(num_snapshots=num_snapshots, **sizes)
+        return sizing.engine_layout(hybrid, step_options(hybrid, page_size=12), None, request)
+
+    monkeypatch.setattr(sizing, "free_memory", lambda devices: 2**40)
+    for num_seqs in range(1, 70):
+        assert layout(max_num_seqs=num_seqs, max_model_len=60).num_pages >= 5 * num_seqs
+    assert layout(max_num_seqs=1).max_model_len == 512  # 43 pages, which would be rounded to 40
+
+    just_enough = dataclasses.replace(layout(max_num_seqs=2), num_pages=44).device_bytes
+    monkeypatch.setattr(sizing, "free_memory", lambda devices: int(just_enough / sizing.MEMORY_SHARE))
+    assert (layout(max_num_seqs=2).max_model_len, layout(max_num_seqs=2).num_pages) == (512, 43)
