@@ -78,6 +78,7 @@ class Intake:
                     params=for_device,
                     request_id=request_id,
                     sample_index=sample_index,
+                    has_siblings=one.n > 1,
                     transcript=transcript,
                     pace=Pace.CHECK if one.stop and pace == Pace.END else pace,
                 )

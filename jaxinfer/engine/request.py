@@ -93,6 +93,7 @@ class Sample(Request):
     params: SamplingParams  # with no stop strings, and with a seed, so that a recomputation draws the same tokens
     request_id: int
     sample_index: int
+    has_siblings: bool
     transcript: Transcript | None  # may lag behind the tokens when there are no stop strings to look for
     pace: Pace
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
@@ -101,7 +102,7 @@ class Sample(Request):
 
     @property
     def label(self) -> str:
-        return f"request {self.request_id}" + f", sample {self.sample_index}" * bool(self.sample_index)
+        return f"request {self.request_id}" + f", sample {self.sample_index}" * self.has_siblings
 
     def extend(self, new: Produced) -> tuple[list[int], list[int]]:
         """Returns the draft position of each draft that counts, and of each accepted one."""

@@ -10,7 +10,7 @@ from matplotlib.ticker import PercentFormatter
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.results import Stats
-from jaxinfer.viz.canvas import LABEL_CHARACTERS, add_legend, colour, new_picture, on_host, set_title
+from jaxinfer.viz.canvas import LABEL_CHARACTERS, add_legend, colour, from_llm, new_picture, on_host, set_title
 
 Counted = GenerateOutput | Stats | LLM
 
@@ -54,6 +54,8 @@ def _by_position(source: Any) -> tuple[np.ndarray, np.ndarray]:
     elif isinstance(source, GenerateOutput):
         drafted = on_host("drafted_by_position", source.drafted_by_position, 2).sum(axis=0)
         accepted = on_host("accepted_by_position", source.accepted_by_position, 2).sum(axis=0)
+    elif from_llm(source):
+        raise ValueError("An LLM's results have no counts by position. Pass the LLM itself, or its stats().")
     else:
         raise ValueError(f"plot_acceptance takes a GenerateOutput, an LLM or its Stats, not a {type(source).__name__}.")
     if not len(drafted):

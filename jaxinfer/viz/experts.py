@@ -11,7 +11,7 @@ from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.parallel.experts import CAPACITY, capacity_for, experts_per_rank
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.validation import check_count, is_integer
-from jaxinfer.viz.canvas import LABEL_CHARACTERS, LIMIT, colour, new_picture, on_host, set_title
+from jaxinfer.viz.canvas import LABEL_CHARACTERS, LIMIT, colour, from_llm, new_picture, on_host, set_title
 
 MAX_HEADROOM = 6  # a capacity of more times the tallest bar would flatten the bars
 
@@ -49,23 +49,33 @@ def plot_experts(
     if num_dispatches is None:
         dispatches = -(-tokens // (ranks * capacity))
     limit = dispatches * ranks * capacity
-    factors = f"{dispatches} dispatches of " * (dispatches > 1) + f"{ranks} ranks x {capacity} tokens"
+    factors = (
+        f"{dispatches} dispatches of " * (dispatches > 1) + f"{_counted(ranks, 'rank')} x {_counted(capacity, 'token')}"
+    )
 
     figure, (by_expert, by_rank) = new_picture([1.7, 1.4])
     _draw_bars(by_expert, "expert", per_expert, np.arange(len(per_expert)) // local, limit, factors)
     choices = min(top_k, local)  # that one token can make on one rank
     per_rank = per_expert.reshape(ranks, local).sum(axis=1)
-    _draw_bars(by_rank, "rank", per_rank, np.arange(ranks), limit * choices, f"{factors} x {choices} choices")
+    rank_factors = f"{factors} x {_counted(choices, 'choice')}"
+    _draw_bars(by_rank, "rank", per_rank, np.arange(ranks), limit * choices, rank_factors)
     set_title(by_expert, "Tokens for each expert" + f", in MoE layer {layer}" * (len(counts) > 1))
     set_title(by_rank, "Rows for each rank's experts")
     return figure
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
 def _counts(load: Any) -> np.ndarray:
+    accepted = "plot_experts takes a GenerateOutput, a StepOutput or their tokens_per_expert"
+    if from_llm(load):
+        raise ValueError(f"{accepted}. An LLM's results have no load: use ji.generate or ji.prefill.")
     given = getattr(load, "tokens_per_expert", load)
     given = np.asarray(given) if isinstance(given, list | tuple) else given
     if not hasattr(given, "shape"):
-        raise ValueError(f"plot_experts takes an output or its tokens_per_expert, not a {type(load).__name__}.")
+        raise ValueError(f"{accepted}, not a {type(load).__name__}.")
     counts = np.atleast_2d(on_host("tokens_per_expert", given, 1 if given.ndim == 1 else 2))
     if not counts.size:
         raise ValueError("tokens_per_expert is empty: this model has no experts.")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
-from matplotlib.colors import to_hex, to_rgba_array
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -16,7 +16,7 @@ from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.occupancy import Occupancy, cache_occupancy
 from jaxinfer.engine.llm import LLM, engine_occupancy
 from jaxinfer.generation import Generation
-from jaxinfer.viz.canvas import INK, LABEL_CHARACTERS, LIMIT, add_legend, colour, new_picture, on_host, set_title
+from jaxinfer.viz.canvas import LABEL_CHARACTERS, LIMIT, add_legend, colour, faded, ink, new_picture, on_host, set_title
 
 ROW_HEIGHT = 0.26  # inches
 MIN_COLUMNS, MAX_LABELLED = 8, 32  # with more rows or columns than the latter, cells merge into bars
@@ -41,8 +41,8 @@ def plot_pages(source: Cache | Generation | LLM) -> Figure:
     panels[-1].set_xlabel("column of the block table", fontsize=9)
     marks = {
         "tokens": Patch(facecolor=_tint(0)),
-        "shared by several owners": Patch(facecolor="none", edgecolor=INK, hatch="///"),
-        "in the prefix cache": Line2D([], [], color=INK, marker="o", markersize=3, linestyle=""),
+        "shared by several owners": Patch(facecolor="none", edgecolor=ink(), hatch="///"),
+        "in the prefix cache": Line2D([], [], color=ink(), marker="o", markersize=3, linestyle=""),
         "lookahead: no token yet": Patch(facecolor="none", edgecolor=LIMIT, linestyle="--"),
     }
     add_legend(figure, list(marks.values()), list(marks))
@@ -50,8 +50,7 @@ def plot_pages(source: Cache | Generation | LLM) -> Figure:
 
 
 def _tint(owner: int) -> str:
-    """Pale but opaque, so that cells which overlap do not darken."""
-    return to_hex(0.55 + 0.45 * to_rgba_array(colour(owner))[0])
+    return faded(colour(owner), 0.45)
 
 
 def _occupancy(source: object) -> list[Occupancy]:
@@ -75,11 +74,11 @@ def _cells(group: Occupancy) -> np.ndarray:
     spec, holders = group.spec, collections.Counter(block for owner in group.owners for block in owner.blocks)
     cells = []
     for index, (_, length, blocks) in enumerate(group.owners):
-        in_use = spec.blocks_for(length)
+        needed = spec.blocks_for(length)
         for (rank, column), fill in np.ndenumerate(spec.fill(length, len(blocks))):
             block = blocks[column]
             cells.append(
-                (index, index * spec.dcp_size + rank, column, block, fill, holders[block] > 1, column >= in_use)
+                (index, index * spec.dcp_size + rank, column, block, fill, holders[block] > 1, column >= needed)
             )
     return np.array(cells, _CELL)
 
@@ -99,11 +98,11 @@ def _draw_group(axes: Axes, group: Occupancy, columns: int) -> None:
     tints = [_tint(owner) for owner in cells["owner"]]
     outlines = 0.8 * (cells["fill"] > 0) * (width == 1)  # so that a block of less than a pixel still shows
     add("tokens", cells, cells["fill"], facecolors=tints, edgecolors=tints, linewidths=outlines if len(cells) else 0)
-    add("shared", cells[cells["shared"]], facecolors="none", edgecolors="#33333366", linewidths=0, hatch="///")
-    add("held", cells[~cells["ahead"]], facecolors="none", edgecolors=INK, linewidths=0.6 * roomy)
+    add("shared", cells[cells["shared"]], facecolors="none", edgecolors=to_rgba(ink(), 0.4), linewidths=0, hatch="///")
+    add("held", cells[~cells["ahead"]], facecolors="none", edgecolors=ink(), linewidths=0.6 * roomy)
     add("lookahead", cells[cells["ahead"]], facecolors="none", edgecolors=LIMIT, linestyles="--", linewidths=1.1)
     pinned = cells[group.pinned[cells["block"]]]
-    axes.plot(pinned["column"] + 0.33, pinned["row"] - 0.18, "o", color=INK, markersize=3 if roomy else 0.6)
+    axes.plot(pinned["column"] + 0.33, pinned["row"] - 0.18, "o", color=ink(), markersize=3 if roomy else 0.6)
     for cell in cells if numbered else ():
         axes.text(cell["column"], cell["row"], str(cell["block"]), ha="center", va="center_baseline", fontsize=8)
 
@@ -116,9 +115,9 @@ def _draw_group(axes: Axes, group: Occupancy, columns: int) -> None:
     axes.spines[["left", "bottom"]].set_visible(False)
     axes.tick_params(length=0)
     if not num_rows:
-        axes.text(-0.46, 0, "no request is running", va="center", fontsize=8, color=INK)
+        axes.text(-0.46, 0, "no request is running", va="center", fontsize=8, color=ink())
 
     held = np.unique(cells["block"])
     block = f"blocks of {spec.block_tokens} tokens" if spec.block_tokens else "slots"
     cached = f", and {count} more cached" if (count := group.pinned.sum() - group.pinned[held].sum()) else ""
-    set_title(axes, f"{spec.name}, DCP size {spec.dcp_size}: {len(held)} of {len(group.pinned)} {block} held{cached}")
+    set_title(axes, f"{spec.name}, DCP size {spec.dcp_size}: {len(held)} of {len(group.pinned)} {block} in use{cached}")

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from jaxinfer.engine.results import Stats
-from jaxinfer.viz.canvas import INK, LIMIT, add_legend, colour, new_picture, set_title
+from jaxinfer.viz.canvas import LIMIT, add_legend, colour, faded, ink, new_picture, set_title
 
 
 def plot_pool_use(history: Sequence[Stats]) -> Figure:
@@ -23,14 +23,14 @@ def plot_pool_use(history: Sequence[Stats]) -> Figure:
     # Each reading is taken after a program, and describes the time in which that ran.
     for axes, (name, total) in zip(panels, sizes[0].items(), strict=True):
         counts = np.array([(each.pools[name].in_use, each.pools[name].cached) for each in history]).T
-        areas = axes.stackplot(seconds, counts, colors=[colour(0), "#b9d5e8"], step="pre")
+        areas = axes.stackplot(seconds, counts, colors=[colour(0), faded(colour(0), 0.3)], step="pre")
         pool = axes.axhline(total, color=LIMIT, linestyle="--", linewidth=1.1)
         axes.set_ylim(0, 1.08 * total)
         set_title(axes, f"Blocks of {name}")
     (running,) = queue.step(seconds, [each.num_running for each in history], color=colour(2))
     (waiting,) = queue.step(seconds, [each.num_waiting for each in history], color=colour(1))
     preempted = seconds[:-1][np.diff([each.num_preemptions for each in history]) > 0]
-    (marks,) = queue.plot(preempted, np.zeros_like(preempted), "x", color=INK, clip_on=False, in_layout=False)
+    (marks,) = queue.plot(preempted, np.zeros_like(preempted), "x", color=ink(), clip_on=False, in_layout=False)
     queue.set(xlim=(0, max(seconds[-1], 1e-3)), ylim=(0, max(1, queue.get_ylim()[1])))
     queue.set_xlabel("seconds", fontsize=9)
     set_title(queue, "Requests")

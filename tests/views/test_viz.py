@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import jax
+import matplotlib.style
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgb
 
 import jaxinfer as ji
 from jaxinfer import viz
@@ -56,12 +58,29 @@ def test_pages_of_an_engine_on_a_full_hit(engine):
     assert next(stream).num_cached_tokens == 7
     drawn = panels(viz.plot_pages(llm))
     assert cells(drawn["draft_attention"], "lookahead").keys() == {(0, 2), (1, 2)}
+    assert [label.get_text()[-10:] for label in drawn["recurrent"].get_yticklabels()] == [", sample 0", ", sample 1"]
     assert not cells(drawn["full_attention"], "lookahead") and not cells(drawn["recurrent"], "shared")
     for axes in (drawn["full_attention"], drawn["draft_attention"]):
         numbers = {tuple(map(int, text.get_position()[::-1])): text.get_text() for text in axes.texts}
         same = {(row, column) for row, column in numbers if numbers[row, column] == numbers[1 - row, column]}
         assert cells(axes, "shared").keys() == same >= {(0, 0), (1, 0)}
         assert len(axes.lines[0].get_xdata()) == 4  # both rows' full pages
+
+
+@pytest.mark.parametrize("style", ["default", "dark_background"])
+def test_pages_stand_out_in_any_theme(engine, style):
+    def contrast(first, second):
+        return abs(np.mean(to_rgb(first)) - np.mean(to_rgb(second)))
+
+    llm = engine()
+    stream = llm.stream(PROMPT, greedy(9, n=2))
+    next(stream)
+    with matplotlib.style.context(style):
+        axes = panels(viz.plot_pages(llm))["full_attention"]
+    layers = {each.get_gid(): each for each in axes.collections}
+    assert contrast(axes.texts[0].get_color(), layers["tokens"].get_facecolor()[0]) > 0.5
+    for mark in (layers["held"].get_edgecolor()[0], layers["shared"].get_edgecolor()[0], axes.lines[0].get_color()):
+        assert contrast(mark, axes.get_facecolor()) > 0.5
 
 
 def test_experts_against_the_capacity(drafting):
@@ -91,6 +110,12 @@ def test_large_cases_stay_legible(hybrid):
     counts = {"drafted_by_position": [900_000] * 8, "accepted_by_position": [800_000] * 8}
     stats = dataclasses.replace(ji.LLM(hybrid).stats(), **counts)
     assert assert_labels_apart(viz.plot_acceptance(dict.fromkeys("ab", stats)))[0].texts[0].get_text() == "89%"
+
+    for name in ("head trained for {} epochs on the long corpus", "W" * 20 + "{}", "{} and more" * 30):
+        figure = viz.plot_acceptance({name.format(*[index] * 30): stats for index in range(6)})
+        figure.draw_without_rendering()
+        assert all(figure.bbox.contains(*corner) for corner in figure.legends[0].get_window_extent().corners())
+        assert figure.axes[0].get_window_extent().height > 2 * figure.dpi
 
     cache = ji.init_cache(hybrid, num_seqs=2, max_model_len=200, page_size=4)
     pages, slots = assert_labels_apart(viz.plot_pages(ji.prefill(hybrid, cache, random_tokens(2, 200), [200, 3])[0]))
@@ -158,6 +183,9 @@ def test_bad_input(hybrid, engine, tokenizer):
         "not under jit": lambda: jax.eval_shape(viz.plot_pages, cache),
         "has no experts": lambda: viz.plot_experts(np.zeros((0, 0), int), hybrid),
         "not a NoneType": lambda: viz.plot_experts(None, hybrid),
+        "An LLM's results have no load": lambda: viz.plot_experts(results, hybrid),
+        "GenerateOutput, a StepOutput": lambda: viz.plot_experts(results[0], hybrid),
+        "Pass the LLM itself": lambda: viz.plot_acceptance(results),
         "more than the 2 experts": lambda: viz.plot_experts([1, 2], top_k=3),
         "or else top_k": lambda: viz.plot_experts([1, 2]),
         "must be counts": lambda: viz.plot_experts([0.5], top_k=1),
