@@ -11,6 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 MULTIPROCESSORS = 132
 WARPGROUP = 128  # threads
+WGMMA_ROWS = 64  # the fixed height of a warpgroup's product
 
 # For arithmetic along the rows of a [16 m, 32 n] matrix. Eight lanes share a row, in runs of four, so a vector along it
 # takes half the registers that it would in wgmma's layout, and sums still stay inside a warp.

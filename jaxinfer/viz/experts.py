@@ -49,9 +49,8 @@ def plot_experts(
     if num_dispatches is None:
         dispatches = -(-tokens // (ranks * capacity))
     limit = dispatches * ranks * capacity
-    factors = (
-        f"{dispatches} dispatches of " * (dispatches > 1) + f"{_counted(ranks, 'rank')} x {_counted(capacity, 'token')}"
-    )
+    each_dispatch = f"{_counted(ranks, 'rank')} x {_counted(capacity, 'token')}"
+    factors = f"{dispatches} dispatches of " * (dispatches > 1) + each_dispatch
 
     figure, (by_expert, by_rank) = new_picture([1.7, 1.4])
     _draw_bars(by_expert, "expert", per_expert, np.arange(len(per_expert)) // local, limit, factors)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.backend import Backend, Choice, choose, choose_if_suited
 from kernels_pallas.gated_delta import plain
-from kernels_pallas.gated_delta.inputs import DecodeRows, DeltaInputs, MixerWeights
+from kernels_pallas.gated_delta.inputs import DIM, DecodeRows, DeltaInputs, MixerWeights
 
 
 def select(request: str, device: Any, *, key_dim: int, value_dim: int) -> Choice:
@@ -24,17 +24,17 @@ def select(request: str, device: Any, *, key_dim: int, value_dim: int) -> Choice
 
 def select_chunks(request: str, device: Any, *, key_dim: int, value_dim: int, dtype: DTypeLike) -> Choice:
     obstacle = None
-    if (key_dim, value_dim) != (128, 128) or jnp.dtype(dtype) != jnp.bfloat16:
+    if (key_dim, value_dim) != (DIM, DIM) or jnp.dtype(dtype) != jnp.bfloat16:
         found = f"{key_dim} and {value_dim} in {jnp.dtype(dtype).name}"
-        obstacle = f"the kernel is for keys and values of 128 in bfloat16, not {found}"
+        obstacle = f"the kernel is for keys and values of {DIM} in bfloat16, not {found}"
     return choose_if_suited("gated_delta_chunks", request, device, obstacle)
 
 
 def select_mixer(request: str, device: Any, *, key_dim: int, value_dim: int, group: int, whole_groups: bool) -> Choice:
     """`group` value heads read each key head. Without `whole_groups`, a device projects key heads it does not use."""
     obstacle = None
-    if (key_dim, value_dim) != (128, 128):
-        obstacle = f"the kernel is for keys and values of 128, not {key_dim} and {value_dim}"
+    if (key_dim, value_dim) != (DIM, DIM):
+        obstacle = f"the kernel is for keys and values of {DIM}, not {key_dim} and {value_dim}"
     elif group > 8 or not whole_groups:
         obstacle = "the kernel needs each of a device's key heads to have 1 to 8 of its value heads"
     return choose_if_suited("gated_delta_mixer", request, device, obstacle)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from jaxtyping import Array, Float, Int
 
+DIM = 128  # of keys and of values, in every kernel but the step's
 UNIT_EPS = 1e-6  # under the root that scales queries and keys to unit length
 
 

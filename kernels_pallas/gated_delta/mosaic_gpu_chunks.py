@@ -18,11 +18,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas import hopper
-from kernels_pallas.gated_delta.inputs import DeltaInputs
+from kernels_pallas.gated_delta.inputs import DIM, DeltaInputs
 
 WIDTH = 64  # tokens in a tile
-DIM = 128  # of keys and of values
-ROWS = 64  # of a state, in one thread block: wgmma's fixed height
+ROWS = hopper.WGMMA_ROWS  # of a state, in one thread block
 STAGES = 3  # tiles in flight
 
 _ELAPSED, _NEGATED, _BETA, _FROM_START, _TO_END = range(5)  # the rows of the gates

@@ -12,9 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
-from kernels_pallas.gated_delta.inputs import UNIT_EPS
-
-DIM = 128  # of keys and of values
+from kernels_pallas.gated_delta.inputs import DIM, UNIT_EPS
 
 
 def convolve(

@@ -15,10 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
-from kernels_pallas.gated_delta.inputs import UNIT_EPS, DecodeRows, MixerWeights
+from kernels_pallas.gated_delta.inputs import DIM, UNIT_EPS, DecodeRows, MixerWeights
 from kernels_pallas.hopper import load_vector
 
-DIM = 128  # of keys and of values
 ROWS = 64  # of a state, in registers at a time
 PARTS = DIM // ROWS
 _QUERY, _KEY, _VALUE, _OUTPUT = range(4)

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kernels_pallas import hopper
 from kernels_pallas.grouped_matmul.tiling import cut_groups, tile_height
 
-ROWS = 64  # wgmma's fixed height
+ROWS = hopper.WGMMA_ROWS
 
 
 @dataclasses.dataclass(frozen=True)

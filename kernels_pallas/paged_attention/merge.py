@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+LOWEST_SCORE = -1e30  # finite, so that a row with no visible key never computes inf - inf
+
 
 def merge_parts(
     outputs: Float[Array, "parts ... dim"], lses: Float[Array, "parts ..."]

@@ -22,12 +22,11 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from kernels_pallas import hopper
 from kernels_pallas.paged_attention import mosaic_gpu_merge
-from kernels_pallas.paged_attention.merge import merge_parts
+from kernels_pallas.paged_attention.merge import LOWEST_SCORE, merge_parts
 
-ROWS = 64  # wgmma's fixed height
+ROWS = hopper.WGMMA_ROWS  # of queries, in one block
 KEYS = 64  # keys per step of the loop
 RESTART_KEYS = 256  # going on to a second tile costs a block about as much as this many keys
-LOWEST_SCORE = -1e30  # finite, so that a row with no visible key never computes inf - inf
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest score, sum of weights
 

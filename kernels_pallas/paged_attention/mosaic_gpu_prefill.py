@@ -18,15 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int, Shaped
 
 from kernels_pallas import hopper
-from kernels_pallas.paged_attention.mosaic_gpu import (
-    KEYS,
-    LOWEST_SCORE,
-    ROWS,
-    accumulate,
-    across,
-    matmul,
-    zero_rows_from,
-)
+from kernels_pallas.paged_attention.merge import LOWEST_SCORE
+from kernels_pallas.paged_attention.mosaic_gpu import KEYS, ROWS, accumulate, across, matmul, zero_rows_from
 
 CONSUMERS = 2
 STAGES = 2

@@ -14,10 +14,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Int, Shaped
 
+from kernels_pallas.paged_attention.merge import LOWEST_SCORE
+
 MAX_ROWS = 256
 SUBLANES = 16  # rows in a register of 16-bit values
 SPAN = 256  # keys in a step of the loop
-LOWEST_SCORE = -1e30  # finite, so that a row with no visible key never computes inf - inf
 
 
 def attend(
