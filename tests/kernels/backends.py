@@ -14,7 +14,7 @@ def _backend(name, request):
         return pytest.param(name, marks=pytest.mark.skip(reason=str(error)))
     if name == "interpret" and jax.default_backend() != "cpu":
         return pytest.param(name, marks=pytest.mark.skip(reason="the interpreter is for machines without a GPU"))
-    return name
+    return pytest.param(name, marks=[pytest.mark.slow] * (name == "interpret"))
 
 
 BACKENDS = ["plain", _backend("interpret", "interpret"), _backend("mosaic_gpu", "pallas")]
