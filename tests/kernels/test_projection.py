@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +39,16 @@ def test_linear(rows, outputs, inputs, gated, dtype, backend):
     result = linear(x, weight, dtype=dtype, gated=gated, backend=backend)
     assert result.dtype == dtype
     assert relative_error(result, exact(x, weight, gated)) < (1e-5 if dtype == "float32" else 5e-3)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's products depend on the order")
+@pytest.mark.parametrize("rows", [1, 2, 64])
+def test_a_cpu_multiplies_a_few_rows_with_the_weight_on_the_left(rows):
+    x, weight = normal(rows, 256, dtype=np.float32), normal(384, 256, dtype=np.float32)
+    program = jax.jit(lambda x, weight: linear(x, weight, dtype="float32", backend="plain")).lower(x, weight).compile()
+    (leading,) = re.findall(r"= f32\[(\d+)[,\]].* dot\(", program.as_text())
+    assert leading == "384"
+    assert relative_error(program(x, weight), exact(x, weight, False)) < 1e-5
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
