@@ -22,9 +22,9 @@ def step(
     def fold_token(state: jax.Array, token: DeltaInputs) -> tuple[jax.Array, jax.Array]:
         queries, keys, values, log_decay, beta = token
         state = state * jnp.exp(log_decay)[..., None, None]
-        update = values if beta is None else beta[..., None] * (values - (state * keys[..., None, :]).sum(axis=-1))
+        update = values if beta is None else beta[..., None] * (values - _look_up(state, keys))
         state = state + update[..., None] * keys[..., None, :]
-        return state, (state * queries[..., None, :]).sum(axis=-1)
+        return state, _look_up(state, queries)
 
     def fold_rows(states: jax.Array, rows: tuple[DeltaInputs, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         inputs, slots, fresh = rows
@@ -39,6 +39,14 @@ def step(
         return fold_rows(states, (inputs, slots, fresh))[::-1]
     states, outputs = lax.scan(fold_rows, states, jax.tree.map(lambda x: x[:, None], (inputs, slots, fresh)))
     return outputs[:, 0], states
+
+
+def _look_up(
+    state: Float[Array, "rows heads value_dim key_dim"], keys: Float[Array, "rows heads key_dim"]
+) -> Float[Array, "rows heads value_dim"]:
+    if len(state) == 1:  # on a CPU, JAX 0.10 sums about ten times slower under a leading axis of one
+        return (state[0] * keys[0, :, None]).sum(axis=-1)[None]
+    return (state * keys[:, :, None]).sum(axis=-1)
 
 
 def delta_rule_chunks(
