@@ -178,9 +178,9 @@ class Core:
     def _step(self) -> None:
         if not self._unfinished:
             return
-        batch = self._ready_batch()
-        batch.edit(self.weights.placed, self._scheduler.ledgers, self._scheduler.admit())
+        batch, arrivals = self._ready_batch(), self._scheduler.admit()
         with self._first_decode_compiling(batch):
+            batch.edit(self.weights.placed, self._scheduler.ledgers, arrivals)
             advanced = self._prefill(batch)
         advanced += self._decode(batch)
         for request in advanced:
