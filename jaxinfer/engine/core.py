@@ -178,9 +178,10 @@ class Core:
     def _step(self) -> None:
         if not self._unfinished:
             return
-        batch, arrivals = self._ready_batch(), self._scheduler.admit()
+        batch = self._ready_batch()
+        batch.edit(self.weights.placed, self._scheduler.ledgers, self._scheduler.admit())
+        # Not before the edit: a program respells the cache's shardings, and decode would compile for both spellings.
         with self._first_decode_compiling(batch):
-            batch.edit(self.weights.placed, self._scheduler.ledgers, arrivals)
             advanced = self._prefill(batch)
         advanced += self._decode(batch)
         for request in advanced:

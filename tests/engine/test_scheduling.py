@@ -147,7 +147,6 @@ def test_nothing_compiles_after_warm_up(engine, drafting, no_compilation, axes):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU compiles side by side")
-@pytest.mark.slow_except("False")
 @pytest.mark.parametrize("under_set_mesh", [False, True])
 def test_the_first_decode_compiles_once_and_beside_the_prefill(attention_only, compilations, under_set_mesh):
     mesh = ji.make_mesh(dcp=2) if under_set_mesh else None
