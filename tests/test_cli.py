@@ -32,6 +32,7 @@ def test_the_default_model_answers_and_its_programs_are_cached(smollm, tmp_path)
     assert (run.returncode, run.stdout) == (0, "The capital of France is Paris.\n")
     assert "Compiling" in run.stderr and "Warning" not in run.stderr
     assert any("decode" in path.name for path in (tmp_path / "jaxinfer").iterdir())
+    assert list((tmp_path / "jaxinfer").glob("jit_convert_element_type-*")), "the smallest programs are kept too"
 
 
 def _hub_cache():
