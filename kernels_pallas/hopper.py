@@ -25,11 +25,12 @@ def swizzled(shape: tuple[int, ...], dtype: Any, row_bytes: int = 128) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(row_bytes)))
 
 
-def tiled_by_eight(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Any multiple of eight columns can be copied out of it."""
-    if jnp.dtype(dtype).itemsize == 4:
-        return swizzled(shape, dtype, row_bytes=32)
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, 8)),))
+def tiled_by(columns: int, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Any multiple of `columns`, a power of two from 8 up, can be copied out of it. Wider tiles copy faster."""
+    row_bytes = min(128, columns * jnp.dtype(dtype).itemsize)
+    if row_bytes >= 32:  # the narrowest swizzle
+        return swizzled(shape, dtype, row_bytes)
+    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, columns)),))
 
 
 def load_vector(ref: Any, most_per_load: int = 4) -> jax.Array:
@@ -39,10 +40,14 @@ def load_vector(ref: Any, most_per_load: int = 4) -> jax.Array:
     return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED((size,), per_load), optimized=False).astype(jnp.float32)
 
 
+def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
+    """Lays a vector along `axis` of a `ROW_RUNS` matrix, and repeats it along the other."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, [axis]), ROW_RUNS)
+
+
 def load_spread(ref: Any, shape: tuple[int, int], axis: int) -> jax.Array:
-    """Loads a vector along `axis` of a `ROW_RUNS` matrix in f32, and repeats it along the other."""
-    vector = plgpu.load(ref, layout=ROW_RUNS.reduce(1 - axis), optimized=False).astype(jnp.float32)
-    return lax.broadcast_in_dim(vector, shape, [axis])
+    """In f32."""
+    return spread(plgpu.load(ref, layout=ROW_RUNS.reduce(1 - axis), optimized=False).astype(jnp.float32), shape, axis)
 
 
 def store_transposed(smem: Any, tile: jax.Array) -> None:
@@ -63,8 +68,10 @@ def padded_rows(count: int, traced: jax.Array) -> Any:
     return pl.ds(pl.multiple_of(0 * traced, 8), count)
 
 
-def options(interpret: bool, **compiler_params: Any) -> dict[str, Any]:
+def options(interpret: bool, *, infer_layouts: bool = False, **compiler_params: Any) -> dict[str, Any]:
+    """Inferring layouts more than doubles the time to lower a kernel, which the compilation cache does not spare."""
+    semantics = plgpu.LoweringSemantics.Warpgroup if infer_layouts else plgpu.LoweringSemantics.Lane
     return {
-        "compiler_params": plgpu.CompilerParams(**compiler_params),
+        "compiler_params": plgpu.CompilerParams(lowering_semantics=semantics, **compiler_params),
         "interpret": plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
     }

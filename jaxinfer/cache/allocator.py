@@ -35,7 +35,7 @@ def allocate(blocks: Blocks, counts: Int[Array, " seqs"], max_count: int) -> Blo
     The static bound `max_count` keeps the work independent of the sizes of the pool and of the table.
     """
     num_seqs, columns = blocks.table.shape
-    nth = jnp.arange(max_count, dtype=jnp.int32)
+    nth = jnp.arange(max(2, max_count), dtype=jnp.int32)  # a scatter of one element costs a GPU three kernels
     taken = nth < counts[:, None]  # [seqs, max_count]
     depth = (jnp.cumsum(counts) - counts)[:, None] + nth
     block = blocks.free_stack[jnp.maximum(blocks.num_free - 1 - depth, 0)]

@@ -74,6 +74,8 @@ class Emitted:
 
 def put_runs(array: jax.Array, starts: jax.Array, counts: jax.Array, values: jax.Array) -> jax.Array:
     """Writes each row's first `counts` values from column `starts` on."""
+    if values.shape[:2] == (1, 1):  # a scatter of one element costs a GPU three kernels, and the second is dropped
+        values = jnp.repeat(values, 2, axis=1)
     offsets = jnp.arange(values.shape[1])
     columns = jnp.where(offsets < counts[:, None], starts[:, None] + offsets, array.shape[1])
     return array.at[jnp.arange(len(array))[:, None], columns].set(values, mode="drop")

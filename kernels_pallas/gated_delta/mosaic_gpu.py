@@ -49,7 +49,7 @@ def step(
             key = hopper.load_spread(key_smem.at[token], shape, 1)
             value = plgpu.load(value_smem.at[token], layout=hopper.ROW_RUNS.reduce(1), optimized=False)
             state *= jnp.exp(log_decay)
-            state += lax.broadcast_in_dim(beta * (value - (state * key).sum(axis=1)), shape, [0]) * key
+            state += hopper.spread(beta * (value - (state * key).sum(axis=1)), shape, 0) * key
             output_smem[token] = (state * hopper.load_spread(query_smem.at[token], shape, 1)).sum(axis=1)
 
         @pl.when(store and slot >= 0)

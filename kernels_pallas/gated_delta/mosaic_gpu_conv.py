@@ -42,7 +42,7 @@ def convolve(
 
         def store_direction(target: Any, index: jax.Array, length: float) -> None:
             scale = length * lax.rsqrt((x * x).sum(axis=1) + UNIT_EPS)
-            target[tile, :, index] = (x * lax.broadcast_in_dim(scale, x.shape, [0])).astype(target.dtype)
+            target[tile, :, index] = (x * hopper.spread(scale, x.shape, 0)).astype(target.dtype)
 
         pl.when(head < key_heads)(lambda: store_direction(queries, head, DIM**-0.5))
         pl.when((head >= key_heads) & (head < 2 * key_heads))(lambda: store_direction(keys, head - key_heads, 1.0))

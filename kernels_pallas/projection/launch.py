@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import jax
+from jax import lax
 from jax.experimental import pallas as pl
 
 from kernels_pallas import hopper
@@ -21,6 +23,7 @@ class Launch(NamedTuple):
     splits: int  # blocks in a cluster, which share out the inputs
     depth: int  # inputs in a step of a block's loop
     stages: int  # steps in flight
+    staggered: bool = False
 
 
 def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int, clusters: bool) -> Launch:
@@ -43,7 +46,15 @@ def _even_launch(outputs: int, inputs: int, halves: int, clusters: bool) -> Laun
     blocks_each = pl.cdiv(outputs, MAX_HEIGHT * hopper.MULTIPROCESSORS)
     height = 8 * pl.cdiv(outputs * splits, 8 * blocks_each * hopper.MULTIPROCESSORS)
     room = EVEN_BLOCK_BYTES // blocks_each
-    return Launch(height, splits, *_pipeline(inputs // splits, halves * height + 8, room, least_depth=128))
+    return Launch(height, splits, *_pipeline(inputs // splits, halves * height + 8, room, least_depth=128), staggered=True)
+
+
+def stagger(step: jax.Array, steps: int, strip: jax.Array, strips: int) -> jax.Array:
+    """The inputs that a strip takes in a step. Blocks that all walk the same columns together read 1 to 2% slower.
+
+    The last two strips keep to one order, so that they store the same sums where they overlap.
+    """
+    return lax.rem(step + lax.div(lax.min(strip, strips - 2) * steps, strips), steps)
 
 
 def _pipeline(inputs: int, rows: int, room: int, least_depth: int) -> tuple[int, int]:

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kernels_pallas import hopper
 from kernels_pallas.projection import mosaic_gpu_norm
 from kernels_pallas.projection.inputs import AddNorm
-from kernels_pallas.projection.launch import STRIP, plan_launch
+from kernels_pallas.projection.launch import STRIP, plan_launch, stagger
 
 AHEAD_BYTES = 5 * 2**20  # what the memory delivers between one kernel's last load and the next one's first
 PIECE = (16, 256)  # of the upcoming weight, in one prefetch
@@ -41,8 +41,10 @@ def multiply(
     (rows, inputs), outputs = x.shape[1:], weights.shape[1] // halves
     width = pl.cdiv(rows, 8) * 8
     # The interpreter cannot store to a peer.
-    height, splits, depth, stages = plan_launch(groups, outputs, inputs, halves, width, clusters=not interpret)
+    launch = plan_launch(groups, outputs, inputs, halves, width, clusters=not interpret)
+    height, splits, depth, stages = launch.height, launch.splits, launch.depth, launch.stages
     strips, padded = pl.cdiv(outputs, height), pl.cdiv(height, STRIP) * STRIP
+    alignment = math.gcd(height, outputs, STRIP)  # of every strip's first output; the last strip may overlap
     # wgmma's spare rows run on into the next tile. Their sums are dropped, but the interpreter would see a race.
     pitch = padded if interpret else height
     steps, num_sums = inputs // splits // depth, halves + bool(norm)
@@ -52,12 +54,15 @@ def multiply(
         fused = norm and mosaic_gpu_norm.Norm(norm.factor, norm.eps, norm.offset, *of_norm, *norm_refs)
         group, strip = lax.axis_index("group"), lax.axis_index("strip")
         split = lax.axis_index("split") if splits > 1 else 0
-        first_output = pl.multiple_of(jnp.minimum(strip * height, outputs - height), 8)  # the last strip may overlap
+        first_output = pl.multiple_of(jnp.minimum(strip * height, outputs - height), alignment)
         tokens = hopper.padded_rows(width, strip)
         index, x_index = 0 if chosen is None else chosen[group], lax.div(group, groups // len(x))
 
-        def columns(step: Any) -> Any:
-            return pl.ds((split * steps + step) * depth, depth)
+        def place(step: jax.Array) -> jax.Array:
+            return stagger(step, steps, strip, strips) if launch.staggered else step
+
+        def columns(step: jax.Array) -> Any:
+            return pl.ds((split * steps + place(step)) * depth, depth)
 
         def tile(stage: Any, half: int, size: int) -> Any:
             return weight_smem.at[pl.ds(pl.multiple_of((stage * halves + half) * pitch, 8), size)]
@@ -75,7 +80,7 @@ def multiply(
                 stage = lax.rem(step, stages)
                 plgpu.barrier_wait(x_ready.at[stage])
                 if fused:
-                    stores = lax.rem(step, strips) == strip
+                    stores = lax.rem(place(step), strips) == strip
                     squares += fused.add_and_scale(x_smem.at[stage], tokens, columns(step), stage, stores)
                 plgpu.barrier_wait(weight_ready.at[stage])
                 for half, total in enumerate(totals):
@@ -118,7 +123,7 @@ def multiply(
             hopper.swizzled(((stages * halves - 1) * pitch + padded, depth), weights.dtype),
             hopper.swizzled((stages, width, depth), weights.dtype),
             hopper.swizzled((splits - 1, num_sums, padded, width) if splits > 1 else (8, 8), jnp.float32, 32),
-            hopper.tiled_by_eight((width, padded), dtype),
+            hopper.tiled_by(alignment, (width, padded), dtype),
             plgpu.Barrier(num_arrivals=halves, num_barriers=stages),
             plgpu.Barrier(num_arrivals=1 + mosaic_gpu_norm.COPIES * bool(norm), num_barriers=stages),
             plgpu.Barrier(num_arrivals=max(1, (splits - 1) * num_sums)),
@@ -127,7 +132,8 @@ def multiply(
         grid_names=("group", "strip"),
         **({"cluster": (splits,), "cluster_names": ("split",)} if splits > 1 else {}),
         kernel_name="projection",
-        **hopper.options(interpret, approx_math=True, reduction_scratch_bytes=2048 if norm else 0),
+        # A result tile with no swizzle can be stored only under inferred layouts.
+        **hopper.options(interpret, infer_layouts=True, approx_math=True, reduction_scratch_bytes=2048 if norm else 0),
     )(
         x,
         weights,

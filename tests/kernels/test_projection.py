@@ -105,18 +105,38 @@ def test_a_large_weight_is_shared_out_evenly(outputs, inputs, gated, backend, mo
 
 
 @needs_mosaic
+@pytest.mark.parametrize(("steps", "strips"), [(32, 129), (10, 64), (48, 5), (1, 2)])
+def test_staggered_strips_take_every_input_once_and_the_last_two_agree(steps, strips):
+    from kernels_pallas.projection.launch import stagger
+
+    order = np.array(jax.vmap(lambda strip: stagger(jnp.arange(steps), steps, strip, strips))(jnp.arange(strips)))
+    assert (np.sort(order) == np.arange(steps)).all()
+    assert len(set(order[:, 0])) == min(steps, strips - 1)
+    assert (order[-1] == order[-2]).all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+def test_overlapping_strips_store_the_same_sums(backend):
+    """Of 129 strips of 96 outputs, the last two share 32. Each of the two gets a copy of those rows for itself."""
+    x, weight = normal(3, 4096), normal(12352, 4096)
+    weight[-128:-96] = weight[-32:] = weight[-96:-64]
+    result = np.asarray(linear(x, weight, backend=backend))
+    assert (result[:, -128:-96] == result[:, -96:-64]).all() and (result[:, -32:] == result[:, -96:-64]).all()
+
+
+@needs_mosaic
 @pytest.mark.parametrize("halves", [1, 2])
 def test_every_even_launch_covers_its_weight_and_fits_in_shared_memory(halves):
     from kernels_pallas.projection.launch import plan_launch
 
     for outputs in range(64, 40000, 32):
-        height, splits, depth, stages = plan_launch(1, outputs, 8192, halves, 8, clusters=True)
+        height, splits, depth, stages, _ = plan_launch(1, outputs, 8192, halves, 8, clusters=True)
         assert height % 8 == 0 and height <= min(outputs, 128) and 8192 % (splits * depth) == 0
         assert 2 * depth * (stages * (halves * height + 18) + 64) < 200 * 2**10
 
 
 @needs_mosaic
-@pytest.mark.parametrize(("outputs", "gated"), [(12352, False), (256, True)])
+@pytest.mark.parametrize(("outputs", "gated"), [(12352, False), (8224, False), (256, True)])
 def test_add_norm_linear_lowers_for_cuda(outputs, gated):
     stream, weight = (jax.ShapeDtypeStruct((count, 2560), jnp.bfloat16) for count in (1, outputs))
     norm = AddNorm(stream, jnp.ones(2560), factor=1.0, eps=1e-6, offset=1.0)
