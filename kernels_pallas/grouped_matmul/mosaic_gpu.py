@@ -41,15 +41,14 @@ def multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, *, in
     steps = inputs // launch.depth
     stages = min(launch.stages, steps)
 
-    def kernel(spread: Any, matrices: Any, tile_groups: Any, counts: Any, result: Any, *scratch: Any) -> None:
+    def kernel(spread: Any, matrices: Any, tile_groups: Any, result: Any, *scratch: Any) -> None:
         row_smem, matrix_smem, result_smem, ready = scratch
         tile, strip = lax.axis_index("tile"), pl.ds(lax.axis_index("strip") * launch.strip, launch.strip)
         moved = pl.ds(0, height)  # the other rows hold junk, and are never stored
+        group = tile_groups[tile]
 
-        @pl.when(counts[tile] > 0)
+        @pl.when(group < groups)
         def _() -> None:
-            group = tile_groups[tile]
-
             def fetch(step: Any, stage: Any) -> None:
                 columns = pl.ds(step * launch.depth, launch.depth)
                 plgpu.copy_gmem_to_smem(matrices.at[group, strip, columns], matrix_smem.at[stage], ready.at[stage])
@@ -88,9 +87,5 @@ def multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, *, in
         grid_names=("tile", "strip"),
         kernel_name="grouped_matmul",
         **hopper.options(interpret, reduction_scratch_bytes=0),
-    )(spread, matrices, tiles.group, tiles.size)
-
-    # Each row moved by the padding of the groups before its own.
-    row = jnp.arange(len(rows))
-    place = row + jnp.where(row[:, None] >= jnp.cumsum(group_sizes), -group_sizes % height, 0).sum(axis=1)
-    return jnp.where(row[:, None] < group_sizes.sum(), result.reshape(-1, outputs).at[place].get(mode="clip"), 0)
+    )(spread, matrices, tiles.group)
+    return jnp.where(tiles.in_group[:, None], result.reshape(-1, outputs).at[tiles.place].get(mode="clip"), 0)

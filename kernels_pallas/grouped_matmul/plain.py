@@ -34,7 +34,7 @@ def _multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, tran
 
     zeros = jnp.zeros((len(padded), matrices.shape[2 if transposed else 1]), jnp.float32)
     result = lax.fori_loop(jnp.int32(0), tiles.num_used, run_tile, zeros)[: len(rows)]
-    return jnp.where(jnp.arange(len(rows))[:, None] < group_sizes.sum(), result, 0).astype(rows.dtype)
+    return jnp.where(tiles.in_group[:, None], result, 0).astype(rows.dtype)
 
 
 def _backward(inputs: tuple[jax.Array, jax.Array, jax.Array], cotangent: jax.Array) -> tuple[Any, ...]:

@@ -2,19 +2,22 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
-
-from kernels_pallas.ragged import count_pieces, locate_pieces
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Int
 
 
 class RowTiles(NamedTuple):
     """The arrays are long enough for any group sizes. Only the first `num_used` tiles hold rows."""
 
-    group: Int[Array, " tiles"]
+    group: Int[Array, " tiles"]  # one past the last, for an unused tile
     start: Int[Array, " tiles"]
     size: Int[Array, " tiles"]
     num_used: Int[Array, ""]
+    place: Int[Array, " rows"]  # among the rows of all tiles
+    in_group: Bool[Array, " rows"]
 
 
 def tile_height(rows: int, groups: int, smallest: int, largest: int) -> int:
@@ -23,10 +26,17 @@ def tile_height(rows: int, groups: int, smallest: int, largest: int) -> int:
 
 
 def cut_groups(group_sizes: Int[Array, " groups"], rows: int, height: int) -> RowTiles:
+    spare = -group_sizes % height  # in each group's last tile
+    # A GPU spends more on launching these than on their work. Without the barrier, each user finishes the sums anew.
+    ends, padded_ends = lax.optimization_barrier(jnp.cumsum(jnp.stack([group_sizes, group_sizes + spare]), axis=1))
     occupied = min(len(group_sizes), rows)
-    index = jnp.arange(occupied + (rows - occupied) // height, dtype=jnp.int32)
-    group, offset = locate_pieces(group_sizes, height, index)
-    start = (jnp.cumsum(group_sizes) - group_sizes)[group] + offset
-    return RowTiles(
-        group, start, jnp.clip(group_sizes[group] - offset, 0, height), count_pieces(group_sizes, height).sum()
-    )
+    first = height * jnp.arange(occupied + (rows - occupied) // height, dtype=jnp.int32)  # the place of each tile
+    row = jnp.arange(rows, dtype=jnp.int32)
+
+    def sum_before(values: ArrayLike, places: jax.Array, ends: jax.Array) -> jax.Array:
+        """For each place, over the groups that have ended by then."""
+        return jnp.where(places[:, None] >= ends, values, 0).sum(axis=1, dtype=jnp.int32)
+
+    group, start = sum_before(1, first, padded_ends), first - sum_before(spare, first, padded_ends)
+    size = jnp.clip(ends.at[group].get(mode="clip") - start, 0, height)
+    return RowTiles(group, start, size, padded_ends[-1] // height, row + sum_before(spare, row, ends), row < ends[-1])
