@@ -63,9 +63,9 @@ def pad_rows(x: jax.Array, interpret: bool) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -rows % 8), (0, 0)]) if rows > 8 or interpret else x
 
 
-def padded_rows(count: int, traced: jax.Array) -> Any:
-    """The first `count` rows. A static slice may not reach past the last row, so it starts at a traced zero."""
-    return pl.ds(pl.multiple_of(0 * traced, 8), count)
+def padded_rows(count: int, traced: jax.Array, first: int = 0) -> Any:
+    """`count` rows from `first` on. A static slice may not reach past the last row, so its start is made traced."""
+    return pl.ds(pl.multiple_of(first + 0 * traced, 8), count)
 
 
 def options(interpret: bool, *, infer_layouts: bool = False, **compiler_params: Any) -> dict[str, Any]:

@@ -23,13 +23,12 @@ class Launch(NamedTuple):
     splits: int  # blocks in a cluster, which share out the inputs
     depth: int  # inputs in a step of a block's loop
     stages: int  # steps in flight
-    staggered: bool = False
+    staggered: bool = False  # see `stagger`
 
 
 def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int, clusters: bool) -> Launch:
     large = groups * halves * outputs * inputs > LARGE
-    one_wave = groups == 1 and outputs <= 2 * MAX_HEIGHT * hopper.MULTIPROCESSORS  # later waves even themselves out
-    if large and one_wave and width == 8 and inputs % 256 == 0:
+    if large and groups == 1 and inputs % 256 == 0 and _suits_one_wave(outputs, width):
         return _even_launch(outputs, inputs, halves, clusters)
     strips, splits = groups * pl.cdiv(outputs, STRIP), 1
     enough_blocks = 120 if large else 60  # a small weight would not repay the sum
@@ -40,13 +39,22 @@ def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int,
     return Launch(STRIP, splits, *_pipeline(inputs // splits, halves * STRIP + width, room, least_depth=64))
 
 
+def _suits_one_wave(outputs: int, width: int) -> bool:
+    """Higher strips would not all fit on the card at once, and later waves even themselves out."""
+    share = outputs / hopper.MULTIPROCESSORS
+    if width == 8:
+        return share <= 2 * MAX_HEIGHT
+    return STRIP < share <= MAX_HEIGHT  # every block reads all the tokens, which a low strip would not repay
+
+
 def _even_launch(outputs: int, inputs: int, halves: int, clusters: bool) -> Launch:
     """All blocks run at once, so a multiprocessor with more of the weight than the others would finish alone."""
     splits = 2 if clusters and outputs < 4096 else 1  # or a block's strip would be mostly spare rows
     blocks_each = pl.cdiv(outputs, MAX_HEIGHT * hopper.MULTIPROCESSORS)
     height = 8 * pl.cdiv(outputs * splits, 8 * blocks_each * hopper.MULTIPROCESSORS)
-    room = EVEN_BLOCK_BYTES // blocks_each
-    return Launch(height, splits, *_pipeline(inputs // splits, halves * height + 8, room, least_depth=128), staggered=True)
+    room = EVEN_BLOCK_BYTES // blocks_each  # with 8 tokens; more come on top, so as much of the weight is in flight
+    depth, stages = _pipeline(inputs // splits, halves * height + 8, room, least_depth=128)
+    return Launch(height, splits, depth, stages, staggered=True)
 
 
 def stagger(step: jax.Array, steps: int, strip: jax.Array, strips: int) -> jax.Array:
@@ -54,7 +62,7 @@ def stagger(step: jax.Array, steps: int, strip: jax.Array, strips: int) -> jax.A
 
     The last two strips keep to one order, so that they store the same sums where they overlap.
     """
-    return lax.rem(step + lax.div(lax.min(strip, strips - 2) * steps, strips), steps)
+    return lax.rem(step + lax.div(lax.min(strip, max(0, strips - 2)) * steps, strips), steps)
 
 
 def _pipeline(inputs: int, rows: int, room: int, least_depth: int) -> tuple[int, int]:

@@ -97,7 +97,10 @@ def multiply(
             value = sums[0] / (1 + jnp.exp(-sums[0])) * sums[1] if gated else sums[0]
             hopper.store_transposed(result_smem, value)
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(result_smem.at[:, :height], result.at[group, tokens, pl.ds(first_output, height)])
+            run = width if height == padded else 8  # of tokens: a copy's tiles must be adjacent
+            for first in range(0, width, run):
+                target = result.at[group, hopper.padded_rows(run, strip, first), pl.ds(first_output, height)]
+                plgpu.copy_smem_to_gmem(result_smem.at[first : first + run, :height], target)
 
         pl.loop(0, stages)(lambda stage: fetch(stage, stage))
         parts = pl.run_scoped(accumulate, *[plgpu.ACC((padded, width), jnp.float32)] * halves)

@@ -104,6 +104,23 @@ def test_a_large_weight_is_shared_out_evenly(outputs, inputs, gated, backend, mo
     assert relative_error(result, exact(expected / np.sqrt((expected**2).mean(1, keepdims=True)), weight, gated)) < 6e-3
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "gated", "dtype"),
+    [(20, 9216, True, "bfloat16"), (64, 12352, False, "bfloat16"), (9, 16896, True, "float32")],
+)
+def test_a_large_weight_is_shared_out_evenly_for_more_rows(rows, outputs, gated, dtype, backend, monkeypatch):
+    """Blocks of 72 rows and of 96, which store 8 tokens at a time, and of 128."""
+    if backend == "interpret":
+        monkeypatch.setattr("kernels_pallas.hopper.MULTIPROCESSORS", 4)
+        monkeypatch.setattr("kernels_pallas.projection.launch.LARGE", 0)
+        monkeypatch.setattr("kernels_pallas.projection.api.NARROW_OUTPUTS", 0)
+        outputs = {9216: 288, 12352: 384, 16896: 512}[outputs]
+    x, weight = normal(rows, 1024), normal(outputs * (1 + gated), 1024, scale=1 / 32)
+    result = linear(x, weight, dtype=dtype, gated=gated, backend=backend)
+    assert relative_error(result, exact(x, weight, gated)) < (1e-5 if dtype == "float32" else 5e-3)
+
+
 @needs_mosaic
 @pytest.mark.parametrize(("steps", "strips"), [(32, 129), (10, 64), (48, 5), (1, 2)])
 def test_staggered_strips_take_every_input_once_and_the_last_two_agree(steps, strips):
@@ -126,13 +143,14 @@ def test_overlapping_strips_store_the_same_sums(backend):
 
 @needs_mosaic
 @pytest.mark.parametrize("halves", [1, 2])
-def test_every_even_launch_covers_its_weight_and_fits_in_shared_memory(halves):
+@pytest.mark.parametrize("width", [8, 64])
+def test_every_even_launch_covers_its_weight_and_fits_in_shared_memory(halves, width):
     from kernels_pallas.projection.launch import plan_launch
 
     for outputs in range(64, 40000, 32):
-        height, splits, depth, stages, _ = plan_launch(1, outputs, 8192, halves, 8, clusters=True)
+        height, splits, depth, stages, _ = plan_launch(1, outputs, 8192, halves, width, clusters=True)
         assert height % 8 == 0 and height <= min(outputs, 128) and 8192 % (splits * depth) == 0
-        assert 2 * depth * (stages * (halves * height + 18) + 64) < 200 * 2**10
+        assert 2 * depth * (stages * (halves * height + max(18, width)) + 64) < 190 * 2**10
 
 
 @needs_mosaic
