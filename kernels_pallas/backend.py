@@ -35,7 +35,7 @@ def choose(op: str, request: str, device: Any, shape_obstacle: str | None) -> Ch
     if request in TPU_REQUESTS:
         return Choice(op, "plain", "it has no TPU kernel")
     device_obstacle = None if request == "interpret" else _device_obstacle(device)
-    obstacle = device_obstacle or _version_obstacle() or shape_obstacle
+    obstacle = device_obstacle or _version_obstacle() or _x64_obstacle() or shape_obstacle
     if obstacle and request == "auto":
         return Choice(op, "plain", obstacle)
     if obstacle:
@@ -72,3 +72,7 @@ def _version_obstacle() -> str | None:
     if jax.__version_info__ >= MOSAIC_GPU_MIN_JAX:
         return None
     return f"the kernel needs JAX {'.'.join(map(str, MOSAIC_GPU_MIN_JAX))} or later, and this is {jax.__version__}"
+
+
+def _x64_obstacle() -> str | None:
+    return "the kernel computes its indices in 32 bits, and jax_enable_x64 is on" if jax.enable_x64.value else None

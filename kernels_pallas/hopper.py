@@ -69,7 +69,7 @@ def padded_rows(count: int, traced: jax.Array, first: int = 0) -> Any:
 
 
 def options(interpret: bool, *, infer_layouts: bool = False, **compiler_params: Any) -> dict[str, Any]:
-    """Inferring layouts more than doubles the time to lower a kernel, which the compilation cache does not spare."""
+    """Inferring layouts makes a kernel slower to lower, and the compilation cache does not spare that."""
     semantics = plgpu.LoweringSemantics.Warpgroup if infer_layouts else plgpu.LoweringSemantics.Lane
     return {
         "compiler_params": plgpu.CompilerParams(lowering_semantics=semantics, **compiler_params),

@@ -100,9 +100,9 @@ def test_routings_of_one_token_share_no_expert():
 def test_the_full_cases_lower_for_cuda(monkeypatch):
     monkeypatch.setattr("kernels_pallas.backend._device_obstacle", lambda device: None)
     monkeypatch.setattr("kernels_pallas.paged_attention.storage_dtype", lambda dtype, platform: dtype)
-    for name, case in ops.cases_of(["all"], "pallas"):
+    for _, case in ops.cases_of(["all"], "pallas"):
         text = ops.trace(case).short.lower(lowering_platforms=("cuda",)).as_text()
-        assert ("mosaic_gpu" in text) == (name != "sampling")
+        assert "mosaic_gpu" in text
 
 
 FAKE_TORCH = """

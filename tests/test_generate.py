@@ -58,15 +58,15 @@ def test_stop_tokens(hybrid, greedy):
 
 @pytest.mark.slow
 def test_the_loop_ends_when_every_row_has(hybrid, monkeypatch):
-    from jaxinfer.decoding import acceptance
+    from jaxinfer.decoding import rows
 
-    steps, sample = [], acceptance.sample
+    steps, sample = [], rows.sample
 
     def counting(logits, *arguments):
         jax.debug.callback(lambda _: steps.append(1), logits[0, 0, 0])
         return sample(logits, *arguments)
 
-    monkeypatch.setattr(acceptance, "sample", counting)
+    monkeypatch.setattr(rows, "sample", counting)
     ji.generate(hybrid, [[1]], [1], KEY, max_new_tokens=99, sampling=SamplingParams(max_tokens=3)).tokens.tolist()
     jax.effects_barrier()
     assert len(steps) == 3

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jaxinfer.bench.cases import Case
 from jaxinfer.decoding.packing import pack_sampling
 from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.decoding.sampling import Ahead, History, sample
-from jaxinfer.decoding.truncation import shape_logits
+from jaxinfer.decoding.sampling import Ahead, History, sample, shape_logits
+from jaxinfer.devices import default_device
+from kernels_pallas import truncation
 
 
 class Shape(NamedTuple):
@@ -24,8 +25,8 @@ SHAPES = (Shape("filter"), Shape("filter, draw"))
 
 
 def case(shape: Shape, kernels: str) -> Case:
-    """Sampling is plain JAX whatever `kernels` says."""
     work, batch, vocab, top_k, top_p = shape
+    backend = truncation.select(kernels, default_device()).backend
 
     def make(key: jax.Array) -> tuple[Any, None]:
         logits_key, seed_key = jax.random.split(key)
@@ -37,9 +38,9 @@ def case(shape: Shape, kernels: str) -> Case:
     def step(inputs: Any, state: None, call: int) -> tuple[jax.Array, None]:
         logits, sampling, history, keys, running = inputs
         if work == "filter":
-            return shape_logits(logits, sampling, running), None
+            return shape_logits(logits, sampling, running, backend), None
         here = Ahead(history.tokens[:, :0], jnp.zeros(1, jnp.int32))
-        return sample(logits[:, None], sampling, history, here, keys, running)[:, 0], None
+        return sample(logits[:, None], sampling, history, here, keys, running, backend)[:, 0], None
 
     def reference(inputs: Any, state: None, call: int) -> tuple[jax.Array, None]:
         logits, sampling, history, keys, _ = inputs
@@ -55,5 +56,5 @@ def case(shape: Shape, kernels: str) -> Case:
 
     passes = 2 if work == "filter" else 1  # a draw need not store the filtered logits
     return Case(
-        shape._asdict(), "plain", make, jax.jit(step), reference, 1e-6, size=passes * 4 * batch * vocab, calls=8
+        shape._asdict(), backend, make, jax.jit(step), reference, 1e-6, size=passes * 4 * batch * vocab, calls=8
     )

@@ -36,7 +36,7 @@ def allocate(blocks: Blocks, counts: Int[Array, " seqs"], max_count: int) -> Blo
     """
     num_seqs, columns = blocks.table.shape
     nth = jnp.arange(max(2, max_count), dtype=jnp.int32)  # a scatter of one element costs a GPU three kernels
-    taken = nth < counts[:, None]  # [seqs, max_count]
+    taken = nth < counts[:, None]  # [seqs, nth]
     depth = (jnp.cumsum(counts) - counts)[:, None] + nth
     block = blocks.free_stack[jnp.maximum(blocks.num_free - 1 - depth, 0)]
     column = jnp.where(taken, blocks.num_held[:, None] + nth, columns)

@@ -14,17 +14,22 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.decoding.packing import NO_TOKEN
 from jaxinfer.decoding.rows import Emitted, Rows, put_runs
-from jaxinfer.decoding.sampling import Ahead, sample
+from jaxinfer.decoding.sampling import Ahead
+from jaxinfer.kernels import KernelReport
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.status import Status, first_failure
 
 
 def accept(
-    config: ModelConfig, rows: Rows, logits: Float[Array, "rows K+1 vocab"], num_offered: Int[Array, " rows"]
+    config: ModelConfig,
+    rows: Rows,
+    logits: Float[Array, "rows K+1 vocab"],
+    num_offered: Int[Array, " rows"],
+    kernels: KernelReport,
 ) -> tuple[Rows, Emitted, Int[Array, " rows"], Bool[Array, " rows"]]:
     """Returns the rows with their new tokens, those tokens, their count, and which rows met non-finite logits."""
     history, place = rows.history, jnp.arange(logits.shape[1], dtype=jnp.int32)
-    tokens = sample(logits, rows.sampling, history, Ahead(rows.drafts, place), rows.keys, rows.running)
+    tokens = rows.sample(logits, Ahead(rows.drafts, place), kernels)
     emitted, finite = _with_logprobs(tokens, logits, rows.sampling.logprobs)
     stops = _is_stop(config, rows, tokens)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer import display
 from jaxinfer.decoding.rows import Rows
-from jaxinfer.decoding.sampling import Ahead, sample
+from jaxinfer.decoding.sampling import Ahead
 from jaxinfer.kernels import KernelReport
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers import embed
@@ -52,8 +52,7 @@ class DraftContext:
 
         It uses the same settings and the same noise, so logits that are close to the model's are mostly accepted.
         """
-        rows, ahead = self._rows, Ahead(drafts, jnp.asarray(index)[None])
-        return sample(logits[:, None], rows.sampling, rows.history, ahead, rows.keys, rows.running)[:, 0]
+        return self._rows.sample(logits[:, None], Ahead(drafts, jnp.asarray(index)[None]), self._kernels)[:, 0]
 
 
 class Drafter(struct.PyTreeNode):

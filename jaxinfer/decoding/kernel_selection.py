@@ -9,7 +9,7 @@ from jaxinfer.kernels import KernelReport, KernelRequest, KernelSelectors
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import model_devices
 from jaxinfer.options import PAGE_SIZE
-from kernels_pallas import add_norm, projection
+from kernels_pallas import add_norm, projection, truncation
 
 # Asking for a plain op also turns off the kernel that contains it, or that writes its pages.
 _FOLLOWERS = {"gated_delta_step": "gated_delta_mixer", "paged_attention": "attention_inputs"}
@@ -29,6 +29,7 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
     }
     for part in (*model.config.mixers, *model.config.feed_forwards):
         selectors |= part.kernel_selectors(options)
+    selectors["truncation"] = truncation.select
     requests = kernels if isinstance(kernels, Mapping) else dict.fromkeys(selectors, kernels)
     for op in requests.keys() - selectors.keys():
         raise ValueError(f"kernels names the op {op!r}, and this model's ops are: {', '.join(selectors)}.")

@@ -96,7 +96,8 @@ def _advance(
     tiles = one_tile_each(cache.lengths, counts, most + 1, tentative=most > 0)
     done = run_tiles(model, cache, jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles, kernels)
     logits = compute_logits(model, done.hidden, kernels)
-    rows, emitted, kept, spoiled = accept(model.config, rows.with_failures(status), logits, jnp.maximum(counts - 1, 0))
+    num_offered = jnp.maximum(counts - 1, 0)
+    rows, emitted, kept, spoiled = accept(model.config, rows.with_failures(status), logits, num_offered, kernels)
     cache = commit(model, cache, done, kept)
     if drafter is not None:
         cache, rows = _draft(drafter, DraftContext(done.hidden, kept, rows, model, kernels), cache, spoiled)

@@ -9,7 +9,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxinfer.decoding.packing import NO_TOKEN, PackedSampling
-from jaxinfer.decoding.sampling import History
+from jaxinfer.decoding.sampling import Ahead, History, sample
+from jaxinfer.kernels import KernelReport
 from jaxinfer.status import Status
 
 
@@ -47,6 +48,12 @@ class Rows:
         """The tokens that each may still produce."""
         history = self.history
         return jnp.minimum(history.tokens.shape[1], history.prompt_lengths + self.sampling.max_tokens) - history.lengths
+
+    def sample(
+        self, logits: Float[Array, "rows width vocab"], ahead: Ahead, kernels: KernelReport
+    ) -> Int[Array, "rows width"]:
+        backend = kernels["truncation"].backend
+        return sample(logits, self.sampling, self.history, ahead, self.keys, self.running, backend)
 
     def with_failures(self, status: Int[Array, " rows"]) -> "Rows":
         failed = self.running & (status != Status.OK)

@@ -9,7 +9,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxinfer.decoding.packing import PackedSampling
-from jaxinfer.decoding.truncation import Logits, shape_logits
+from kernels_pallas.backend import Backend
+from kernels_pallas.truncation import Filters, Logits, best_and_cut
 
 
 @struct.dataclass
@@ -35,8 +36,12 @@ def sample(
     ahead: Ahead,
     keys: UInt32[Array, "rows 2"],
     running: Bool[Array, " rows"],
+    backend: Backend = "plain",
 ) -> Int[Array, "rows width"]:
-    """The noise of a draw depends on the row's key and on the position alone, whatever is drafted around it."""
+    """The noise of a draw depends on the row's key and on the position alone, whatever is drafted around it.
+
+    `backend` is that of top-k and top-p.
+    """
     rows, width, vocab = logits.shape
     penalised = (sampling.repetition_penalty != 1) | (sampling.presence_penalty != 0)
     penalised = running & (penalised | (sampling.frequency_penalty != 0))
@@ -45,7 +50,7 @@ def sample(
     def draw(logits: jax.Array) -> jax.Array:
         each = jax.tree.map(lambda x: jnp.repeat(x, width, axis=0), (sampling, keys, random))
         positions = (history.lengths[:, None] + ahead.offsets).reshape(-1)
-        return _draw(logits.reshape(-1, vocab), positions, *each).reshape(rows, width)
+        return _draw(logits.reshape(-1, vocab), positions, *each, backend=backend).reshape(rows, width)
 
     def adjust_and_choose(logits: jax.Array) -> jax.Array:
         logits = lax.cond(penalised.any(), lambda x: penalise(x, sampling, history, ahead), lambda x: x, logits)
@@ -86,12 +91,32 @@ def penalise(
     return logits - sampling.presence_penalty[:, None, None] * (generated > 0)
 
 
+def shape_logits(
+    logits: Logits, sampling: PackedSampling, rows: Bool[Array, " rows"], backend: Backend = "plain"
+) -> Logits:
+    """Applies temperature, top-k, top-p and min-p to the marked rows. Tokens that tie with the last one kept stay."""
+    filters = Filters(
+        jnp.where(rows, sampling.temperature, 1)[:, None],
+        jnp.where(rows & (sampling.top_k > 0) & (sampling.top_k < logits.shape[1]), sampling.top_k, 0)[:, None],
+        jnp.where(rows, sampling.top_p, 1)[:, None],
+    )
+    best, cut = best_and_cut(logits, filters, backend=backend)
+    depth = filters.depth(logits, best)
+    return jnp.where(depth <= jnp.minimum(cut, -jnp.log(sampling.min_p)[:, None]), -depth, -jnp.inf)
+
+
 def _draw(
-    logits: Logits, positions: jax.Array, sampling: PackedSampling, keys: jax.Array, random: jax.Array
+    logits: Logits,
+    positions: jax.Array,
+    sampling: PackedSampling,
+    keys: jax.Array,
+    random: jax.Array,
+    *,
+    backend: Backend,
 ) -> jax.Array:
     position_keys = jax.vmap(jax.random.fold_in)(_as_keys(keys), positions)
     noise = jax.vmap(lambda key: jax.random.gumbel(key, logits.shape[1:], jnp.float32))(position_keys)
-    return _argmax(jnp.where(random[:, None], shape_logits(logits, sampling, random) + noise, logits))
+    return _argmax(jnp.where(random[:, None], shape_logits(logits, sampling, random, backend) + noise, logits))
 
 
 def _argmax(logits: jax.Array) -> jax.Array:

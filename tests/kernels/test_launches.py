@@ -16,6 +16,7 @@ from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import placed_specs
 from tests.kernels.backends import needs_mosaic
+from tests.tiny import CONFIGS
 
 pytestmark = needs_mosaic
 
@@ -60,3 +61,21 @@ def test_prefill_convolves_and_folds_in_kernels():
     kernels, _ = launches(functools.partial(ji.prefill, max_num_batched_tokens=1024), (1, 1024), (1,))
     assert [kernels[f"gated_delta_{name}"] for name in ("conv", "solve", "fold")] == [3, 3, 3]
     assert kernels["paged_attention_prefill"] == 1
+
+
+def test_generate_draws_through_the_kernel_of_top_k_and_top_p():
+    def generate(model, cache, tokens, lengths):
+        return ji.generate(model, tokens, lengths, jax.random.key(0), max_new_tokens=4, num_speculative_tokens=2)
+
+    assert launches(generate, (1, 16), (1,))[0]["truncation"] == 1
+
+
+def test_64_bit_mode_gets_plain_jax_and_the_reason():
+    """No kernel can be traced in it."""
+    with jax.enable_x64(True):
+        model = ji.random_model(CONFIGS["qwen3_5_moe"], dtype="bfloat16")
+        report = ji.select_kernels(model)
+        assert {each.backend for each in report.values()} == {"plain"}
+        assert "jax_enable_x64" in report["truncation"].reason
+        with pytest.raises(ValueError, match="jax_enable_x64"):
+            ji.select_kernels(model, kernels="pallas")

@@ -122,6 +122,18 @@ def test_a_large_weight_is_shared_out_evenly_for_more_rows(rows, outputs, gated,
 
 
 @needs_mosaic
+@pytest.mark.parametrize(
+    ("width", "outputs", "height"),
+    [(8, 33792, 128), (8, 33824, None), (24, 8448, None), (24, 8480, 72), (64, 16896, 128), (64, 16928, None)],
+)
+def test_which_launches_are_even_and_staggered(width, outputs, height):
+    from kernels_pallas.projection.launch import STRIP, plan_launch
+
+    launch = plan_launch(1, outputs, 1024, 2, width, clusters=True)
+    assert (launch.height, launch.staggered) == (height or STRIP, height is not None)
+
+
+@needs_mosaic
 @pytest.mark.parametrize(("steps", "strips"), [(32, 129), (10, 64), (48, 5), (1, 2)])
 def test_staggered_strips_take_every_input_once_and_the_last_two_agree(steps, strips):
     from kernels_pallas.projection.launch import stagger
@@ -135,7 +147,7 @@ def test_staggered_strips_take_every_input_once_and_the_last_two_agree(steps, st
 @pytest.mark.parametrize("backend", BACKENDS[2:])
 def test_overlapping_strips_store_the_same_sums(backend):
     """Of 129 strips of 96 outputs, the last two share 32. Each of the two gets a copy of those rows for itself."""
-    x, weight = normal(3, 4096), normal(12352, 4096)
+    x, weight = normal(3, 8448), normal(12352, 8448)  # so many steps that most strips start apart
     weight[-128:-96] = weight[-32:] = weight[-96:-64]
     result = np.asarray(linear(x, weight, backend=backend))
     assert (result[:, -128:-96] == result[:, -96:-64]).all() and (result[:, -32:] == result[:, -96:-64]).all()

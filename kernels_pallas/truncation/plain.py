@@ -1,56 +1,33 @@
-"""Temperature, top-k, top-p and min-p, exactly and with no sort of the vocabulary.
+"""Top-k and top-p in plain JAX.
 
-A token's depth is how far it lies below its row's best, in nats. Each filter keeps the tokens down to some depth, its
-cut. The cut is nearly always the depth of one of a few candidates. For the other rows it is found by bisection.
+A cut is nearly always the depth of one of a few candidates. For the other rows it is found by bisection.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from jaxinfer.decoding.packing import PackedSampling
-
-Logits = Float[Array, "rows vocab"]
-Column = Float[Array, "rows 1"]
+from kernels_pallas.truncation.inputs import INFINITY_BITS, Column, Filters, Logits
 
 CANDIDATES = 128
 _MAX_SORTED = 1024  # entries of a row that a GPU sorts in one small kernel; at least 4 * CANDIDATES
-_INFINITY_BITS = 0x7F800000
 
 
-class _Filters(NamedTuple):
-    temperature: Column
-    top_k: Int[Array, "rows 1"]  # 0 for none
-    top_p: Column  # 1 for none
-
-    def depth(self, logits: jax.Array, best: Column) -> jax.Array:
-        return jnp.abs(best - logits) / self.temperature
+def best_and_cut(logits: Logits, filters: Filters) -> tuple[Column, Column]:
+    """See `api.best_and_cut`."""
+    filtered = (filters.top_k > 0) | (filters.top_p < 1)
+    return lax.cond(filtered.any(), _best_and_cut, _best_and_no_cut, logits, filters)
 
 
-def shape_logits(logits: Logits, sampling: PackedSampling, rows: Bool[Array, " rows"]) -> Logits:
-    """Applies temperature, top-k, top-p and min-p to the marked rows. Tokens that tie with the last one kept stay."""
-    has_top_k = rows & (sampling.top_k > 0) & (sampling.top_k < logits.shape[1])
-    has_top_p = rows & (sampling.top_p < 1)
-    filters = _Filters(
-        jnp.where(rows, sampling.temperature, 1)[:, None],
-        jnp.where(has_top_k, sampling.top_k, 0)[:, None],
-        jnp.where(has_top_p, sampling.top_p, 1)[:, None],
-    )
-    best, cut = lax.cond((has_top_k | has_top_p).any(), _best_and_cut, _best_and_no_cut, logits, filters)
-    depth = filters.depth(logits, best)
-    return jnp.where(depth <= jnp.minimum(cut, -jnp.log(sampling.min_p)[:, None]), -depth, -jnp.inf)
-
-
-def _best_and_no_cut(logits: Logits, filters: _Filters) -> tuple[Column, Column]:
+def _best_and_no_cut(logits: Logits, filters: Filters) -> tuple[Column, Column]:
     best = logits.max(axis=1, keepdims=True)
     return best, jnp.full_like(best, jnp.inf)
 
 
-def _best_and_cut(logits: Logits, filters: _Filters) -> tuple[Column, Column]:
+def _best_and_cut(logits: Logits, filters: Filters) -> tuple[Column, Column]:
     """A row's way to its cut depends on that row alone, so its neighbours cannot change how its sums are rounded."""
     _, top_k, top_p = filters
     largest = _largest(logits)
@@ -105,10 +82,7 @@ def _mass(depth: Float[Array, "... tokens"], cut: Float[Array, "... 1"]) -> Floa
 
 
 def _bisect(depth: Logits, weights: jax.Array, target: jax.Array) -> Column:
-    """The least depth down to which the weights reach `target`, or infinity.
-
-    Non-negative floats order as their bits do, so 31 passes find it exactly.
-    """
+    """The least depth down to which the weights reach `target`, or infinity."""
     bits = lax.bitcast_convert_type(depth, jnp.int32)
 
     def halve(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -118,7 +92,7 @@ def _bisect(depth: Logits, weights: jax.Array, target: jax.Array) -> Column:
         return jnp.where(reached, low, jnp.minimum(middle + 1, high)), jnp.where(reached, middle, high)
 
     start = jnp.zeros(target.shape, jnp.int32)
-    return lax.bitcast_convert_type(lax.fori_loop(0, 31, halve, (start, start + _INFINITY_BITS))[1], jnp.float32)
+    return lax.bitcast_convert_type(lax.fori_loop(0, 31, halve, (start, start + INFINITY_BITS))[1], jnp.float32)
 
 
 def _redo(rows: Bool[Array, "rows 1"], compute: Callable[[], Column], cut: Column) -> Column:
