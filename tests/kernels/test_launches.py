@@ -71,7 +71,7 @@ def test_generate_draws_through_the_kernel_of_top_k_and_top_p():
 
 
 def test_64_bit_mode_gets_plain_jax_and_the_reason():
-    """No kernel can be traced in it."""
+    """Most kernels cannot be traced in it."""
     with jax.enable_x64(True):
         model = ji.random_model(CONFIGS["qwen3_5_moe"], dtype="bfloat16")
         report = ji.select_kernels(model)

@@ -1,6 +1,7 @@
 """Top-k, top-p and min-p against a sort in NumPy, at vocabularies large enough for every round of the search."""
 
 import itertools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -117,10 +118,12 @@ def test_a_row_does_not_depend_on_its_neighbours(backend):
 
 
 def test_usual_settings_need_no_plain_bisection(monkeypatch):
-    monkeypatch.setattr(plain, "_bisect", lambda depth, weights, target: np.full(target.shape, -1, np.float32))
+    broken = mock.Mock(side_effect=lambda depth, weights, target: np.full(target.shape, -1, np.float32))
+    monkeypatch.setattr(plain, "_bisect", broken)
     usual = [*grid([1, 20, CANDIDATES], [1, 0.9]), *grid([0], [1, 0.5])]
     for kind in ("peaked", "ties", "few finite"):
         check(make_logits(kind, VOCAB + 1), usual, "plain")  # a size that no other test has traced, or will
+    assert broken.called, "an earlier trace was reused"
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
