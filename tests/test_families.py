@@ -34,16 +34,31 @@ def test_64_greedy_tokens(pair):
 
 
 @pytest.mark.slow_except("qwen3_5_moe")
-def test_gradients(pair):
-    model, reference = pair
+def test_the_gradient_of_every_tensor(pair, tmp_path):
+    assert_same_gradients(*pair, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+@pytest.mark.parametrize(("name", "sizes"), [("qwen3_5_moe", {"ep": 2, "dcp": 2}), ("granite_hybrid", {"tp": 2})])
+def test_the_gradient_of_every_tensor_on_a_mesh(checkpoint, tmp_path, name, sizes):
+    model = ji.load(checkpoint(name), dtype="float32", mesh=ji.make_mesh(**sizes))
+    assert_same_gradients(model, Reference(checkpoint(name)), tmp_path)
+
+
+def assert_same_gradients(model, reference, folder):
+    """A gradient has the shape of a model, so `save` and transformers' loader give it transformers' names."""
     tokens = random_tokens(2, 70)
-    gradients = jax.jit(jax.grad(lambda model: -ji.token_logprobs(model, tokens)[:, 1:].mean()))(model)
-    assert all(np.isfinite(leaf).all() and np.any(leaf) for leaf in jax.tree.leaves(gradients))
+    ji.save(jax.jit(jax.grad(lambda model: -ji.token_logprobs(model, tokens)[:, 1:].mean()))(model), folder)
+    gradients = dict(Reference(folder).model.named_parameters())
 
     ids = reference.torch.tensor(tokens).long()
     reference.model(ids, labels=ids).loss.backward()
-    expected = reference.model.get_input_embeddings().weight.grad.numpy()
-    assert_close(gradients.embedding.ravel(), expected.ravel())
+    expected = {name: each.grad.numpy() for name, each in reference.model.named_parameters() if each.numel()}
+    assert sum(each.size for each in expected.values()) == model.num_parameters
+    for name, gradient in expected.items():
+        error = np.abs(gradients[name].detach().numpy() - gradient).max() / np.abs(gradient).max()
+        assert error < 1e-4, name
 
 
 @pytest.mark.slow_except("llama-bfloat16-0.08")
