@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import psutil
 
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import is_traced
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -81,7 +82,7 @@ def explicit_dtype(dtype: Any) -> jnp.dtype:
             return jnp.dtype(dtype)
     except TypeError:
         pass
-    raise ValueError(f"dtype={dtype!r} is not one of {', '.join(_DTYPES)}.")
+    raise ValueError(f"dtype={quoted(dtype)} is not one of {', '.join(_DTYPES)}.")
 
 
 def warn_if_gpu_is_unused() -> None:

@@ -30,14 +30,18 @@ from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.decoding.packing import NO_LIMIT, PackedSampling, check_against_vocabulary, for_batch, pack_sampling
 from jaxinfer.decoding.params import SamplingParams, one_per_prompt
 from jaxinfer.decoding.steps import pad_to_bucket
+from jaxinfer.devices import check_fits
 from jaxinfer.kernels import KernelRequest
+from jaxinfer.limits import MAX_ROWS, MAX_TOKENS, check_limit
 from jaxinfer.models.decoder import Model, no_load
-from jaxinfer.models.spmd import beside_model
+from jaxinfer.models.spmd import beside_model, model_devices
 from jaxinfer.options import PAGE_SIZE
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import check_count, is_traced, padded_tokens
 
 DEFAULT_NEW_TOKENS = 32
 GREEDY = SamplingParams(temperature=0)
+_OUTPUT_BYTES, _TOP_BYTES = 14, 8  # in a GenerateOutput, for each new token and for each of its likeliest
 
 
 @struct.dataclass
@@ -144,7 +148,7 @@ def start_generation(
     """Prefills the prompts, for `generation_step` to go on from. It takes the options of `generate`."""
     if names_a_folder(drafter):
         raise ValueError(
-            f"drafter={drafter!r} must be 'auto', 'mtp', 'ngram' or a Drafter here. The steps need the head "
+            f"drafter={quoted(drafter)} must be 'auto', 'mtp', 'ngram' or a Drafter here. The steps need the head "
             "of a folder too, so first put it on the model with jaxinfer.training.load_head."
         )
     model, prompts, sizes, width = _prepare(
@@ -206,13 +210,13 @@ def _prepare(
     tokens, lengths = padded_tokens(tokens, lengths, vocab_size=config.vocab_size, max_length=config.max_model_len - 1)
     batch, width = tokens.shape
     new = _default_new_tokens(model, sampling, batch) if max_new_tokens is None else max_new_tokens
-    if check_count("max_new_tokens", new) >= NO_LIMIT:
-        raise ValueError(f"max_new_tokens={new} sets the size of the output, and is too large for it.")
+    new = check_count("max_new_tokens", new, maximum=MAX_TOKENS)
     if not isinstance(sampling, PackedSampling):
         each = one_per_prompt(sampling, batch)
         sampling = pack_sampling(each) if each else jax.tree.map(lambda x: x[:0], pack_sampling(GREEDY))
     sampling = for_batch(sampling, batch)
     check_against_vocabulary(sampling.stop_token_ids, sampling.logprobs, config.vocab_size)
+    check_limit("The batch times n", batch * sampling.n, MAX_ROWS, "rows", "Use ji.LLM, which queues its requests.")
     budget = chunk_budget(config, options, max_num_batched_tokens, capacity)
     check_decode_capacity(config, options, batch * sampling.n, capacity, num_speculative_tokens)
 
@@ -220,7 +224,10 @@ def _prepare(
     max_model_len = min(tokens.shape[1] + new, config.max_model_len)
     layout = cache_layout(config, options, max(1, batch * sampling.n), max_model_len, drafter=drafter)
     check_cache_fits(model, layout, "Lower the batch, n or max_new_tokens, or use ji.LLM, which queues its requests.")
-    sizes = program.Sizes(layout, int(new), int(num_speculative_tokens), budget, report)
+    if not is_traced(model.embedding):
+        size = batch * sampling.n * new * (_OUTPUT_BYTES + _TOP_BYTES * sampling.logprobs)
+        check_fits("The output", size, model_devices(model), "Lower the batch, n, max_new_tokens or logprobs.")
+    sizes = program.Sizes(layout, new, int(num_speculative_tokens), budget, report)
     key, drafter = beside_model(model, (_as_key(key), drafter))
     return model, program.Prompts(tokens, lengths, key, sampling, drafter), sizes, width
 
@@ -247,7 +254,7 @@ def _as_key(key: Any) -> jax.Array:
             return jax.random.wrap_key_data(jnp.asarray(key))
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
             return jnp.asarray(key)
-    raise ValueError(f"key must be one JAX random key, such as jax.random.key(0), not {key!r}.")
+    raise ValueError(f"key must be one JAX random key, such as jax.random.key(0), not {quoted(key)}.")
 
 
 def _no_rows(model: Model, width: int, top: int, sizes: program.Sizes) -> GenerateOutput:

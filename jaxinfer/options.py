@@ -4,6 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 
+from jaxinfer.limits import MAX_PAGE_SIZE
 from jaxinfer.parallel.rules import MeshShape, divisors
 from jaxinfer.validation import check_count
 
@@ -21,7 +22,7 @@ class StepOptions:
 
     def __post_init__(self) -> None:
         for name in ("page_size", "dcp_interleave"):
-            object.__setattr__(self, name, check_count(name, getattr(self, name)))
+            object.__setattr__(self, name, check_count(name, getattr(self, name), maximum=MAX_PAGE_SIZE))
         if self.page_size % self.dcp_interleave:
             raise ValueError(
                 f"dcp_interleave={self.dcp_interleave} does not divide page_size={self.page_size}. "

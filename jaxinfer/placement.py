@@ -18,11 +18,13 @@ from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
 from jaxinfer.decoding.drafter_selection import check_num_drafts
 from jaxinfer.decoding.mtp_drafter import MTPDrafter
 from jaxinfer.devices import explicit_dtype, format_bytes
+from jaxinfer.limits import MAX_ROWS
 from jaxinfer.models.decoder import Model, model_specs
 from jaxinfer.models.weights import device_bytes
 from jaxinfer.options import PAGE_SIZE, StepOptions
 from jaxinfer.parallel.experts import buffer_bytes, capacity_for
 from jaxinfer.parallel.rules import AXES, MeshShape, Split
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import check_count
 
 USABLE_SHARE = 0.9  # of a device's memory; the rest is for activations and the runtime
@@ -112,8 +114,11 @@ def plan_placement(
     counts only when there are drafts.
     """
     if not (isinstance(device_memory, numbers.Real) and 0 < float(device_memory) < 2**62):
-        raise ValueError(f"device_memory={device_memory!r} must be a positive number of bytes, such as 80e9.")
-    num_seqs, num_drafts = check_count("max_num_seqs", max_num_seqs), check_num_drafts(num_speculative_tokens)
+        raise ValueError(f"device_memory={quoted(device_memory)} must be a positive number of bytes, such as 80e9.")
+    num_seqs, num_drafts = (
+        check_count("max_num_seqs", max_num_seqs, maximum=MAX_ROWS),
+        check_num_drafts(num_speculative_tokens),
+    )
     model = find_config(config) if num_drafts else dataclasses.replace(find_config(config), mtp=None)
     mesh, dtype = MeshShape(ep, tp, dcp), explicit_dtype(dtype)
     options = StepOptions(model.hidden_size, dtype, "gpu", mesh, page_size)

@@ -1,11 +1,15 @@
 """Checks of arguments, made on the host before anything compiles. Traced values are left to `Status`."""
 
 import numbers
+import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxinfer.limits import MAX_CALL_TOKENS, MAX_INTEGER, MAX_ROWS, MAX_TOKENS, bounded_list, check_depth, check_limit
+from jaxinfer.quoting import quoted
 
 
 def is_traced(tree: Any) -> bool:
@@ -21,15 +25,22 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def check_count(name: str, value: Any, *, minimum: int = 1) -> int:
+def check_count(name: str, value: Any, *, minimum: int = 1, maximum: int = MAX_INTEGER) -> int:
     if not is_integer(value) or value < minimum:
-        raise ValueError(f"{name}={value!r} must be an integer of at least {minimum}.")
+        raise ValueError(f"{name}={quoted(value)} must be an integer of at least {minimum}.")
+    if value > maximum:
+        raise ValueError(f"{name}={quoted(value)} is more than the limit, {maximum:,}. Lower it.")
     return int(value)
 
 
 def integer_array(name: str, value: Any, axes: tuple[str, ...]) -> Any:
     """`value` as a tracer or, if it is concrete, as a NumPy array."""
     expected = f"{name} must be integers of shape [{', '.join(axes)}]"
+    if isinstance(value, range):
+        value = bounded_list(name, value, MAX_TOKENS, "entries")
+    elif isinstance(value, list | tuple):
+        check_limit(name, sum(map(operator.length_hint, value)), MAX_CALL_TOKENS, "entries", "Split it.")
+        check_depth(name, value)
     try:
         array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     except ValueError as error:
@@ -63,6 +74,8 @@ def padded_tokens(tokens: Any, lengths: Any, *, vocab_size: int, max_length: int
     """Checks right-padded `[batch, length]` tokens with their lengths, and returns both as int32."""
     tokens = integer_array("tokens", tokens, ("batch", "length"))
     batch, width = tokens.shape
+    check_limit("tokens", batch, MAX_ROWS, "rows", "Split it, or use ji.LLM, which queues its requests.")
+    check_limit("tokens", width, MAX_TOKENS, "columns", "Shorten it.")
     if width == 0:
         raise ValueError("The prompts are empty: tokens needs at least one column.")
     lengths = np.full(batch, width) if lengths is None else integer_array("lengths", lengths, ("batch",))

@@ -29,7 +29,7 @@ class Choice:
 def choose(op: str, request: str, device: Any, shape_obstacle: str | None) -> Choice:
     """Resolves `request` for one op. `shape_obstacle` says why its kernel cannot take the shapes, if so."""
     if request not in REQUESTS:
-        raise ValueError(f"kernels={request!r} is not one of {', '.join(REQUESTS)}.")
+        raise ValueError(f"kernels={request!r:.80} is not one of {', '.join(REQUESTS)}.")
     if request == "plain":
         return Choice(op, "plain", "asked for")
     if request in TPU_REQUESTS:

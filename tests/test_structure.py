@@ -8,7 +8,7 @@ import jaxinfer as ji
 
 ROOT = Path(__file__).parent.parent
 # Each part may import only those before it.
-PARTS = """validation status display progress devices kernels parallel options cache models decoding
+PARTS = """limits quoting validation status display progress devices kernels parallel options cache models decoding
     checkpoint generation engine training placement viz compilation_cache bench cli"""
 ORDER = ["kernels_pallas", *(f"jaxinfer.{part}" for part in PARTS.split())]
 FILE_LIBRARIES = {"huggingface_hub", "safetensors", "tokenizers", "jinja2"}

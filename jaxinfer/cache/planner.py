@@ -13,6 +13,7 @@ from jaxtyping import Array, Int
 from jaxinfer import display
 from jaxinfer.cache import allocator
 from jaxinfer.cache.groups import Cache, check_is_cache
+from jaxinfer.quoting import quoted
 from jaxinfer.status import Status, first_failure
 from jaxinfer.validation import integer_array, is_traced
 
@@ -47,7 +48,7 @@ def plan_blocks(cache: Cache, num_new_tokens: Any, *, lookahead: Any = 0) -> Blo
     new = _per_sequence("num_new_tokens", num_new_tokens, cache)
     lookaheads = lookahead if isinstance(lookahead, Mapping) else dict.fromkeys(cache.groups, lookahead)
     for name in lookaheads.keys() - cache.groups.keys():
-        raise ValueError(f"lookahead names the group {name!r}, and this cache's are: {', '.join(cache.groups)}.")
+        raise ValueError(f"lookahead names the group {quoted(name)}, and this cache's are: {', '.join(cache.groups)}.")
     room = cache.max_model_len - cache.lengths
     invalid, too_long = new < 0, new > room
 
@@ -86,7 +87,9 @@ def grant(cache: Cache, plan: BlockPlan, max_growth: int) -> Cache:
 def checked_plan(cache: Cache, plan: Any, required: BlockPlan) -> BlockPlan:
     """A user's plan, once it is known to grant all that `required` does, and no more than the cache can give."""
     if not isinstance(plan, BlockPlan) or plan.missing.keys() != cache.groups.keys():
-        raise ValueError(f"plan must be a BlockPlan for this cache's groups, {', '.join(cache.groups)}, not {plan!r}.")
+        raise ValueError(
+            f"plan must be a BlockPlan for this cache's groups, {', '.join(cache.groups)}, not {quoted(plan)}."
+        )
     if is_traced((plan, required)):
         raise ValueError("A plan of your own is checked on the host, so give it outside jit.")
     served, granted = np.asarray(_per_sequence("plan.status", plan.status, cache)) == Status.OK, {}
@@ -114,5 +117,5 @@ def _per_sequence(name: str, value: Any, cache: Cache) -> jax.Array:
     if counts.shape not in ((), cache.lengths.shape):
         raise ValueError(f"{name} has {len(counts)} entries for a cache of {len(cache.lengths)} sequences.")
     if not is_traced(counts) and ((counts < 0) | (counts >= 2**31)).any():
-        raise ValueError(f"{name}={counts.tolist()} must be from 0 to 2**31 - 1.")
+        raise ValueError(f"{name}={quoted(counts.tolist())} must be from 0 to 2**31 - 1.")
     return jnp.broadcast_to(jnp.asarray(counts, jnp.int32), cache.lengths.shape)

@@ -11,6 +11,8 @@ import jinja2.ext
 import jinja2.parser
 import jinja2.sandbox
 
+from jaxinfer.quoting import quoted
+
 Conversation = Sequence[Mapping[str, Any]]
 
 
@@ -21,7 +23,7 @@ def text_messages(messages: Conversation) -> list[dict[str, Any]]:
     checked = []
     for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise ValueError(f"Message {index} must be a dict with a 'role' and a 'content', not {message!r}.")
+            raise ValueError(f"Message {index} must be a dict with a 'role' and a 'content', not {quoted(message)}.")
         for key in ("images", "image", "audio", "videos"):
             if message.get(key) is not None:
                 raise ValueError(f"Message {index} has {key}, and jaxinfer takes text only.")

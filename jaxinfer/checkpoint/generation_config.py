@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.quoting import quoted
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
@@ -36,7 +37,7 @@ def default_params(entries: SamplingEntries | None) -> SamplingParams:
     try:
         for key, neutral in _NEUTRAL.items():
             if config.get(key, neutral) != neutral:
-                raise ValueError(f"{key}={config[key]!r} is not implemented.")
+                raise ValueError(f"{key}={quoted(config[key])} is not implemented.")
         settings = {key: config[key] for key in _PENALTIES if key in config}
         if config.get("do_sample"):
             settings |= {"top_k": _TRANSFORMERS_TOP_K} | {key: config[key] for key in _FILTERS if key in config}

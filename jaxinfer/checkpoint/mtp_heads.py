@@ -25,6 +25,7 @@ from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.layers import embed
 from jaxinfer.models.mlp import MLPConfig
 from jaxinfer.models.spmd import on_mesh, placed_specs
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import is_traced
 
 FILE = "mtp.safetensors"
@@ -86,7 +87,7 @@ def with_drafter(model: Model, drafter: Any, num_drafts: int) -> tuple[Model, Dr
     if names_a_folder(drafter):
         if not _file_in(drafter).parent.exists():
             raise ValueError(
-                f"drafter={os.fspath(drafter)!r} is neither a folder nor one of {', '.join(DRAFTER_NAMES)}."
+                f"drafter={quoted(os.fspath(drafter))} is neither a folder nor one of {', '.join(DRAFTER_NAMES)}."
             )
         model, drafter = load_head(model, drafter), "mtp"
     return model, select_drafter(model, drafter, num_drafts)

@@ -13,6 +13,7 @@ from huggingface_hub import errors
 
 from jaxinfer.checkpoint.foreign import refuse_foreign_files
 from jaxinfer.progress import ProgressBar
+from jaxinfer.quoting import quoted
 
 CONFIG, GENERATION_CONFIG, INDEX = "config.json", "generation_config.json", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
@@ -31,9 +32,9 @@ class Source:
 
     def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise ValueError(f"Expected a Hub id or a folder, not {path!r}.")
+            raise ValueError(f"Expected a Hub id or a folder, not {quoted(path)}.")
         if revision is not None and not (isinstance(revision, str) and revision):
-            raise ValueError(f"revision={revision!r} must be the name of a branch, a tag or a commit.")
+            raise ValueError(f"revision={quoted(revision)} must be the name of a branch, a tag or a commit.")
         self.name = os.fspath(path)
         local = Path(os.path.expanduser(self.name))
         if local.is_file():
@@ -43,7 +44,7 @@ class Source:
         if self._on_hub and (not isinstance(path, str) or self.name.startswith((".", "/", "~"))):
             raise ValueError(f"The folder {self.name} does not exist.")
         if revision is not None and not self._on_hub:
-            raise ValueError(f"revision={revision!r} applies to a Hub id, and {self.name} is a folder.")
+            raise ValueError(f"revision={quoted(revision)} applies to a Hub id, and {self.name} is a folder.")
         self._folder = self._download(_SMALL_FILES, revision, _NoProgress) if self._on_hub else local
 
     def has(self, filename: str) -> bool:
@@ -73,7 +74,7 @@ class Source:
         """The local paths of those that exist."""
         for filename in filenames:
             if PureWindowsPath(filename).anchor or ".." in PureWindowsPath(filename).parts:
-                raise ValueError(f"{self.name} names the file {filename!r}, which lies outside its folder.")
+                raise ValueError(f"{self.name} names the file {quoted(filename)}, which lies outside its folder.")
         if self._on_hub and not all(map(self.has, filenames)):
             # A snapshot's folder is named after its commit, and a branch may have moved on since the small files came.
             self._folder = self._download([*_SMALL_FILES, *map(glob.escape, filenames)], self._folder.name)
@@ -108,7 +109,7 @@ class Source:
             options: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "tqdm_class": progress}
             return Path(huggingface_hub.snapshot_download(self.name, **options))
         except errors.RevisionNotFoundError as error:
-            raise ValueError(f"{self.name} has no branch, tag or commit named {revision!r}.") from error
+            raise ValueError(f"{self.name} has no branch, tag or commit named {quoted(revision)}.") from error
         except errors.GatedRepoError as error:
             raise ValueError(f"{self.name} is gated. Accept its terms on the Hub, and run `hf auth login`.") from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -132,7 +133,7 @@ class Source:
 def folder_path(folder: Any) -> Path:
     """A local folder, which need not exist yet."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise ValueError(f"Expected the path of a folder, not {folder!r}.")
+        raise ValueError(f"Expected the path of a folder, not {quoted(folder)}.")
     if os.path.isfile(path := Path(os.path.expanduser(folder))):
         raise ValueError(f"{path} is a file. Give a folder.")
     return path

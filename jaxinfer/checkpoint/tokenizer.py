@@ -12,6 +12,7 @@ import tokenizers
 from jaxinfer.checkpoint.chat_template import Conversation, render, text_messages
 from jaxinfer.checkpoint.source import Source
 from jaxinfer.models.families.entries import Entries
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import integer_array
 
 # Options of transformers' apply_chat_template that a template would pass over in silence.
@@ -59,7 +60,9 @@ class Tokenizer:
         if self._template is None:
             raise ValueError("This checkpoint has no chat template. Give it plain prompts, with `generate`.")
         for name in sorted(_NOT_TEMPLATE_ARGUMENTS & {name for name, value in template_kwargs.items() if value}):
-            raise ValueError(f"{name!r} is not an argument of a chat template, and jaxinfer does not implement it.")
+            raise ValueError(
+                f"{quoted(name)} is not an argument of a chat template, and jaxinfer does not implement it."
+            )
         marker = uuid.uuid4().hex  # put inside each spelled-out control token, to hide it until the split is done
         variables: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
         variables |= self._named_tokens | template_kwargs | {"messages": text_messages(messages)}

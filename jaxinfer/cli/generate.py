@@ -12,6 +12,7 @@ from jaxinfer.cli.prompt_files import STANDARD_INPUT, Format, Line, blaming, rea
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.prompts import require_tokenizer
 from jaxinfer.progress import ProgressBar, shows_bar
+from jaxinfer.quoting import quoted
 
 _WRITTEN = ("sample_index", "text", "finish_reason", "token_ids", "logprobs", "top_logprobs", "num_cached_tokens")
 
@@ -92,7 +93,7 @@ def _encode(llm: LLM, record: dict[str, Any], options: opt.Values) -> Any:
     prompt, messages = record.get("prompt"), record.get("messages")
     if messages is None and not isinstance(prompt, str):
         if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):
-            raise ValueError(f'"prompt" must be a string or a list of token ids, not {prompt!r:.60}.')
+            raise ValueError(f'"prompt" must be a string or a list of token ids, not {quoted(prompt)}.')
         return prompt
     tokenizer = require_tokenizer(llm.tokenizer, "A text prompt")
     if messages is None and (options["raw"] or not tokenizer.has_chat_template):

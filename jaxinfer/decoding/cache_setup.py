@@ -11,6 +11,7 @@ from jaxinfer.cache.specs import DraftAttentionSpec
 from jaxinfer.decoding.drafter import Drafter
 from jaxinfer.decoding.mtp_drafter import MTPDrafter
 from jaxinfer.devices import check_fits
+from jaxinfer.limits import MAX_ROWS
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.mtp import mtp_cache_spec
@@ -61,7 +62,7 @@ def cache_layout(
         specs.append(mtp_cache_spec(config.mtp, options))
     return CacheLayout(
         layer_specs=tuple(specs),
-        num_seqs=check_count("num_seqs", num_seqs),
+        num_seqs=check_count("num_seqs", num_seqs, maximum=MAX_ROWS),
         max_model_len=int(max_model_len),
         options=options,
         num_pages=None if num_pages is None else check_count("num_pages", num_pages),

@@ -1,5 +1,6 @@
 """How many tokens a step may take, given the token budget and the experts' dispatch capacity."""
 
+from jaxinfer.limits import MAX_TOKENS
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.options import StepOptions
 from jaxinfer.parallel.experts import CAPACITY, capacity_for
@@ -12,7 +13,7 @@ def chunk_budget(
     """The most tokens in a prefill chunk, which shrinks to fit the user's dispatch capacity."""
     budget = 256 if options.platform == "cpu" else 4096
     if max_num_batched_tokens is not None:
-        budget = check_count("max_num_batched_tokens", max_num_batched_tokens)
+        budget = min(check_count("max_num_batched_tokens", max_num_batched_tokens), MAX_TOKENS)
     return min(budget, _dispatchable(config, options, capacity) or budget)
 
 

@@ -9,6 +9,7 @@ from jaxinfer.decoding.drafter import MAX_DRAFTS, Drafter
 from jaxinfer.decoding.mtp_drafter import MTPDrafter
 from jaxinfer.decoding.ngram import NgramDrafter
 from jaxinfer.models.decoder import Model
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import is_integer
 
 DRAFTER_NAMES = ("auto", "mtp", "ngram")
@@ -16,7 +17,7 @@ DRAFTER_NAMES = ("auto", "mtp", "ngram")
 
 def check_num_drafts(num_drafts: Any) -> int:
     if not is_integer(num_drafts) or not 0 <= num_drafts <= MAX_DRAFTS:
-        raise ValueError(f"num_speculative_tokens={num_drafts!r} must be an integer from 0 to {MAX_DRAFTS}.")
+        raise ValueError(f"num_speculative_tokens={quoted(num_drafts)} must be an integer from 0 to {MAX_DRAFTS}.")
     return int(num_drafts)
 
 
@@ -27,7 +28,7 @@ def select_drafter(model: Model, drafter: Any, num_drafts: Any) -> Drafter | Non
         _check_own_drafter(drafter)
     elif not isinstance(drafter, str) or drafter not in DRAFTER_NAMES:
         raise ValueError(
-            f"drafter={drafter!r} must be {', '.join(map(repr, DRAFTER_NAMES))}, the folder of a trained head, "
+            f"drafter={quoted(drafter)} must be {', '.join(map(repr, DRAFTER_NAMES))}, the folder of a trained head, "
             "or an instance of a subclass of ji.Drafter."
         )
     elif drafter == "mtp" and model.mtp is None:

@@ -9,6 +9,7 @@ from jaxinfer.kernels import KernelReport, KernelRequest, KernelSelectors
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import model_devices
 from jaxinfer.options import PAGE_SIZE
+from jaxinfer.quoting import quoted
 from kernels_pallas import add_norm, projection, truncation
 
 # Asking for a plain op also turns off the kernel that contains it, or that writes its pages.
@@ -32,7 +33,7 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
     selectors["truncation"] = truncation.select
     requests = kernels if isinstance(kernels, Mapping) else dict.fromkeys(selectors, kernels)
     for op in requests.keys() - selectors.keys():
-        raise ValueError(f"kernels names the op {op!r}, and this model's ops are: {', '.join(selectors)}.")
+        raise ValueError(f"kernels names the op {quoted(op)}, and this model's ops are: {', '.join(selectors)}.")
     if "interpret" in requests.values() and options.mesh.size > 1:
         raise ValueError("Pallas's interpreter cannot run these kernels on several devices. Use kernels='plain'.")
     requests = {follower: "plain" for op, follower in _FOLLOWERS.items() if requests.get(op) == "plain"} | {**requests}

@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxinfer import display
 from jaxinfer.decoding.params import RANGES, SamplingParams, one_per_prompt
+from jaxinfer.limits import MAX_ROWS, MAX_SAMPLES
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import check_count, is_traced
 
 NO_LIMIT = 2**30
@@ -52,11 +54,11 @@ def pack_sampling(params: SamplingParams | Sequence[SamplingParams], *, batch: i
     """Packs one SamplingParams for each prompt, or repeats one for `batch` prompts."""
     if batch is None:
         batch = len(params) if isinstance(params, Sequence) else 1
-    each = one_per_prompt(params, check_count("batch", batch))
+    each = one_per_prompt(params, check_count("batch", batch, maximum=MAX_ROWS))
     if any(one.stop for one in each):
         raise ValueError("stop strings need a tokenizer: use ji.LLM, or give stop_token_ids.")
-    if len({one.n for one in each}) > 1:
-        raise ValueError(f"n must be the same for every prompt, not {[one.n for one in each]}. ji.LLM can mix them.")
+    if len(counts := sorted({one.n for one in each})) > 1:
+        raise ValueError(f"n must be the same for every prompt, not {quoted(counts)}. ji.LLM can mix them.")
 
     stops = [list(one.stop_token_ids or ()) for one in each]
     columns = stop_columns(each)
@@ -86,7 +88,7 @@ def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:
         given = xp.asarray(value)
         fits = np.can_cast(given.dtype, dtype, "same_kind") or (given.dtype.kind in "iu" and dtype is not np.bool_)
         if given.size and (not fits or (xp is np and dtype is np.int32 and (given != given.astype(dtype)).any())):
-            raise ValueError(f"sampling.{name}={value!r} does not fit {np.dtype(dtype).name}.")
+            raise ValueError(f"sampling.{name}={quoted(value)} does not fit {np.dtype(dtype).name}.")
         array = given.astype(dtype)
         if name == "stop_token_ids" and array.shape[-1:] == (0,):
             array = np.full(1, NO_TOKEN, dtype)
@@ -94,11 +96,14 @@ def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:
         if array.shape not in (shape, (1, *shape[1:]), shape[1:]):
             raise ValueError(f"sampling.{name} has shape {list(array.shape)}; these prompts need {list(shape)}.")
         if xp is np and name in RANGES and not RANGES[name][0](array).all():
-            raise ValueError(f"{name}={array.tolist()} must be {RANGES[name][1]}.")
+            raise ValueError(f"{name}={quoted(array.tolist())} must be {RANGES[name][1]}.")
         if xp is np and name == "max_tokens" and (array < 1).any():
-            raise ValueError(f"max_tokens={array.tolist()} must be at least 1.")
+            raise ValueError(f"max_tokens={quoted(array.tolist())} must be at least 1.")
         arrays[name] = xp.broadcast_to(array, shape)
-    n, logprobs = check_count("n", sampling.n), check_count("logprobs", sampling.logprobs or 0, minimum=0)
+    n, logprobs = (
+        check_count("n", sampling.n, maximum=MAX_SAMPLES),
+        check_count("logprobs", sampling.logprobs or 0, minimum=0),
+    )
     return dataclasses.replace(sampling, **arrays, n=n, logprobs=logprobs)
 
 

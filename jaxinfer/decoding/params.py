@@ -8,6 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.limits import (
+    MAX_SAMPLES,
+    MAX_STOP_LENGTH,
+    MAX_STOP_STRINGS,
+    MAX_STOP_TOKENS,
+    bounded_list,
+    check_depth,
+    check_limit,
+)
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import check_count, is_integer, is_traced
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -46,20 +56,23 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
+            check_depth(field.name, value)
             if is_traced(value):
                 raise ValueError(
                     f"{field.name} is traced, and SamplingParams holds plain numbers. "
                     f"Pass ji.pack_sampling(params, batch=...).replace({field.name}=...) instead."
                 )
             if isinstance(value, np.ndarray | np.generic | jax.Array):
+                check_limit(field.name, value.size, MAX_STOP_TOKENS, "entries")
                 object.__setattr__(self, field.name, value.tolist())
         self._check_numbers()
-        object.__setattr__(self, "stop", _as_tuple(self.stop))
-        object.__setattr__(self, "stop_token_ids", _as_tuple(self.stop_token_ids))
+        object.__setattr__(self, "stop", _as_tuple("stop", self.stop, MAX_STOP_STRINGS))
+        object.__setattr__(self, "stop_token_ids", _as_tuple("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKENS))
         if not all(isinstance(text, str) and text for text in self.stop or ()):
-            raise ValueError(f"stop={self.stop!r} must be a string or a list of strings, none of them empty.")
+            raise ValueError(f"stop={quoted(self.stop)} must be a string or a list of strings, none of them empty.")
+        check_limit("A stop string", max(map(len, self.stop or [""])), MAX_STOP_LENGTH, "characters", "Shorten it.")
         if not all(is_integer(token) and 0 <= token < 2**31 for token in self.stop_token_ids or ()):
-            raise ValueError(f"stop_token_ids={self.stop_token_ids!r} must be a list of token ids.")
+            raise ValueError(f"stop_token_ids={quoted(self.stop_token_ids)} must be a list of token ids.")
 
     def __repr__(self) -> str:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
@@ -71,33 +84,35 @@ class SamplingParams:
             value = getattr(self, name)
             kind = numbers.Integral if name == "top_k" else numbers.Real
             if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
-                raise ValueError(f"{name}={value!r} must be {allowed}.")
-        check_count("n", self.n)
+                raise ValueError(f"{name}={quoted(value)} must be {allowed}.")
+        check_count("n", self.n, maximum=MAX_SAMPLES)
         if self.max_tokens is not None:
             check_count("max_tokens", self.max_tokens)
         if self.logprobs is not None:
             check_count("logprobs", self.logprobs, minimum=0)
         check_seed(self.seed)
         if not isinstance(self.ignore_eos, bool):
-            raise ValueError(f"ignore_eos={self.ignore_eos!r} must be True or False.")
+            raise ValueError(f"ignore_eos={quoted(self.ignore_eos)} must be True or False.")
 
 
 def check_seed(seed: Any) -> None:
     if seed is not None and not (is_integer(seed) and 0 <= seed < 2**63):
-        raise ValueError(f"seed={seed!r} must be None or an integer from 0 to 2**63 - 1.")
+        raise ValueError(f"seed={quoted(seed)} must be None or an integer from 0 to 2**63 - 1.")
 
 
 def one_per_prompt(params: SamplingParams | Sequence[SamplingParams], num_prompts: int) -> list[SamplingParams]:
     if isinstance(params, SamplingParams):
         return [params] * num_prompts
     if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
-        raise ValueError(f"Expected a SamplingParams or a list of them, not {params!r}.")
+        raise ValueError(f"Expected a SamplingParams or a list of them, not {quoted(params)}.")
     if len(params) != num_prompts:
         raise ValueError(f"There are {len(params)} SamplingParams for {num_prompts} prompts. Give one, or one each.")
     return list(params)
 
 
-def _as_tuple(value: Any) -> tuple[Any, ...]:
+def _as_tuple(name: str, value: Any, limit: int) -> tuple[Any, ...]:
     if value is None:
         return ()
-    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        return (value,)
+    return tuple(bounded_list(name, value, limit, "entries", "Give fewer."))

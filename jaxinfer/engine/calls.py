@@ -7,6 +7,7 @@ from jaxinfer.engine.core import Core
 from jaxinfer.engine.request import Inbox, Request, Sample
 from jaxinfer.engine.results import Completion
 from jaxinfer.progress import ProgressBar, shows_bar
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import is_integer
 
 PROGRESS_DELAY = 2  # seconds before a bar appears
@@ -92,7 +93,7 @@ class Stepper:
 
     def abort(self, request_id: Any) -> list[Completion]:
         if not is_integer(request_id) or request_id not in self._known:
-            raise ValueError(f"request_id={request_id!r} is not one that add_request returned.")
+            raise ValueError(f"request_id={quoted(request_id)} is not one that add_request returned.")
         samples = [sample for sample in list(self.open) if sample.request_id == request_id]
         self._core.abandon(samples)
         self.open.difference_update(samples)

@@ -22,6 +22,7 @@ from jaxinfer.engine.prompts import (
 from jaxinfer.engine.request import Inbox, Pace, Sample, Scoring
 from jaxinfer.engine.text import Transcript
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.quoting import quoted
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 TemplateArguments = Mapping[str, Any] | None
@@ -46,7 +47,7 @@ class Intake:
         many = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
         tokenizer = require_tokenizer(self._tokenizer, "chat")
         if not isinstance(arguments, Mapping | None) or not all(isinstance(name, str) for name in arguments or ()):
-            raise ValueError(f"chat_template_kwargs={arguments!r} must be a dict with strings as keys.")
+            raise ValueError(f"chat_template_kwargs={quoted(arguments)} must be a dict with strings as keys.")
         return [_chat(tokenizer, each, arguments or {}) for each in (messages if many else [messages])]
 
     def single(self, prompt: Any, arguments: TemplateArguments) -> list[Prompt]:

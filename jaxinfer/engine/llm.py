@@ -30,10 +30,12 @@ from jaxinfer.engine.settings import Settings
 from jaxinfer.engine.sizing import SizeRequest, engine_layout
 from jaxinfer.engine.weights import Weights
 from jaxinfer.kernels import KernelReport, KernelRequest, kernel_table
+from jaxinfer.limits import MAX_ROWS, bounded_list
 from jaxinfer.models.decoder import Model, check_not_donated
 from jaxinfer.models.resharding import reshard
 from jaxinfer.models.spmd import check_one_host
 from jaxinfer.options import PAGE_SIZE
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import check_count
 
 
@@ -73,7 +75,7 @@ class LLM:
         snapshot_interval = check_count("snapshot_interval", snapshot_interval)
         num_snapshots = None if num_snapshots is None else check_count("num_snapshots", num_snapshots)
         if not isinstance(enable_prefix_caching, bool):
-            raise ValueError(f"enable_prefix_caching={enable_prefix_caching!r} must be True or False.")
+            raise ValueError(f"enable_prefix_caching={quoted(enable_prefix_caching)} must be True or False.")
         needs_head = isinstance(drafter, str) and (drafter == "mtp" or (drafter == "auto" and num_drafts > 0))
         loaded, self._tokenizer = _open(model, tokenizer, revision, dtype, mesh, needs_head)
         loaded, chosen = with_drafter(loaded, drafter, num_drafts)
@@ -191,8 +193,11 @@ class LLM:
     def warm_up(self, batch_sizes: Iterable[int] | None = None) -> None:
         """Compiles now what generating would compile when it got there: for these numbers of sequences, or for all."""
         if batch_sizes is not None and not isinstance(batch_sizes, Iterable):
-            raise ValueError(f"batch_sizes={batch_sizes!r} must be a list of integers.")
-        self._core.warm_up(None if batch_sizes is None else [check_count("A batch size", n) for n in batch_sizes])
+            raise ValueError(f"batch_sizes={quoted(batch_sizes)} must be a list of integers.")
+        if batch_sizes is not None:
+            sizes = bounded_list("batch_sizes", batch_sizes, MAX_ROWS, "entries")
+            batch_sizes = {check_count("A batch size", size): None for size in sizes}
+        self._core.warm_up(batch_sizes)
 
     def stats(self) -> Stats:
         return self._core.stats()
@@ -247,7 +252,9 @@ def _open(
     model: Any, tokenizer: Any, revision: str | None, dtype: Any, mesh: Mesh | None, mtp: bool
 ) -> tuple[Model, Tokenizer | None]:
     if revision is not None and isinstance(model, Model):
-        raise ValueError(f"revision={revision!r} applies to a Hub id, and this Model is loaded. Give it to ji.load.")
+        raise ValueError(
+            f"revision={quoted(revision)} applies to a Hub id, and this Model is loaded. Give it to ji.load."
+        )
     if mesh is None and isinstance(model, Model):
         mesh = model.mesh
     check_one_host(mesh, "LLM schedules")
@@ -258,5 +265,5 @@ def _open(
         return load_source(source, dtype, mesh, mtp), tokenizer or find_tokenizer(source)
     check_not_donated(model)
     if dtype != "auto" and explicit_dtype(dtype) != model.dtype:
-        raise ValueError(f"dtype={dtype!r}, but this Model is {model.dtype.name}. Give the dtype to ji.load.")
+        raise ValueError(f"dtype={quoted(dtype)}, but this Model is {model.dtype.name}. Give the dtype to ji.load.")
     return (model if mesh == model.mesh else reshard(model, mesh)), tokenizer

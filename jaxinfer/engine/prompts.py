@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxinfer.checkpoint.tokenizer import Tokenizer
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import is_integer
 
 
@@ -94,4 +95,4 @@ def _encode(prompt: Any, what: str, tokenizer: Tokenizer | None) -> list[int]:
     # One token of each type is checked: the check is slow, and prompts are long.
     if isinstance(prompt, list) and all(map(is_integer, dict(zip(map(type, prompt), prompt, strict=True)).values())):
         return list(map(int, prompt))
-    raise ValueError(f"{what} must be a string or a list of token ids, not {prompt!r:.80}. For messages, use `chat`.")
+    raise ValueError(f"{what} must be a string or a list of token ids, not {quoted(prompt)}. For messages, use `chat`.")

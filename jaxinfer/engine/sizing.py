@@ -8,6 +8,7 @@ from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.decoding.cache_setup import cache_layout, check_cache_fits
 from jaxinfer.decoding.drafter import Drafter
 from jaxinfer.devices import free_memory
+from jaxinfer.limits import MAX_ROWS
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import model_devices, placed_specs
 from jaxinfer.models.weights import device_bytes
@@ -36,7 +37,9 @@ def engine_layout(
     max_model_len, max_num_seqs, num_pages, num_snapshots = request
     devices, on_cpu = model_devices(model), options.platform == "cpu"
     block_tokens = options.page_size * options.mesh.dcp
-    num_seqs = (16 if on_cpu else 64) if max_num_seqs is None else check_count("max_num_seqs", max_num_seqs)
+    num_seqs = 16 if on_cpu else 64
+    if max_num_seqs is not None:
+        num_seqs = check_count("max_num_seqs", max_num_seqs, maximum=MAX_ROWS)
     length = model.config.max_model_len if max_model_len is None else max_model_len
     layout = cache_layout(model.config, options, num_seqs, length, num_pages, drafter)
     pages_each = -(-length // block_tokens)

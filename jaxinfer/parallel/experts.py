@@ -11,7 +11,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer import display
+from jaxinfer.limits import MAX_EXPERTS, MAX_TOKENS
 from jaxinfer.parallel.rules import divisors
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import check_count
 
 NO_EXPERT = -1
@@ -45,7 +47,7 @@ def dispatch(
     Rank r holds the r-th run of the experts. Id -1 means no expert, and there may be no tokens at all. Any other id out
     of range makes its token NaN in `combine`. With `axis_name=None` there is one rank, and no `shard_map`.
     """
-    capacity = check_count(CAPACITY, max_dispatch_tokens_per_rank)
+    capacity = check_count(CAPACITY, max_dispatch_tokens_per_rank, maximum=MAX_TOKENS)
     tokens, expert_ids = jnp.asarray(tokens), jnp.asarray(expert_ids)
     shapes_agree = tokens.ndim == expert_ids.ndim == 2 and len(tokens) == len(expert_ids)
     if not shapes_agree or not jnp.issubdtype(expert_ids.dtype, jnp.integer):
@@ -55,7 +57,7 @@ def dispatch(
         )
     _check_capacity("dispatch", len(tokens), capacity)
     ranks = _count_ranks(axis_name)
-    local_experts = experts_per_rank(check_count("num_experts", num_experts), ranks)
+    local_experts = experts_per_rank(check_count("num_experts", num_experts, maximum=MAX_EXPERTS), ranks)
 
     expert_ids = expert_ids.astype(jnp.int32)
     ids = _pad(expert_ids, capacity, NO_EXPERT) - local_experts * jnp.arange(ranks, dtype=jnp.int32)[:, None, None]
@@ -131,7 +133,7 @@ def _count_ranks(axis_name: str | None) -> int:
         return 1 if axis_name is None else lax.axis_size(axis_name)
     except NameError:
         raise ValueError(
-            f"dispatch must run under a jax.shard_map over {axis_name!r}. For a single rank, pass axis_name=None."
+            f"dispatch must run under a jax.shard_map over {quoted(axis_name)}. For a single rank, pass axis_name=None."
         ) from None
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.parallel.rules import AXES, MeshShape
+from jaxinfer.quoting import quoted
 
 
 def make_mesh(*, ep: int = 1, tp: int = 1, dcp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
@@ -18,7 +19,9 @@ def make_mesh(*, ep: int = 1, tp: int = 1, dcp: int = 1, devices: Sequence[Any] 
     shape = MeshShape(ep, tp, dcp)
     devices = jax.devices() if devices is None else np.ravel(np.array(devices, object)).tolist()
     if not all(hasattr(device, "platform") for device in devices) or len(set(devices)) < len(devices):
-        raise ValueError(f"devices must be a list of different JAX devices, such as jax.devices(), not {devices!r}.")
+        raise ValueError(
+            f"devices must be a list of different JAX devices, such as jax.devices(), not {quoted(devices)}."
+        )
     if shape.size > len(devices):
         raise ValueError(
             f"{shape.describe()} needs {shape.size} devices, and there are {len(devices)}. Make ep * tp * dcp at most "
@@ -33,8 +36,8 @@ def mesh_shape(mesh: Mesh | None) -> MeshShape:
     if mesh is None:
         return MeshShape()
     if not isinstance(mesh, Mesh):
-        raise ValueError(f"mesh must be a jax.sharding.Mesh, such as ji.make_mesh(tp=2), not {mesh!r}.")
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, such as ji.make_mesh(tp=2), not {quoted(mesh)}.")
     for name, size in mesh.shape.items():
         if name not in AXES and size > 1:
-            raise ValueError(f"The mesh has an axis {name!r}. Its axes must be among {', '.join(AXES)}.")
+            raise ValueError(f"The mesh has an axis {quoted(name)}. Its axes must be among {', '.join(AXES)}.")
     return MeshShape(*(mesh.shape.get(axis, 1) for axis in AXES))

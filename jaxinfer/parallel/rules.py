@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from jaxinfer.limits import MAX_MESH_AXIS
 from jaxinfer.validation import check_count
 
 AXES = ("ep", "tp", "dcp")
@@ -97,7 +98,7 @@ class MeshShape:
 
     def __post_init__(self) -> None:
         for axis in AXES:
-            object.__setattr__(self, axis, check_count(axis, getattr(self, axis)))
+            object.__setattr__(self, axis, check_count(axis, getattr(self, axis), maximum=MAX_MESH_AXIS))
 
     @property
     def size(self) -> int:

@@ -14,11 +14,13 @@ import optax
 
 from jaxinfer.checkpoint.tokenizer import Tokenizer
 from jaxinfer.decoding.params import SamplingParams, check_seed
+from jaxinfer.limits import MAX_EPOCHS
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.mtp import MTPHead
 from jaxinfer.models.scoring import hidden_states
 from jaxinfer.models.spmd import check_one_host, model_devices, on_mesh
 from jaxinfer.progress import ProgressBar, shows_bar
+from jaxinfer.quoting import quoted
 from jaxinfer.training.batches import Batch, make_batches
 from jaxinfer.training.examples import DEFAULT_SAMPLING, gather_examples
 from jaxinfer.training.loss import distillation_loss, draw_candidates
@@ -54,11 +56,11 @@ def train_head(
     check_model(model)
     check_one_host(model.mesh, "train_head runs")
     check_seed(seed)
-    steps, epochs = check_draft_steps(draft_steps), check_count("epochs", epochs)
+    steps, epochs = check_draft_steps(draft_steps), check_count("epochs", epochs, maximum=MAX_EPOCHS)
     if isinstance(learning_rate, bool) or not (
         isinstance(learning_rate, numbers.Real) and 0 < learning_rate < math.inf
     ):
-        raise ValueError(f"learning_rate={learning_rate!r} must be a positive number.")
+        raise ValueError(f"learning_rate={quoted(learning_rate)} must be a positive number.")
     max_length = min(check_count("max_length", max_length, minimum=steps + 1), model.config.max_model_len)
     check_count("batch_tokens", batch_tokens)
     if model.mtp is None:

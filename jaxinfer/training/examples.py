@@ -7,6 +7,7 @@ from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.prompts import check_vocabulary, encode_prompts
 from jaxinfer.models.decoder import Model
+from jaxinfer.quoting import quoted
 from jaxinfer.training.batches import Example
 
 DEFAULT_SAMPLING = SamplingParams(temperature=0.9, max_tokens=144)
@@ -29,7 +30,7 @@ def gather_examples(
         check_vocabulary(example.tokens, f"Text {index}", model.config.vocab_size)
     if encoded := encode_prompts([] if prompts is None else prompts, tokenizer):
         if not isinstance(sampling, SamplingParams) or sampling.max_tokens is None:
-            raise ValueError(f"sampling must be a SamplingParams with max_tokens, not {sampling!r}.")
+            raise ValueError(f"sampling must be a SamplingParams with max_tokens, not {quoted(sampling)}.")
         length = min(max(map(len, encoded)) + sampling.max_tokens, model.config.max_model_len)
         with LLM(model, tokenizer=tokenizer, seed=seed, max_model_len=length, max_num_seqs=ROWS) as llm:
             completions = llm.generate(encoded, sampling, progress=progress)

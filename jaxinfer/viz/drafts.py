@@ -11,6 +11,7 @@ from jaxinfer.checkpoint.tokenizer import Tokenizer, check_tokenizer
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.engine.results import Completion
 from jaxinfer.engine.text import Transcript
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import is_integer
 from jaxinfer.viz.canvas import on_host
 
@@ -67,7 +68,7 @@ def _read(output: Any, tokenizer: Tokenizer, row: int) -> tuple[list[int], list[
         raise ValueError(f"show_drafts takes one Completion or a GenerateOutput, not a {type(output).__name__}.")
     num_rows = 1 if isinstance(output, Completion) else len(on_host("tokens", output.tokens, 2))
     if not is_integer(row) or not 0 <= row < num_rows:
-        raise ValueError(f"row={row!r} is not one of this output's {num_rows} rows.")
+        raise ValueError(f"row={quoted(row)} is not one of this output's {num_rows} rows.")
     if isinstance(output, Completion):
         prompt, tokens, mask = output.prompt_token_ids, output.token_ids, output.accepted_mask
         text, stopped = output.text, output.finish_reason == "stop"

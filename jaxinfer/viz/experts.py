@@ -7,9 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from jaxinfer.limits import MAX_MESH_AXIS
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.parallel.experts import CAPACITY, capacity_for, experts_per_rank
 from jaxinfer.parallel.mesh import mesh_shape
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import check_count, is_integer
 from jaxinfer.viz.canvas import LABEL_CHARACTERS, LIMIT, colour, from_llm, new_picture, on_host, set_title
 
@@ -38,7 +40,7 @@ def plot_experts(
     if layer is None:
         layer = int(counts.max(axis=1).argmax())
     if not is_integer(layer) or not 0 <= layer < len(counts):
-        raise ValueError(f"layer={layer!r} must be from 0 to {len(counts) - 1}, among the MoE layers.")
+        raise ValueError(f"layer={quoted(layer)} must be from 0 to {len(counts) - 1}, among the MoE layers.")
     if top_k > counts.shape[1]:
         raise ValueError(f"top_k={top_k} is more than the {counts.shape[1]} experts.")
     per_expert = counts[layer]
@@ -90,7 +92,7 @@ def _routing(model: Model | None, ep: int | None, top_k: int | None) -> tuple[in
         top_k = model.config.mixtures[0].top_k if top_k is None and model.config.mixtures else top_k
     if top_k is None:
         raise ValueError("plot_experts needs the MoE model that gave this load, or else top_k.")
-    return check_count("ep", 1 if ep is None else ep), check_count("top_k", top_k)
+    return check_count("ep", 1 if ep is None else ep, maximum=MAX_MESH_AXIS), check_count("top_k", top_k)
 
 
 def _draw_bars(axes: Axes, name: str, counts: np.ndarray, ranks: np.ndarray, limit: int, factors: str) -> None:

@@ -9,6 +9,7 @@ from jaxinfer.models.config import ModelConfig, Origin
 from jaxinfer.models.families import granite, llama, qwen, qwen3_5
 from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.quantisation import read_fp8_block
+from jaxinfer.quoting import quoted
 
 FAMILIES: dict[str, Callable[[Entries], ModelConfig]] = {
     "llama": llama.read,
@@ -29,7 +30,7 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
     entries = Entries(raw)
     model_type = entries.take("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ValueError(f"The architecture {model_type!r} is not supported. These are: {', '.join(FAMILIES)}.")
+        raise ValueError(f"The architecture {quoted(model_type)} is not supported. These are: {', '.join(FAMILIES)}.")
     stem = model_type.removesuffix("_text").replace("_", "")
     for name in entries.items("architectures", str):
         spelled = name.lower().replace("_", "").removeprefix("fsdp")  # training with FSDP renames the class

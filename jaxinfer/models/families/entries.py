@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import is_integer
 
 # Options that change what a model computes, with the values at which they change nothing.
@@ -104,7 +105,7 @@ class Entries:
     @staticmethod
     def _expect(key: str, value: Any, holds: bool, what: str) -> None:
         if not holds:
-            found = "is missing" if value is None else f"is {value!r}"
+            found = "is missing" if value is None else f"is {quoted(value)}"
             raise ValueError(f"The config's {key} {found}; it must be {what}.")
 
 

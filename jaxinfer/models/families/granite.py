@@ -19,6 +19,7 @@ from jaxinfer.models.mamba2 import Mamba2Config
 from jaxinfer.models.mlp import MLPConfig
 from jaxinfer.models.moe import MoEConfig
 from jaxinfer.models.rotary import Rotary
+from jaxinfer.quoting import quoted
 
 
 def read(entries: Entries) -> ModelConfig:
@@ -85,7 +86,7 @@ def _read_step_limits(entries: Entries) -> tuple[float, float]:
     except (TypeError, ValueError, KeyError):
         low = high = math.nan
     if not 0 <= low <= high:
-        raise ValueError(f"The config's time_step_limit is {limits!r}; it must be a lower and an upper limit.")
+        raise ValueError(f"The config's time_step_limit is {quoted(limits)}; it must be a lower and an upper limit.")
     return low, high
 
 
