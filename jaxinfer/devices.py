@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import psutil
 
+from jaxinfer import cuda_driver
 from jaxinfer.quoting import quoted
 from jaxinfer.validation import is_traced
 
 _DTYPES = ("float32", "bfloat16", "float16")
+MEMORY_FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _AUTO_FLOAT32_SHARE = 0.75  # of free memory; larger weights would leave no room for a cache
 
 
@@ -34,8 +36,17 @@ def free_memory(devices: Sequence[Any]) -> int | None:
     """Bytes that each of a host's devices can still allocate, or None where they do not say."""
     if devices[0].platform == "cpu":  # virtual devices share the host's memory
         return min([psutil.virtual_memory().available, *_container_headroom()]) // len(devices)
-    stats = [device.memory_stats() or {} for device in devices]
-    return min((each["bytes_limit"] - each["bytes_in_use"] for each in stats if each.get("bytes_limit")), default=None)
+    return min((free for free in map(_free_on, devices) if free is not None), default=None)
+
+
+def _free_on(device: Any) -> int | None:
+    stats = device.memory_stats() or {}
+    unclaimed = cuda_driver.unclaimed_bytes(device) if device.platform == "gpu" else None
+    if not stats.get("bytes_limit"):  # as under XLA_PYTHON_CLIENT_ALLOCATOR=platform, which has no pool
+        return unclaimed
+    # A pool that may grow counts in its limit what other processes hold.
+    reach = stats["pool_bytes"] + unclaimed if unclaimed is not None and "pool_bytes" in stats else stats["bytes_limit"]
+    return max(0, min(stats["bytes_limit"], reach) - stats["bytes_in_use"])
 
 
 def _container_headroom() -> list[int]:
@@ -57,7 +68,7 @@ def check_fits(what: str, size: int, devices: Sequence[Any], advice: str) -> Non
     free, device = free_memory(devices), devices[0]
     if free is not None and size > free:
         if device.platform == "gpu":
-            advice += " JAX takes 75% of a GPU unless XLA_PYTHON_CLIENT_MEM_FRACTION is raised."
+            advice += f" Other processes may hold some of the GPU, and {MEMORY_FRACTION} sets JAX's share of it."
         raise ValueError(
             f"{what} needs {format_bytes(size)} on a device, and {device.device_kind} has {format_bytes(free)} free. "
             f"{advice}"

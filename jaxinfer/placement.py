@@ -17,7 +17,7 @@ from jaxinfer.decoding.cache_setup import cache_layout
 from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
 from jaxinfer.decoding.drafter_selection import check_num_drafts
 from jaxinfer.decoding.mtp_drafter import MTPDrafter
-from jaxinfer.devices import explicit_dtype, format_bytes
+from jaxinfer.devices import MEMORY_FRACTION, explicit_dtype, format_bytes
 from jaxinfer.limits import MAX_ROWS
 from jaxinfer.models.decoder import Model, model_specs
 from jaxinfer.models.weights import device_bytes
@@ -89,7 +89,7 @@ class Placement:
             return f"This does not fit in {USABLE_SHARE:.0%} of a device. Use more devices, or fewer sequences."
         return (
             f"{self.max_tokens:,} tokens fit, in {self.num_pages:,} pages on each device.\n"
-            f"To use them, pass that num_pages and, on GPUs, set XLA_PYTHON_CLIENT_MEM_FRACTION={JAX_SHARE}."
+            f"To use them, pass that num_pages and, on GPUs, set {MEMORY_FRACTION}={JAX_SHARE}."
         )
 
 

@@ -62,8 +62,19 @@ def half_precision_obstacle(dtype: DTypeLike) -> str | None:
     return f"the kernel takes bfloat16 or float16, not {jnp.dtype(dtype).name}"
 
 
+def is_hopper(device: Any) -> bool:
+    return device.platform == "gpu" and getattr(device, "compute_capability", None) == "9.0"
+
+
+def setup_remedy() -> str | None:
+    """What would let the kernels run, if this installation or its configuration keeps them from it."""
+    if _version_obstacle():
+        return "Install jaxinfer under Python 3.12 or later, which newer releases of JAX need, and upgrade JAX."
+    return "Turn jax_enable_x64 off." if _x64_obstacle() else None
+
+
 def _device_obstacle(device: Any) -> str | None:
-    if device.platform == "gpu" and getattr(device, "compute_capability", None) == "9.0":
+    if is_hopper(device):
         return None
     return f"the kernel needs a Hopper GPU, and the device is {device.device_kind}"
 

@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-MULTIPROCESSORS = 132
+SXM_MULTIPROCESSORS = 132
 WARPGROUP = 128  # threads
 WGMMA_ROWS = 64  # the fixed height of a warpgroup's product
 
@@ -18,6 +18,12 @@ WGMMA_ROWS = 64  # the fixed height of a warpgroup's product
 ROW_RUNS = plgpu.Layout.TILED(
     plgpu.Tiling(((16, 32), (4, 32), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
+
+
+def multiprocessors() -> int:
+    """Of the card in use: PCIe cards, the H20 and MIG slices have fewer than the SXM one, which stands in for none."""
+    gpus = (device for device in jax.local_devices() if device.platform == "gpu")
+    return min((device.core_count for device in gpus), default=SXM_MULTIPROCESSORS)
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, row_bytes: int = 128) -> Any:

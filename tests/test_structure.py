@@ -8,10 +8,11 @@ import jaxinfer as ji
 
 ROOT = Path(__file__).parent.parent
 # Each part may import only those before it.
-PARTS = """limits quoting validation status display progress devices kernels parallel options cache models decoding
-    checkpoint generation engine training placement viz compilation_cache bench cli"""
+PARTS = """limits quoting interrupts validation status display progress cuda_driver devices kernels parallel options
+    cache models decoding text checkpoint generation engine training placement viz compilation_cache bench cli"""
 ORDER = ["kernels_pallas", *(f"jaxinfer.{part}" for part in PARTS.split())]
-FILE_LIBRARIES = {"huggingface_hub", "safetensors", "tokenizers", "jinja2"}
+FILE_LIBRARIES = {"filelock", "huggingface_hub", "safetensors"}
+TEXT_LIBRARIES = {"jinja2", "tokenizers"}
 PEER_LIBRARIES = {"torch", "transformers", "triton", "flashinfer", "fla"}
 PEER_SCRIPTS = {"jaxinfer.bench.peer", "jaxinfer.bench.torch_ops"}  # each runs as a process of its own
 
@@ -36,6 +37,7 @@ def test_imports_point_one_way():
             continue
         assert library != "jaxinfer" or rank(imported) <= rank(module), f"{module} imports {imported}"
         assert library not in FILE_LIBRARIES or module.startswith("jaxinfer.checkpoint"), f"{module} imports {imported}"
+        assert library not in TEXT_LIBRARIES or module.startswith(("jaxinfer.text", "jaxinfer.checkpoint")), module
         assert library not in PEER_LIBRARIES or module in PEER_SCRIPTS, f"{module} imports {imported}"
         assert not imported.startswith("jaxinfer.bench.torch_ops"), f"{module} imports {imported}"
         assert not imported.startswith("jax._src")

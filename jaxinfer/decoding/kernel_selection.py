@@ -1,19 +1,24 @@
 """Chooses a back end for each of a model's hot ops."""
 
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
+
+import jax.numpy as jnp
 
 from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.kernels import KernelReport, KernelRequest, KernelSelectors
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import model_devices
-from jaxinfer.options import PAGE_SIZE
+from jaxinfer.options import PAGE_SIZE, StepOptions
 from jaxinfer.quoting import quoted
 from kernels_pallas import add_norm, projection, truncation
+from kernels_pallas.backend import Choice, is_hopper, setup_remedy
 
 # Asking for a plain op also turns off the kernel that contains it, or that writes its pages.
 _FOLLOWERS = {"gated_delta_step": "gated_delta_mixer", "paged_attention": "attention_inputs"}
+_warned: dict[int, Any] = {}  # the devices that have had their one warning, by id
 
 
 def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: int = PAGE_SIZE) -> KernelReport:
@@ -38,4 +43,25 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
         raise ValueError("Pallas's interpreter cannot run these kernels on several devices. Use kernels='plain'.")
     requests = {follower: "plain" for op, follower in _FOLLOWERS.items() if requests.get(op) == "plain"} | {**requests}
     device = model_devices(model)[0]
-    return KernelReport(tuple(select(requests.get(op, "auto"), device) for op, select in selectors.items()))
+    report = KernelReport(tuple(select(requests.get(op, "auto"), device) for op, select in selectors.items()))
+    if is_hopper(device) and id(device) not in _warned:
+        _warn_if_idle([choice for op, choice in report.items() if requests.get(op, "auto") == "auto"], options, device)
+    return report
+
+
+def _warn_if_idle(choices: list[Choice], options: StepOptions, device: Any) -> None:
+    """Where the user could get kernels that are off. A shape that has none is only in the report."""
+    remedies = {"paged_attention": "Use a page_size that is a multiple of 64."} if options.page_size % 64 else {}
+    if options.dtype == jnp.float32:
+        remedies = dict.fromkeys(["projection", "paged_attention"], "Load the model with dtype='bfloat16'.")
+    if remedy := setup_remedy():
+        remedies = {"truncation": remedy}  # it suits every model, so its reason is the setup
+    for choice in choices:
+        if choice.backend == "plain" and choice.op in remedies:
+            _warned[id(device)] = device
+            warnings.warn(
+                f"{device.device_kind} could run jaxinfer's kernels, but runs slower plain JAX, because "
+                f"{choice.reason}. {remedies[choice.op]} Or pass kernels='plain' to go without them.",
+                stacklevel=4,
+            )
+            return

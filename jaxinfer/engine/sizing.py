@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import warnings
 from typing import NamedTuple
 
 from jaxinfer.cache.groups import CacheLayout
@@ -47,7 +48,8 @@ def engine_layout(
     def size(**changes: int) -> int:
         return dataclasses.replace(layout, **changes).device_bytes  # type: ignore[arg-type]
 
-    free = free_memory(devices) or CPU_BUDGET
+    known = free_memory(devices)
+    free = CPU_BUDGET if known is None else known
     budget = int(MEMORY_SHARE * free)
     # A second engine from the same checkpoint loads the weights again. They get room wherever they could fit at all.
     if owns_weights and (spare := free - device_bytes(placed_specs(model.config, model.mesh), model.dtype)) > free // 8:
@@ -73,6 +75,12 @@ def engine_layout(
         raise ValueError(f"max_model_len={length} needs {pages_each} pages, and num_pages={num_pages}.")
 
     layout = dataclasses.replace(layout, num_seqs=num_seqs, max_model_len=length, num_pages=num_pages)
+    if known is None and request.num_pages is None:
+        warnings.warn(
+            f"{devices[0].device_kind} does not say how much memory is free, so the cache has room for only "
+            f"{num_pages * block_tokens:,} tokens. Pass num_pages, or unset XLA_PYTHON_CLIENT_ALLOCATOR.",
+            stacklevel=3,
+        )
     check_cache_fits(model, layout, "Lower max_model_len, max_num_seqs, num_pages or num_snapshots.")
     return layout
 

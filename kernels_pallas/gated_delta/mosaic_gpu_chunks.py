@@ -146,7 +146,7 @@ def _fold(
     """A thread block takes half the rows of one head's states, which do not interact, along one lane of tiles."""
     tiles, _, heads, _ = values.shape
     parts = DIM // ROWS
-    lanes = min(tiles, pl.cdiv(2 * hopper.MULTIPROCESSORS, heads * parts))  # two waves, as sequences are uneven
+    lanes = min(tiles, pl.cdiv(2 * hopper.multiprocessors(), heads * parts))  # two waves, as sequences are uneven
     pool = jax.new_ref(states)
     outputs = plgpu.kernel(
         functools.partial(_fold_kernel, pool=pool, interpret=interpret),

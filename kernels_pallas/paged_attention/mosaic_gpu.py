@@ -45,17 +45,17 @@ class Launch:
 def _decode_launch(blocks: int, dim: int, max_steps: int) -> Launch:
     # At 256 a multiprocessor holds two blocks of one stage, or one of two, which leaves fewer splits to merge.
     per_multiprocessor = 1 if dim == 256 and blocks <= 8 else 2
-    splits = max(1, min(hopper.MULTIPROCESSORS * per_multiprocessor // blocks, max_steps))
-    crowded = dim == 128 and blocks > 2 * hopper.MULTIPROCESSORS  # with one stage, more of them run at once
+    splits = max(1, min(hopper.multiprocessors() * per_multiprocessor // blocks, max_steps))
+    crowded = dim == 128 and blocks > 2 * hopper.multiprocessors()  # with one stage, more of them run at once
     stages = 1 if crowded or (dim == 256 and per_multiprocessor == 2) else 2
-    sort = splits <= 2 and blocks * splits > hopper.MULTIPROCESSORS
-    return Launch(splits, stages, sort, pair=sort and blocks <= 2 * hopper.MULTIPROCESSORS)
+    sort = splits <= 2 and blocks * splits > hopper.multiprocessors()
+    return Launch(splits, stages, sort, pair=sort and blocks <= 2 * hopper.multiprocessors())
 
 
 def _prefill_launch(blocks: int, dim: int, max_steps: int) -> Launch:
     # Two blocks on a multiprocessor overlap one's softmax with the other's products; at 256 that leaves one stage.
-    splits = max(1, min(hopper.MULTIPROCESSORS // blocks, max_steps))
-    return Launch(splits, stages=1 if dim == 256 else 2, sort=blocks > 2 * hopper.MULTIPROCESSORS)
+    splits = max(1, min(hopper.multiprocessors() // blocks, max_steps))
+    return Launch(splits, stages=1 if dim == 256 else 2, sort=blocks > 2 * hopper.multiprocessors())
 
 
 def attend(

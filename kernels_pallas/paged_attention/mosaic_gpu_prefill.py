@@ -98,7 +98,7 @@ def suits(tiles: int, width: int, heads: int, kv_heads: int, scale: float, inter
     # The interpreter hangs unless XLA has a thread for each warpgroup, which only a count of CPU devices assures.
     if interpret and not (jax.default_backend() == "cpu" and jax.local_device_count() > CONSUMERS + 1):
         return False
-    fills_card = 2 * tiles * heads > hopper.MULTIPROCESSORS  # or else splitting the keys is faster
+    fills_card = 2 * tiles * heads > hopper.multiprocessors()  # or else splitting the keys is faster
     return width == ROWS and heads > kv_heads and fills_card and scale > 0  # maxima are taken before scaling
 
 
@@ -115,7 +115,7 @@ def attend(
     tiles, _, heads, dim = queries.shape
     kv_heads, dtype = pages.shape[2], queries.dtype
     pairs = pl.cdiv(heads // kv_heads, CONSUMERS)
-    blocks = min(hopper.MULTIPROCESSORS, tiles * kv_heads * pairs)
+    blocks = min(hopper.multiprocessors(), tiles * kv_heads * pairs)
     copies = 1 if dim == 256 else 2  # of KEYS keys each, per step: as many as the registers allow
     ring = _Ring(
         hopper.swizzled((STAGES, copies * KEYS, dim), dtype),

@@ -31,7 +31,7 @@ def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int,
     if large and groups == 1 and inputs % 256 == 0 and _suits_one_wave(outputs, width):
         return _even_launch(outputs, inputs, halves, clusters)
     strips, splits = groups * pl.cdiv(outputs, STRIP), 1
-    enough_blocks = 120 if large else 60  # a small weight would not repay the sum
+    enough_blocks = hopper.multiprocessors() * 10 // (11 if large else 22)  # a small weight would not repay the sum
     max_splits = min(MAX_SPLITS, 256 // (halves * width)) if clusters else 1  # the parts must fit in shared memory
     while 2 * splits <= max_splits and strips * splits < enough_blocks and inputs % (2 * splits * 128) == 0:
         splits *= 2
@@ -41,7 +41,7 @@ def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int,
 
 def _suits_one_wave(outputs: int, width: int) -> bool:
     """Higher strips would not all fit on the card at once, and later waves even themselves out."""
-    share = outputs / hopper.MULTIPROCESSORS
+    share = outputs / hopper.multiprocessors()
     if width == 8:
         return share <= 2 * MAX_HEIGHT
     return STRIP < share <= MAX_HEIGHT  # every block reads all the tokens, which a low strip would not repay
@@ -50,8 +50,8 @@ def _suits_one_wave(outputs: int, width: int) -> bool:
 def _even_launch(outputs: int, inputs: int, halves: int, clusters: bool) -> Launch:
     """All blocks run at once, so a multiprocessor with more of the weight than the others would finish alone."""
     splits = 2 if clusters and outputs < 4096 else 1  # or a block's strip would be mostly spare rows
-    blocks_each = pl.cdiv(outputs, MAX_HEIGHT * hopper.MULTIPROCESSORS)
-    height = 8 * pl.cdiv(outputs * splits, 8 * blocks_each * hopper.MULTIPROCESSORS)
+    blocks_each = pl.cdiv(outputs * splits, MAX_HEIGHT * hopper.multiprocessors())
+    height = 8 * pl.cdiv(outputs * splits, 8 * blocks_each * hopper.multiprocessors())
     room = EVEN_BLOCK_BYTES // blocks_each  # with 8 tokens; more come on top, so as much of the weight is in flight
     depth, stages = _pipeline(inputs // splits, halves * height + 8, room, least_depth=128)
     return Launch(height, splits, depth, stages, staggered=True)

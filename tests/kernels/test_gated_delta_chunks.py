@@ -90,7 +90,7 @@ def test_tiles_chain_through_their_slots_and_leave_the_others(backend):
 
 @pytest.mark.parametrize("backend", KERNELS)
 def test_one_thread_block_folds_several_sequences(backend, monkeypatch):
-    monkeypatch.setattr("kernels_pallas.hopper.MULTIPROCESSORS", 1)
+    monkeypatch.setattr("kernels_pallas.hopper.multiprocessors", lambda: 1)
     states = random_states(4)
     states[0] = np.nan
     check(backend, random_inputs(5), states, slots=[2, -1, 0, 1, 1], fresh=[0, 0, 1, 0, 0])

@@ -111,7 +111,7 @@ def test_long_ragged_batch(backend):
     problem = Problem(lengths, (1,) * tiles, 4, 1, 256)
     with pytest.MonkeyPatch.context() as patch:
         if backend == "interpret":
-            patch.setattr("kernels_pallas.hopper.MULTIPROCESSORS", 6)
+            patch.setattr("kernels_pallas.hopper.multiprocessors", lambda: 6)
         problem.check(*problem.run(backend))
 
 
@@ -129,7 +129,7 @@ def small_card(backend, monkeypatch):
 
     def shrink(multiprocessors):
         if backend != "plain":
-            monkeypatch.setattr("kernels_pallas.hopper.MULTIPROCESSORS", multiprocessors)
+            monkeypatch.setattr("kernels_pallas.hopper.multiprocessors", lambda: multiprocessors)
 
     paged_attention.clear_cache()
     yield shrink

@@ -1,4 +1,5 @@
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -91,7 +92,7 @@ def test_add_norm_linear(rows, outputs, inputs, gated, backend):
 def test_a_large_weight_is_shared_out_evenly(outputs, inputs, gated, backend, monkeypatch):
     """Blocks of 72 rows; of 40, in clusters and with an overlap; and of 72 again, two to a multiprocessor."""
     if backend == "interpret":
-        monkeypatch.setattr("kernels_pallas.hopper.MULTIPROCESSORS", 4)
+        monkeypatch.setattr("kernels_pallas.hopper.multiprocessors", lambda: 4)
         monkeypatch.setattr("kernels_pallas.projection.launch.LARGE", 0)
         outputs, inputs = {9216: 288, 2592: 160, 17408: 576}[outputs], 768
     (stream, update), scale = normal(2, 3, inputs), np.zeros(inputs, np.float32)
@@ -112,7 +113,7 @@ def test_a_large_weight_is_shared_out_evenly(outputs, inputs, gated, backend, mo
 def test_a_large_weight_is_shared_out_evenly_for_more_rows(rows, outputs, gated, dtype, backend, monkeypatch):
     """Blocks of 72 rows and of 96, which store 8 tokens at a time, and of 128."""
     if backend == "interpret":
-        monkeypatch.setattr("kernels_pallas.hopper.MULTIPROCESSORS", 4)
+        monkeypatch.setattr("kernels_pallas.hopper.multiprocessors", lambda: 4)
         monkeypatch.setattr("kernels_pallas.projection.launch.LARGE", 0)
         monkeypatch.setattr("kernels_pallas.projection.api.NARROW_OUTPUTS", 0)
         outputs = {9216: 288, 12352: 384, 16896: 512}[outputs]
@@ -183,3 +184,16 @@ def test_lowers_for_cuda(rows, outputs, inputs, gated):
     shapes = [jax.ShapeDtypeStruct((count, inputs), jnp.bfloat16) for count in (rows, outputs)]
     traced = linear.trace(*shapes, gated=gated, backend="mosaic_gpu")
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@needs_mosaic
+@pytest.mark.parametrize("count", [114, 78, 16], ids=["PCIe", "H20", "MIG"])
+def test_launches_follow_the_cards_own_multiprocessors(count, monkeypatch):
+    from kernels_pallas.projection.launch import plan_launch
+
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(platform="gpu", core_count=count)])
+    assert plan_launch(1, 96 * count, 8192, 1, 24, clusters=False).height == 96  # one block on each
+    for outputs in range(64, 40000, 32):
+        height, splits, depth, stages, _ = plan_launch(1, outputs, 8192, 2, 8, clusters=True)
+        assert height % 8 == 0 and height <= min(outputs, 128) and 8192 % (splits * depth) == 0
+        assert 2 * depth * (stages * (2 * height + 18) + 64) < 190 * 2**10
