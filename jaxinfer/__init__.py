@@ -12,7 +12,7 @@ from jaxinfer.cache.planner import BlockPlan, plan_blocks
 from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.checkpoint.saver import save
-from jaxinfer.checkpoint.tokenizer import Tokenizer, load_tokenizer
+from jaxinfer.checkpoint.tokenizer import load_tokenizer
 from jaxinfer.decoding.cache_setup import init_cache
 from jaxinfer.decoding.drafter import DraftContext, Drafter
 from jaxinfer.decoding.kernel_selection import select_kernels
@@ -30,6 +30,7 @@ from jaxinfer.parallel.experts import Dispatched, combine, dispatch
 from jaxinfer.parallel.mesh import make_mesh
 from jaxinfer.placement import Placement, plan_placement
 from jaxinfer.status import Status
+from jaxinfer.text.tokenizer import Tokenizer
 
 __version__ = "0.1.0"
 

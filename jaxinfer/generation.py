@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,10 +30,11 @@ from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.decoding.packing import NO_LIMIT, PackedSampling, check_against_vocabulary, for_batch, pack_sampling
 from jaxinfer.decoding.params import SamplingParams, one_per_prompt
-from jaxinfer.decoding.steps import pad_to_bucket
 from jaxinfer.devices import check_fits
+from jaxinfer.interrupts import interruptible
 from jaxinfer.kernels import KernelRequest
 from jaxinfer.limits import MAX_ROWS, MAX_TOKENS, check_limit
+from jaxinfer.models.buckets import first_columns, pad_to_bucket
 from jaxinfer.models.decoder import Model, no_load
 from jaxinfer.models.spmd import beside_model, model_devices
 from jaxinfer.options import PAGE_SIZE
@@ -82,6 +84,7 @@ class Generation:
         return display.card("Generation", facts, table)
 
 
+@interruptible
 def generate(
     model: Model,
     tokens: Any,
@@ -125,10 +128,11 @@ def generate(
     if prompts.tokens.shape[1] == width:
         return output
     count = width + sizes.max_new_tokens
-    sequences, mask = (_first_columns(array, count) for array in (output.sequences, output.completion_mask))
+    sequences, mask = (first_columns(array, count) for array in (output.sequences, output.completion_mask))
     return dataclasses.replace(output, sequences=sequences, completion_mask=mask)
 
 
+@interruptible
 def start_generation(
     model: Model,
     tokens: Any,
@@ -172,6 +176,7 @@ def start_generation(
     return Generation(cache, progress, width)
 
 
+@interruptible
 def generation_step(model: Model, generation: Generation, *, plan: BlockPlan | None = None) -> Generation:
     """Plans and allocates blocks, verifies the drafts, commits the accepted ones and drafts again.
 
@@ -229,13 +234,20 @@ def _prepare(
         check_fits("The output", size, model_devices(model), "Lower the batch, n, max_new_tokens or logprobs.")
     sizes = program.Sizes(layout, new, int(num_speculative_tokens), budget, report)
     key, drafter = beside_model(model, (_as_key(key), drafter))
+    _warn_if_seeded(sampling)
     return model, program.Prompts(tokens, lengths, key, sampling, drafter), sizes, width
 
 
-def _first_columns(array: jax.Array, count: int) -> jax.Array:
-    if is_traced(array):
-        return array[:, :count]
-    return jax.device_put(np.asarray(array)[:, :count], array.sharding)  # on the device, each count would compile
+def _warn_if_seeded(sampling: PackedSampling) -> None:
+    if is_traced(sampling.seed):
+        return
+    draws = True if is_traced(sampling.temperature) else sampling.temperature > 0
+    if ((sampling.seed >= 0) & draws).any():
+        warnings.warn(
+            "The key is not used for rows whose SamplingParams has a seed, so they draw the same noise in every call. "
+            "Leave the seed out to draw from the key.",
+            stacklevel=5,
+        )
 
 
 def _default_new_tokens(model: Model, sampling: Any, batch: int) -> int:

@@ -12,11 +12,13 @@ MAX_TOKENS = 2**24  # in a sequence, or in a step
 MAX_ROWS = 2**20  # sequences on the device at once
 MAX_PAGE_SIZE = 2**16
 MAX_MESH_AXIS = 2**14
+MAX_VIRTUAL_DEVICES = 1024
 MAX_EPOCHS = 10_000
 
 MAX_SAMPLES = 2**16  # of one prompt
 MAX_REQUESTS = 4_000_000  # samples or scored pairs in one call
 MAX_CALL_TOKENS = 1_000_000_000  # of prompts in one call, where each sample has a copy of its own
+MAX_CALL_CHARACTERS = 10_000_000_000
 MAX_STOP_STRINGS = 1024
 MAX_STOP_LENGTH = 4096
 MAX_STOP_TOKENS = 2**16

@@ -47,6 +47,7 @@ def integer_array(name: str, value: Any, axes: tuple[str, ...]) -> Any:
         raise ValueError(f"{expected}: pad its rows on the right to one length.") from error
     if array.ndim != len(axes) or (array.size and not jnp.issubdtype(array.dtype, jnp.integer)):
         raise ValueError(f"{expected}, not {array.dtype} of shape {list(array.shape)}.")
+    check_limit(name, array.size, MAX_CALL_TOKENS, "entries", "Split it.")
     return array
 
 

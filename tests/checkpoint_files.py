@@ -23,3 +23,7 @@ def assert_same_model(got, expected):
 
 def halved(model):
     return jax.tree.map(lambda weight: np.asarray(weight) / 2, model)
+
+
+def contents(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}

@@ -60,6 +60,17 @@ def test_block_fp8(with_mtp, tmp_path, name, options, scale_dtype):
     assert_same_model(ji.load(fp8, dtype="bfloat16"), model)
 
 
+@pytest.mark.parametrize("scale_dtype", [torch.float8_e8m0fnu, torch.uint8, torch.float32], ids=str)
+def test_block_fp8_whose_scales_are_powers_of_two(checkpoint, tmp_path, scale_dtype):
+    fp8, exact = quantise(checkpoint("llama"), tmp_path, torch.float8_e8m0fnu)
+    tensors = safetensors.torch.load_file(fp8 / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_scale_inv")]:
+        tensors[name] = tensors[name].float() if scale_dtype == torch.float32 else tensors[name].view(scale_dtype)
+    safetensors.torch.save_file(tensors, fp8 / "model.safetensors")
+    edit_json(fp8 / "config.json", quantization_config=FP8 | {"scale_fmt": "ue8m0"})
+    assert_same_model(ji.load(fp8, dtype="float32"), ji.load(exact, dtype="float32"))
+
+
 def test_bad_fp8(checkpoint, tmp_path):
     def refused(message, scheme):
         edit_json(fp8 / "config.json", quantization_config=scheme)
@@ -120,6 +131,22 @@ def test_a_single_file_outranks_an_index_that_was_left_behind(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.warns(UserWarning, match="index.json is ignored"):
         assert_same_model(ji.load(folder), expected)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("filename", ["tuned.safetensors", "tuned.safetensors.index.json"])
+def test_the_config_may_name_the_weights(folder, filename):
+    expected = halved(ji.load(folder))
+    tuned = {name: each / 2 for name, each in safetensors.numpy.load_file(folder / "model.safetensors").items()}
+    safetensors.numpy.save_file(tuned, folder / "tuned.safetensors")
+    index = {"weight_map": dict.fromkeys(tuned, "tuned.safetensors")}
+    (folder / "tuned.safetensors.index.json").write_text(json.dumps(index))
+    edit_json(folder / "config.json", transformers_weights=filename)
+    assert_same_model(ji.load(folder), expected)
+    for bad, message in {"../a.safetensors": "outside", "a.safetensors": "is not in", "a.bin": "must name"}.items():
+        edit_json(folder / "config.json", transformers_weights=bad)
+        with pytest.raises(ValueError, match=message):
+            ji.load(folder)
 
 
 @pytest.mark.parametrize("filename", ["/elsewhere/a.safetensors", "a/../../b.safetensors", "..\\a", "C:a"])

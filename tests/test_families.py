@@ -98,3 +98,14 @@ def test_a_bad_id_is_an_error_or_when_traced_spoils_its_row_from_there(hybrid):
             score(hybrid, tokens)
         spoiled = np.isnan(jax.jit(score)(hybrid, tokens)).reshape(2, 5, -1).any(axis=-1)
         assert spoiled.tolist() == [[False] * 5, [False, False, False, True, True]]
+
+
+@pytest.mark.parametrize("score", [ji.token_logprobs, ji.forward])
+def test_lengths_in_one_bucket_share_a_program(checkpoint, no_compilation, score):
+    model, tokens = ji.load(checkpoint("llama"), dtype="float32"), random_tokens(3, 64)
+    whole = np.asarray(score(model, tokens))
+    with no_compilation():
+        for length in (33, 40, 47, 58, 63):
+            np.testing.assert_allclose(score(model, tokens[:, :length]), whole[:, :length], atol=1e-5)
+    under_jit = jax.jit(lambda model: score(model, tokens[:, :33])).trace(model).jaxpr.pretty_print()
+    assert "[3,33]" in under_jit and "[3,64]" not in under_jit

@@ -1,6 +1,7 @@
 """`ji.generate`. Most tests share one shape, and so one compilation."""
 
 import dataclasses
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -202,3 +203,15 @@ def test_output_sizes(hybrid):
 def test_bad_input_is_refused_before_compiling(hybrid, no_compilation, change, message):
     with no_compilation(), pytest.raises(ValueError, match=message):
         run(hybrid, **{"sampling": SamplingParams()} | change)
+
+
+def test_a_seed_that_overrules_the_key_gets_a_warning(hybrid):
+    def trace(**settings):
+        sampling = ji.SamplingParams(**settings)
+        jax.eval_shape(lambda key: ji.generate(hybrid, [[1]], [1], key, sampling=sampling).tokens, jax.random.key(0))
+
+    with pytest.warns(UserWarning, match="key is not used"):
+        trace(seed=1)
+    with warnings.catch_warnings(action="error"):
+        trace()
+        trace(seed=1, temperature=0)

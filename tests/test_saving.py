@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import shutil
@@ -6,12 +5,11 @@ import shutil
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import jaxinfer as ji
 from jaxinfer import training
 from jaxinfer.checkpoint import saver
-from tests.checkpoint_files import assert_same_model, edit_json, edit_tensors, halved
+from tests.checkpoint_files import assert_same_model, contents, edit_json, edit_tensors, halved
 from tests.tiny import CONFIGS, Reference, assert_close, random_tokens
 from tests.tiny_tokenizer import save_tokenizer
 
@@ -26,10 +24,6 @@ def folder(checkpoint, tmp_path):
 @pytest.fixture
 def small_shards(monkeypatch):
     monkeypatch.setattr(saver, "SHARD_BYTES", 100_000)
-
-
-def contents(folder):
-    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -120,41 +114,6 @@ def test_links_are_replaced_and_their_targets_kept(folder, tmp_path):
     assert contents(folder) == before
 
 
-def test_an_interrupted_save_keeps_the_old_checkpoint(folder, tmp_path, small_shards, monkeypatch):
-    """Stops at each write and each rename in turn. At that moment, a killed process would leave no loadable mix."""
-    old, before = ji.load(folder), contents(folder)
-
-    def interrupting(function):
-        def call(*arguments):
-            if next(calls) == stop:
-                shutil.copytree(folder, tmp_path / str(stop))
-                raise KeyboardInterrupt
-            return function(*arguments)
-
-        return call
-
-    monkeypatch.setattr(os, "replace", interrupting(os.replace))
-    monkeypatch.setattr(safetensors.numpy, "save_file", interrupting(safetensors.numpy.save_file))
-    for stop in itertools.count():
-        calls = itertools.count()
-        try:
-            ji.save(halved(old), folder)
-            break
-        except KeyboardInterrupt:
-            assert contents(folder) == before
-        killed = tmp_path / str(stop)
-        assert set(before.values()) <= {path.read_bytes() for path in killed.rglob("*") if path.is_file()}
-        if (killed / "config.json").exists():
-            assert_same_model(ji.load(killed), old)
-        else:
-            with pytest.raises(ValueError, match="was killed"):
-                ji.load(killed)
-    assert stop > 10
-    monkeypatch.undo()
-    ji.save(old, killed)
-    assert not list(killed.glob(".*"))
-
-
 def test_refusals(folder, checkpoint, tmp_path):
     def refused(message, model, path=folder, **options):
         with pytest.raises(ValueError, match=message):
@@ -167,7 +126,7 @@ def test_refusals(folder, checkpoint, tmp_path):
     refused("Cannot save", model, folder / "config.json" / "below")
     refused("has no tokenizer.json", model, tokenizer=tmp_path)
     refused(r"embedding has shape \[5, 48\]", model.replace(embedding=np.asarray(model.embedding)[:5]))
-    refused("no longer describes", model.replace(head=model.embedding))
+    refused(r"model\.head was added.*no longer describes", model.replace(head=model.embedding))
     refused("is int32", jax.tree.map(lambda weight: np.asarray(weight, np.int32), model))
     refused("image encoder", model, shutil.copytree(checkpoint("qwen3_5"), tmp_path / "images"))
     jax.eval_shape(lambda traced: refused("under jit", traced), model)
@@ -195,12 +154,24 @@ def test_another_tokenizers_files_go_and_half_a_tokenizer_is_not_written(folder,
     other = tmp_path / "other"
     (other / "additional_chat_templates").mkdir(parents=True)
     for target in (folder, other):
-        (target / "added_tokens.json").write_text("{}")
+        (target / "vocab.json").write_text("{}")
         ji.save(ji.load(folder), target)
-    assert contents(folder).keys() - contents(other).keys() == {"added_tokens.json"}
+    assert contents(folder).keys() - contents(other).keys() == {"vocab.json"}
     assert "additional_chat_templates" not in contents(other)
 
     (folder / "tokenizer.json").unlink()
     with pytest.warns(UserWarning, match="no tokenizer is saved"):
         ji.save(ji.load(folder), tmp_path / "bare")
     assert contents(tmp_path / "bare").keys() == {"config.json", "generation_config.json", "model.safetensors"}
+
+
+def test_a_value_head_is_left_out_with_a_warning_and_never_saved_over(folder):
+    expected = ji.load(folder)
+    edit_tensors(folder, {"v_head.summary.weight": np.ones((1, 48), np.float32), "v_head.summary.bias": np.ones(1)})
+    with pytest.warns(UserWarning, match=r"v_head\.summary\.\w+ \(and 1 more\), which is left out"):
+        assert_same_model(ji.load(folder), expected)
+    with pytest.raises(ValueError, match=r"v_head.*would be lost"):
+        ji.save(expected, folder)
+    edit_tensors(folder, {"lm_head.bias": np.ones(211, np.float32)})
+    with pytest.raises(ValueError, match=r"lm_head\.bias, for which its config has no place"):
+        ji.load(folder)

@@ -1,6 +1,7 @@
 """Block-FP8 tensors, which are dequantised as they are read."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxinfer.checkpoint.tensors import StoredTensor, read_header
 _DTYPE = "F8_E4M3"
 _SCALES = "_scale_inv"  # despite the name, they multiply
 _VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)  # quicker than a cast
+_POWERS = np.arange(256, dtype=np.uint8).view(jnp.float8_e8m0fnu).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,11 +32,21 @@ class ScaledTensor(StoredTensor):
         return values
 
 
+@dataclasses.dataclass(frozen=True)
+class _Exponents(StoredTensor):
+    """Scales in the format ue8m0: each is a byte, the biased exponent of a power of two."""
+
+    offset: int
+
+    def read(self, box: tuple[slice, ...] | None = None) -> np.ndarray:
+        return _POWERS[np.memmap(self.file, np.uint8, "r", self.offset, self.shape)[box or ()]]
+
+
 def join_scales(tensors: Mapping[str, StoredTensor], block: tuple[int, int] | None) -> dict[str, StoredTensor]:
     """Each FP8 tensor and its scales, as one float32 tensor."""
     joined = dict(tensors)
     quantised = [tensor for tensor in tensors.values() if tensor.dtype == _DTYPE]
-    extents = {file: read_header(file) for file in {tensor.file for tensor in quantised}}
+    header = functools.cache(read_header)
     for tensor in quantised:
         name, shape = tensor.name, tensor.shape
         if block is None:
@@ -42,6 +54,8 @@ def join_scales(tensors: Mapping[str, StoredTensor], block: tuple[int, int] | No
         if len(shape) < 2 or name + _SCALES not in tensors:
             raise ValueError(f"The tensor {name} is FP8, so it must be a matrix with its scales in {name}{_SCALES}.")
         scales = joined.pop(name + _SCALES)
+        if scales.dtype in ("F8_E8M0", "U8"):
+            scales = _Exponents(scales.name, scales.file, scales.shape, "F32", header(scales.file)[scales.name][0])
         scales.check((*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])))
-        joined[name] = ScaledTensor(name, tensor.file, shape, "F32", extents[tensor.file][name][0], scales, block)
+        joined[name] = ScaledTensor(name, tensor.file, shape, "F32", header(tensor.file)[name][0], scales, block)
     return joined

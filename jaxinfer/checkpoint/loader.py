@@ -11,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxinfer.checkpoint.fingerprint import stored_fingerprint
 from jaxinfer.checkpoint.fp8 import join_scales
 from jaxinfer.checkpoint.generation_config import sampling_entries
+from jaxinfer.checkpoint.hub import NotDownloaded
 from jaxinfer.checkpoint.shards import read_weight
-from jaxinfer.checkpoint.source import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, Source
+from jaxinfer.checkpoint.source import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Source
 from jaxinfer.checkpoint.tensors import StoredTensor, list_tensors
-from jaxinfer.checkpoint.tokenizer import stop_tokens_of_tokenizer
+from jaxinfer.checkpoint.tokenizer import stop_tokens_of_tokenizer, tokenizer_files
 from jaxinfer.devices import check_fits, resolve_dtype, warn_if_gpu_is_unused
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
@@ -25,11 +27,14 @@ from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
 from jaxinfer.models.spmd import local_devices, placed_specs
 from jaxinfer.models.weights import device_bytes
+from jaxinfer.quoting import excerpt
 
 IMAGE_ENCODER = re.compile(r"(model\.)?(language_model\.)?visual\..*")
 # Tensors that text generation has no use for: those, and a buffer of old exports.
-_UNUSED = re.compile(rf"{IMAGE_ENCODER.pattern}|.*\.rotary_emb\.inv_freq")
+UNUSED = re.compile(rf"{IMAGE_ENCODER.pattern}|.*\.rotary_emb\.inv_freq")
 MTP_HEAD = re.compile(r"(model\.)?mtp\..*")
+# A tensor here that has no place changes the logits. One elsewhere, such as PPO's value head, only reads the model.
+OF_THE_DECODER = re.compile(r"(model\.(language_model\.)?(embed_tokens|layers|norm)|lm_head)\..*")
 _HEAD = "lm_head.weight"
 
 
@@ -51,18 +56,28 @@ def load(
 
 
 def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool) -> Model:
-    config = dataclasses.replace(_read_configs(source), mtp=None)
-    dtype = dtype_that_fits(config, dtype, mesh)
-    tensors = join_scales(list_tensors(source), config.origin.fp8_block)
-    _check_kind(source, tensors)
-    if config.tied_head and _HEAD in tensors:
-        config = _settle_stored_head(config, tensors)
-    of_mtp = {name: tensor for name, tensor in tensors.items() if MTP_HEAD.fullmatch(name)}
-    of_model = {name: tensor for name, tensor in tensors.items() if name not in of_mtp}
-    check_tensors(placed_specs(config, mesh, tensors), of_model, source.name)
-    if mtp and of_mtp:
-        config = _settle_mtp(config, dtype, mesh, of_mtp, source.name)
-    return jax.tree.map(lambda spec: read_weight(spec, tensors, dtype, mesh), placed_specs(config, mesh, tensors))
+    with source.unchanged():
+        config = dataclasses.replace(_read_configs(source), mtp=None)
+        dtype = dtype_that_fits(config, dtype, mesh)
+        stored = list_tensors(source, config.origin.config.get("transformers_weights"))
+        tensors = join_scales(stored, config.origin.fp8_block)
+        _check_kind(source, tensors)
+        if config.tied_head and _HEAD in tensors:
+            config = _settle_stored_head(config, tensors)
+        of_mtp = {name: tensor for name, tensor in tensors.items() if MTP_HEAD.fullmatch(name)}
+        of_model = {name: tensor for name, tensor in tensors.items() if OF_THE_DECODER.fullmatch(name)}
+        specs = placed_specs(config, mesh, tensors)
+        check_tensors(specs, of_model, source.name)
+        if others := [
+            name for name in tensors if name not in of_model and name not in of_mtp and not UNUSED.fullmatch(name)
+        ]:
+            warnings.warn(f"{source.name} has the tensor {_first_of(others)}, which is left out.", stacklevel=3)
+        if mtp and of_mtp:
+            config = _settle_mtp(config, dtype, mesh, of_mtp, source.name)
+        embedding: Any = specs.embedding
+        origin = dataclasses.replace(config.origin, fingerprint=stored_fingerprint(tensors[embedding.pieces[0].tensor]))
+        specs = placed_specs(dataclasses.replace(config, origin=origin), mesh, tensors)
+        return jax.tree.map(lambda spec: read_weight(spec, tensors, dtype, mesh), specs)
 
 
 def dtype_that_fits(config: ModelConfig, dtype: Any, mesh: Mesh | None) -> jnp.dtype:
@@ -79,12 +94,19 @@ def dtype_that_fits(config: ModelConfig, dtype: Any, mesh: Mesh | None) -> jnp.d
 def _read_configs(source: Source) -> ModelConfig:
     config = read_config(source.json(CONFIG, required=True) or {})
     generation = source.json(GENERATION_CONFIG)
-    stops = {*config.stop_token_ids, *Entries(generation or {}).items("eos_token_id", int)}
+    try:
+        tokenizer = tokenizer_files(source)
+    except NotDownloaded:
+        tokenizer = {}
+    of_tokenizer = {token for token in stop_tokens_of_tokenizer(tokenizer, source.name) if token < config.vocab_size}
+    stops = {*config.stop_token_ids, *Entries(generation or {}).items("eos_token_id", int), *of_tokenizer}
     return dataclasses.replace(
         config,
-        stop_token_ids=tuple(sorted(stops | stop_tokens_of_tokenizer(source))),
+        stop_token_ids=tuple(sorted(stops)),
         generation_config=None if generation is None else sampling_entries(generation),
-        origin=dataclasses.replace(config.origin, files=source.texts([GENERATION_CONFIG, *TOKENIZER_FILES])),
+        origin=dataclasses.replace(
+            config.origin, generation_config=source.text(GENERATION_CONFIG), tokenizer=tokenizer
+        ),
     )
 
 
@@ -94,7 +116,7 @@ def _check_kind(source: Source, tensors: dict[str, StoredTensor]) -> None:
         raise ValueError(f"{source.name} is quantised with GPTQ or AWQ, which is not supported. {USE_THE_ORIGINAL}")
     if any(".lora_A." in name for name in tensors):
         raise ValueError(f"{source.name} holds a LoRA adapter that is not merged. Merge it with merge_and_unload.")
-    if source.has("adapter_config.json"):
+    if source.has(ADAPTER_CONFIG):
         warnings.warn(f"{source.name} also holds an adapter, which is not applied.", stacklevel=4)
 
 
@@ -135,9 +157,9 @@ def check_tensors(specs: Any, tensors: dict[str, StoredTensor], checkpoint: str)
         raise ValueError(f"{checkpoint} lacks the tensor {_first_of(missing)}, which its config calls for.")
     for name, shape in expected.items():
         tensors[name].check(shape)
-    if extra := [name for name in tensors if name not in expected and not _UNUSED.fullmatch(name)]:
+    if extra := [name for name in tensors if name not in expected and not UNUSED.fullmatch(name)]:
         raise ValueError(f"{checkpoint} has the tensor {_first_of(extra)}, for which its config has no place.")
 
 
 def _first_of(names: list[str]) -> str:
-    return names[0] + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")
+    return excerpt(names[0]) + (f" (and {len(names) - 1} more)" if len(names) > 1 else "")

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import safetensors.numpy
 
+from jaxinfer.checkpoint.fingerprint import FINGERPRINT_ROWS, fingerprint_of, similarity
 from jaxinfer.checkpoint.loader import check_tensors
 from jaxinfer.checkpoint.shards import as_tensors, read_weight
 from jaxinfer.checkpoint.source import Source, folder_path
@@ -22,15 +22,13 @@ from jaxinfer.checkpoint.tensors import StoredTensor, list_file, read_index
 from jaxinfer.decoding.drafter import Drafter
 from jaxinfer.decoding.drafter_selection import DRAFTER_NAMES, select_drafter
 from jaxinfer.models.decoder import Model, check_model
-from jaxinfer.models.layers import embed
 from jaxinfer.models.mlp import MLPConfig
-from jaxinfer.models.spmd import on_mesh, placed_specs
-from jaxinfer.quoting import quoted
+from jaxinfer.models.spmd import placed_specs
+from jaxinfer.quoting import excerpt, quoted
 from jaxinfer.validation import is_traced
 
 FILE = "mtp.safetensors"
 FORMAT, VERSION = "jaxinfer-mtp-head", 1
-FINGERPRINT_ROWS = 32
 MIN_SIMILARITY = 0.9  # a fine-tuned model stays near 1, and an unrelated one of the same shape falls near 0
 
 
@@ -39,7 +37,7 @@ def save_head(model: Model, folder: str | os.PathLike[str]) -> None:
     check_model(model)
     if model.config.mtp is None:
         raise ValueError("This model has no MTP head to save. Train one with jaxinfer.training.train_head.")
-    tensors = as_tensors(placed_specs(model.config, model.mesh).mtp, model.mtp) | {"fingerprint": _fingerprint(model)}
+    tensors = as_tensors(placed_specs(model.config, model.mesh).mtp, model.mtp) | {"fingerprint": fingerprint_of(model)}
     metadata = {"format": FORMAT, "version": str(VERSION), "model": _describe(model)}
     if isinstance(mlp := model.config.mtp.feed_forward, MLPConfig):
         metadata["mlp_size"] = str(mlp.size)
@@ -49,7 +47,10 @@ def save_head(model: Model, folder: str | os.PathLike[str]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # an interrupted save keeps the old head
-            (Path(scratch) / FILE).write_bytes(safetensors.numpy.save(tensors, metadata))
+            with (Path(scratch) / FILE).open("wb") as file:
+                file.write(safetensors.numpy.save(tensors, metadata))
+                file.flush()
+                os.fsync(file.fileno())
             (Path(scratch) / FILE).replace(path)
     except OSError as error:
         raise ValueError(f"Cannot write {path}: {error}") from error
@@ -65,7 +66,9 @@ def load_head(model: Model, folder: str | os.PathLike[str]) -> Model:
     metadata = _read_metadata(path, tensors)
     another = f"The head in {path.parent} was made for another model"
     if metadata.get("model") != _describe(model):
-        raise ValueError(f"{another}: {metadata.get('model')}. This one is {_describe(model)}. Train a head for it.")
+        raise ValueError(
+            f"{another}: {excerpt(metadata.get('model', ''))}. This one is {_describe(model)}. Train a head for it."
+        )
     fingerprint = tensors.pop("fingerprint")
     fingerprint.check((FINGERPRINT_ROWS, model.config.hidden_size))
     config = model.config.with_mtp(int(metadata["mlp_size"]) if "mlp_size" in metadata else None)
@@ -75,7 +78,7 @@ def load_head(model: Model, folder: str | os.PathLike[str]) -> Model:
     except ValueError as error:
         raise ValueError(f"{another}, or is damaged. {error}") from error
     # Under jit the model's values are unknown, so only the shapes can be checked.
-    if not is_traced(model.embedding) and not _similarity(fingerprint.read(), _fingerprint(model)) >= MIN_SIMILARITY:
+    if not is_traced(model.embedding) and not similarity(fingerprint.read(), fingerprint_of(model)) >= MIN_SIMILARITY:
         raise ValueError(f"{another}, of the same shape but with other weights. Train a head for this one.")
     with jax.ensure_compile_time_eval():
         head = jax.tree.map(lambda spec: read_weight(spec, tensors, model.dtype, model.mesh), specs)
@@ -105,9 +108,8 @@ def _read_metadata(path: Path, tensors: dict[str, StoredTensor]) -> dict[str, st
     with safetensors.safe_open(path, framework="numpy") as file:
         metadata = file.metadata() or {}
     if metadata.get("format") == FORMAT and metadata.get("version") != str(VERSION):
-        raise ValueError(
-            f"{path} has format version {metadata.get('version')}, and this jaxinfer reads {VERSION}. Upgrade it."
-        )
+        version = excerpt(metadata.get("version", ""))
+        raise ValueError(f"{path} has format version {version}, and this jaxinfer reads {VERSION}. Upgrade it.")
     if (
         metadata.get("format") != FORMAT
         or "fingerprint" not in tensors
@@ -121,21 +123,3 @@ def _describe(model: Model) -> str:
     """A part of the format: `load_head` compares it."""
     config = model.config
     return f"{len(config.mixers)} layers, hidden size {config.hidden_size}, vocabulary {config.vocab_size}"
-
-
-def _fingerprint(model: Model) -> np.ndarray:
-    rows = np.arange(FINGERPRINT_ROWS) * model.config.vocab_size // FINGERPRINT_ROWS
-    with jax.ensure_compile_time_eval():
-        return np.asarray(_embed(model, rows), np.float32)
-
-
-@jax.jit
-@on_mesh
-def _embed(model: Model, tokens: jax.Array) -> jax.Array:
-    return embed(model.embedding, tokens, model.vocab)
-
-
-def _similarity(first: np.ndarray, second: np.ndarray) -> float:
-    """The cosine, once each set of rows has lost its mean, which trained embeddings are full of."""
-    first, second = (rows.astype(np.float64) - rows.mean(axis=0) for rows in (first, second))
-    return float((first * second).sum() / (np.linalg.norm(first) * np.linalg.norm(second) + 1e-30))

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import FAMILIES
+from jaxinfer.models.origin import Origin
 from jaxinfer.models.spmd import placed_specs
 
 # Where the loader knows several layouts, these endings of tensor names select the one that a family is published in.
@@ -31,12 +32,9 @@ def published_specs(model: Model) -> Model:
     return placed_specs(model.config, model.mesh, _NamesEndingIn(endings))
 
 
-def published_config(model: Model) -> dict[str, Any]:
+def published_config(model: Model, origin: Origin) -> dict[str, Any]:
     """The config that the model was read from, for its text model alone and as the model is now."""
-    config, raw = model.config, model.config.origin.config
-    text = raw.get("text_config") or {}
-    entries = dict(text) | {key: value for key, value in raw.items() if value is not None or key not in text}
-    entries = {key: value for key, value in entries.items() if key not in _DROPPED}
+    config, entries = model.config, {key: value for key, value in origin.config.items() if key not in _DROPPED}
     if (text_type := f"{entries['model_type']}_text") in FAMILIES:
         entries["model_type"] = text_type
     if isinstance(names := entries.get("architectures"), list):

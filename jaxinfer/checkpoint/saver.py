@@ -12,65 +12,68 @@ import jax
 import jax.numpy as jnp
 import safetensors.numpy
 
-from jaxinfer.checkpoint.loader import IMAGE_ENCODER, MTP_HEAD
+from jaxinfer.checkpoint.loader import IMAGE_ENCODER, MTP_HEAD, OF_THE_DECODER, UNUSED
+from jaxinfer.checkpoint.origins import check_one_tokenizer, likely_origins
 from jaxinfer.checkpoint.published import published_config, published_specs
 from jaxinfer.checkpoint.shards import as_tensors
-from jaxinfer.checkpoint.source import CONFIG, GENERATION_CONFIG, INDEX, TOKENIZER_FILES, Source, folder_path
-from jaxinfer.checkpoint.staging import staged
-from jaxinfer.checkpoint.tensors import SINGLE_FILE, list_tensors, read_index
+from jaxinfer.checkpoint.source import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    TEMPLATES_FOLDER,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    Source,
+    folder_path,
+)
+from jaxinfer.checkpoint.staging import locked, staged
+from jaxinfer.checkpoint.tensors import SINGLE_FILE, list_file, read_index
+from jaxinfer.checkpoint.tokenizer import has_vocabulary, required_tokenizer_files
 from jaxinfer.models.decoder import Model, check_model
+from jaxinfer.models.origin import Origin
+from jaxinfer.models.spmd import check_weights
+from jaxinfer.quoting import excerpt
 from jaxinfer.validation import is_donated, is_traced
 
 SHARD_BYTES = 2_000_000_000  # the host holds one shard at a time
-# jaxinfer reads none of these, and transformers would mix them into the new tokenizer.
-_OTHER_TOKENIZER_FILES = (
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-    "chat_template.json",
-    "additional_chat_templates",
-)
+# transformers would mix these into a new tokenizer.
+_OTHER_VOCABULARIES = (*VOCABULARY_FILES, "tokenizer.model", "chat_template.json")
 
 
 def save(model: Model, path: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None) -> None:
     """Writes the model, with its MTP head, tokenizer and generation config, as a Hugging Face checkpoint.
 
-    A checkpoint already in the folder is replaced, once the new one is whole. `tokenizer` is a Hub id or a folder whose
-    tokenizer and chat template are written instead of those that the model was loaded with.
+    A checkpoint already in the folder is replaced, once the new one is whole, and saves to one folder take turns.
+    `tokenizer` is a Hub id or a folder whose tokenizer and chat templates are written instead of those that the model
+    was loaded with.
     """
     check_model(model)
     folder, specs = folder_path(path), published_specs(model)
-    _check_weights(model, specs)
-    texts = dict(model.config.origin.files)
-    if tokenizer is not None:
-        source = Source(tokenizer)
-        source.text("tokenizer.json", required=True)
-        texts = {name: text for name, text in texts.items() if name not in TOKENIZER_FILES}
-        texts |= source.texts(TOKENIZER_FILES)
-    if "tokenizer.json" not in texts and texts.keys() & {*TOKENIZER_FILES}:
-        warnings.warn("The model came with no tokenizer.json, so no tokenizer is saved. Pass tokenizer=.", stacklevel=2)
-        texts = {name: text for name, text in texts.items() if name not in TOKENIZER_FILES}
-    texts[CONFIG] = json.dumps(published_config(model), indent=2, default=int) + "\n"  # a dict may hold NumPy integers
+    _check_savable(model)
+    origins = likely_origins(model)
+    texts = _tokenizer_texts(origins, tokenizer)
+    if origins[0].generation_config is not None:
+        texts[GENERATION_CONFIG] = origins[0].generation_config
+    config = published_config(model, origins[0])
+    texts[CONFIG] = json.dumps(config, indent=2, default=int) + "\n"  # a dict may hold NumPy integers
     try:
-        stale = [GENERATION_CONFIG, *_old_weights(folder, model), *_old_tokenizer(folder, texts.get("tokenizer.json"))]
-        with staged(folder, stale) as new:
-            for name, text in texts.items():
-                (new / name).write_text(text, encoding="utf-8", newline="\n")
-            _write_weights(model, specs, new)
+        with locked(folder):
+            stale = [GENERATION_CONFIG, *_old_weights(folder, model), *_old_tokenizer(folder, texts)]
+            with staged(folder, stale) as new:
+                for name, text in texts.items():
+                    (new / name).parent.mkdir(exist_ok=True)
+                    (new / name).write_text(text, encoding="utf-8", newline="\n")
+                _write_weights(model, specs, new)
     except (OSError, safetensors.SafetensorError) as error:
-        raise ValueError(f"Cannot save to {folder}: {error}") from error
+        raise ValueError(f"Cannot save to {excerpt(str(folder))}: {excerpt(str(error))}") from error
 
 
-def _check_weights(model: Model, specs: Model) -> None:
+def _check_savable(model: Model) -> None:
     if is_traced(model):
         raise ValueError("ji.save writes files, so it cannot run under jit or grad. Save the model that they return.")
-    if len({jax.tree.structure(model), jax.tree.structure(specs)}) > 1:
-        raise ValueError("Weights were added to this model or taken from it, so its config no longer describes it.")
-    for (path, weight), spec in zip(jax.tree.leaves_with_path(model), jax.tree.leaves(specs), strict=True):
+    check_weights(model)
+    for path, weight in jax.tree.leaves_with_path(model):
         name = f"model{jax.tree_util.keystr(path)}"
-        if weight.shape != spec.shape:
-            raise ValueError(f"{name} has shape {list(weight.shape)}, and the config calls for {list(spec.shape)}.")
         if not jnp.issubdtype(weight.dtype, jnp.floating) or weight.dtype.itemsize < 2:
             raise ValueError(f"{name} is {weight.dtype}. Cast the weights to float32, bfloat16 or float16.")
         if is_donated(weight):
@@ -79,27 +82,46 @@ def _check_weights(model: Model, specs: Model) -> None:
             raise ValueError(f"{name} lies on several hosts, and ji.save needs all of the model on one.")
 
 
-def _old_tokenizer(folder: Path, definition: str | None) -> tuple[str, ...]:
-    if definition is None:
+def _tokenizer_texts(origins: list[Origin], tokenizer: str | os.PathLike[str] | None) -> dict[str, str]:
+    if tokenizer is not None:
+        return required_tokenizer_files(Source(tokenizer))
+    check_one_tokenizer(origins)
+    if has_vocabulary(files := origins[0].tokenizer):
+        return dict(files)
+    if files:
+        warnings.warn("The model came with no tokenizer.json, so no tokenizer is saved. Pass tokenizer=.", stacklevel=3)
+    return {}
+
+
+def _old_tokenizer(folder: Path, texts: dict[str, str]) -> tuple[str, ...]:
+    """The same vocabulary in other formats stays."""
+    if not has_vocabulary(texts):
         return ()
+    vocabulary = ["tokenizer.json"] if "tokenizer.json" in texts else VOCABULARY_FILES
     with contextlib.suppress(ValueError):
-        if Source(folder).text("tokenizer.json") == definition:
-            return TOKENIZER_FILES
-    return *TOKENIZER_FILES, *_OTHER_TOKENIZER_FILES
+        if all(Source(folder).text(name) == texts[name] for name in vocabulary):
+            return *TOKENIZER_FILES, TEMPLATES_FOLDER
+    return *TOKENIZER_FILES, TEMPLATES_FOLDER, *_OTHER_VOCABULARIES
 
 
 def _old_weights(folder: Path, model: Model) -> set[str]:
     """The weight files of the checkpoint that is about to be replaced."""
-    names, tensors = {SINGLE_FILE, INDEX, *(file.name for file in folder.glob("model-*-of-*.safetensors"))}, {}
-    if folder.is_dir():
-        source = Source(folder)
-        with contextlib.suppress(ValueError):  # a damaged checkpoint can be replaced too
-            names |= {file.name for file in folder.glob("*.safetensors")} & {*read_index(source).values()}
-            tensors = list_tensors(source)
+    names = {SINGLE_FILE, INDEX, *(file.name for file in folder.glob("model-*-of-*.safetensors"))}
+    tensors: list[str] = []
+    with contextlib.suppress(ValueError):  # a damaged checkpoint can be replaced too
+        names |= {file.name for file in folder.glob("*.safetensors")} & {*read_index(Source(folder)).values()}
+    for name in sorted(names - {INDEX}):
+        with contextlib.suppress(ValueError):
+            tensors += list_file(folder / name)
     if any(map(IMAGE_ENCODER.fullmatch, tensors)):
         raise ValueError(f"The checkpoint in {folder} has an image encoder, which would be lost. Use another folder.")
     if model.mtp is None and any(map(MTP_HEAD.fullmatch, tensors)):
         raise ValueError(f"The checkpoint in {folder} has an MTP head, which would be lost. Use another folder.")
+    for name in tensors:
+        if not any(part.fullmatch(name) for part in (OF_THE_DECODER, MTP_HEAD, UNUSED)):
+            raise ValueError(
+                f"The checkpoint in {folder} has the tensor {excerpt(name)}, which would be lost. Use another folder."
+            )
     return names
 
 

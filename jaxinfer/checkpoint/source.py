@@ -4,27 +4,37 @@ import contextlib
 import glob
 import json
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from safetensors import SafetensorError
 
 from jaxinfer.checkpoint.foreign import refuse_foreign_files
-from jaxinfer.progress import ProgressBar
-from jaxinfer.quoting import quoted
+from jaxinfer.checkpoint.hub import NotDownloaded, download
+from jaxinfer.checkpoint.staging import CONFIG, STAGE, recover
+from jaxinfer.limits import MAX_FILE_BYTES, check_depth, check_limit, too_deep
+from jaxinfer.quoting import excerpt, quoted
 
-CONFIG, GENERATION_CONFIG, INDEX = "config.json", "generation_config.json", "model.safetensors.index.json"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
-STAGING = ".saving-"  # the prefix of the folder in which `save` works
-_SMALL_FILES = [CONFIG, GENERATION_CONFIG, INDEX, *TOKENIZER_FILES]
-
-
-class _NoProgress(ProgressBar):
-    def __init__(self, *args: Any, name: str | None = None, **kwargs: Any) -> None:
-        kwargs["disable"] = True
-        super().__init__(*args, **kwargs)
+GENERATION_CONFIG, INDEX, ADAPTER_CONFIG = (
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "adapter_config.json",
+)
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "added_tokens.json",
+)
+VOCABULARY_FILES = ("vocab.json", "merges.txt")  # read only where there is no tokenizer.json
+TEMPLATES_FOLDER = "additional_chat_templates"
+_NAMED_TEMPLATES = f"{TEMPLATES_FOLDER}/*.jinja"
+# Offline, a checkpoint loads though these are missing from the cache.
+_SELDOM_NEEDED = (ADAPTER_CONFIG, _NAMED_TEMPLATES, "special_tokens_map.json", "added_tokens.json")
 
 
 class Source:
@@ -37,19 +47,25 @@ class Source:
             raise ValueError(f"revision={quoted(revision)} must be the name of a branch, a tag or a commit.")
         self.name = os.fspath(path)
         local = Path(os.path.expanduser(self.name))
-        if local.is_file():
+        if os.path.isfile(local):
             refuse_foreign_files(self.name, [local.name])
             raise ValueError(f"{self.name} is a file. Give the folder that holds config.json and the safetensors.")
-        self._on_hub = not local.is_dir()
+        self._on_hub = not os.path.isdir(local)
         if self._on_hub and (not isinstance(path, str) or self.name.startswith((".", "/", "~"))):
-            raise ValueError(f"The folder {self.name} does not exist.")
+            raise ValueError(f"The folder {excerpt(self.name)} does not exist.")
         if revision is not None and not self._on_hub:
             raise ValueError(f"revision={quoted(revision)} applies to a Hub id, and {self.name} is a folder.")
-        self._folder = self._download(_SMALL_FILES, revision, _NoProgress) if self._on_hub else local
+        self._folder, self._has_small_files = local, True
+        self._read: dict[Path, tuple[int, int]] = {}  # the version of each file that has been handed out
+        if self._on_hub:
+            self._download_small_files(revision)
+        else:
+            self._recover()
+            self._noted(CONFIG)
 
     def has(self, filename: str) -> bool:
         """Whether the file is at hand, with no download."""
-        path = self._folder / filename
+        path = self._path(filename)
         if os.path.islink(path) and not os.path.exists(path):  # as in a snapshot that was copied out of the Hub's cache
             raise ValueError(f"{filename} of {self.name} is a link to {os.readlink(path)}, which does not exist.")
         return os.path.isfile(path)
@@ -60,7 +76,7 @@ class Source:
         if self._on_hub:
             with contextlib.suppress(Exception):  # the listing only improves the message
                 filenames = huggingface_hub.list_repo_files(self.name, revision=self._folder.name)
-        for kept in self._folder.glob(f"{STAGING}*/old/{CONFIG}"):
+        for kept in self._folder.glob(f"{STAGE}-*/old/{CONFIG}"):  # as an earlier release left it
             raise ValueError(
                 f"A save to {self.name} was killed as it moved its files in. Nothing is lost: the files that had left "
                 f"are in {kept.parent}, and those yet to arrive are in {kept.parent.with_name('new')}."
@@ -72,62 +88,96 @@ class Source:
 
     def weight_files(self, filenames: list[str]) -> dict[str, Path]:
         """The local paths of those that exist."""
-        for filename in filenames:
-            if PureWindowsPath(filename).anchor or ".." in PureWindowsPath(filename).parts:
-                raise ValueError(f"{self.name} names the file {quoted(filename)}, which lies outside its folder.")
-        if self._on_hub and not all(map(self.has, filenames)):
-            # A snapshot's folder is named after its commit, and a branch may have moved on since the small files came.
-            self._folder = self._download([*_SMALL_FILES, *map(glob.escape, filenames)], self._folder.name)
-        return {filename: self._folder / filename for filename in filenames if self.has(filename)}
+        if not all([self.has(filename) for filename in filenames]):  # noqa: C419 (it checks each name too)
+            self._fetch(map(glob.escape, filenames), progress=True)
+        return {filename: self._noted(filename) for filename in filenames if self.has(filename)}
+
+    def tokenizer_texts(self) -> dict[str, str]:
+        """Raises NotDownloaded if the Hub's cache has only the model, as transformers leaves it without a tokenizer."""
+        names = [*TOKENIZER_FILES, *(f"{TEMPLATES_FOLDER}/{path.name}" for path in self._folder.glob(_NAMED_TEMPLATES))]
+        if not self.has("tokenizer.json") and (self.has("tokenizer_config.json") or self.has(VOCABULARY_FILES[0])):
+            names += VOCABULARY_FILES
+            if not all(map(self.has, VOCABULARY_FILES)):
+                self._fetch(VOCABULARY_FILES)
+        # Checkpoints of one run have equal files, and each model keeps its own.
+        return {name: sys.intern(text) for name in names if (text := self.text(name)) is not None}
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around a load, which opens each file many times. A save beside it could give it parts of two checkpoints."""
+        try:
+            yield
+        except (ValueError, OSError, SafetensorError):
+            self._check_unchanged()
+            raise
+        self._check_unchanged()
 
     def text(self, filename: str, *, required: bool = False) -> str | None:
-        path = self._folder / filename
+        if not self._has_small_files and filename not in _SELDOM_NEEDED and not self.has(filename):
+            self._fetch([glob.escape(filename)])  # which fails if the Hub has it
         if not self.has(filename):
             if required and filename == CONFIG:
                 raise self.lacking(f"has no {filename}.")
             if required:
-                raise ValueError(f"{self.name} has no {filename}.")
+                raise ValueError(f"{self.name} has no {excerpt(filename)}.")
             return None
+        path, what = self._noted(filename), f"{filename} of {self.name}"
         try:
+            check_limit(what, path.stat().st_size, MAX_FILE_BYTES, "bytes", "Check that it is the right file.")
             # From the first bytes, the json module tells the UTF encodings apart, with or without a byte-order mark.
             with path.open("rb") as file:
                 encoding = json.detect_encoding(file.read(4))
             return path.read_text(encoding=encoding)
         except (OSError, UnicodeDecodeError) as error:
-            raise ValueError(f"Cannot read {filename} of {self.name}: {error}") from error
-
-    def texts(self, filenames: Iterable[str]) -> dict[str, str]:
-        """Of those that exist."""
-        return {filename: text for filename in filenames if (text := self.text(filename)) is not None}
+            raise ValueError(f"Cannot read {what}: {error}") from error
 
     def json(self, filename: str, *, required: bool = False) -> dict[str, Any] | None:
         text = self.text(filename, required=required)
-        return None if text is None else _parse_object(text, f"{filename} of {self.name}")
+        return None if text is None else parse_object(text, f"{filename} of {self.name}")
 
-    def _download(self, patterns: list[str], revision: str | None, progress: Any = None) -> Path:
+    def _path(self, filename: str) -> Path:
+        if PureWindowsPath(filename).anchor or ".." in PureWindowsPath(filename).parts:
+            raise ValueError(f"{self.name} names the file {quoted(filename)}, which lies outside its folder.")
+        return self._folder / filename
+
+    def _noted(self, filename: str) -> Path:
+        self._read.setdefault(path := self._path(filename), _version(path))
+        return path
+
+    def _check_unchanged(self) -> None:
+        if not self._on_hub and any(_version(path) != version for path, version in self._read.items()):
+            raise ValueError(f"{self.name} was saved over while it was being read. Load it again.")
+
+    def _recover(self) -> None:
         try:
-            options: dict[str, Any] = {"revision": revision, "allow_patterns": patterns, "tqdm_class": progress}
-            return Path(huggingface_hub.snapshot_download(self.name, **options))
-        except errors.RevisionNotFoundError as error:
-            raise ValueError(f"{self.name} has no branch, tag or commit named {quoted(revision)}.") from error
-        except errors.GatedRepoError as error:
-            raise ValueError(f"{self.name} is gated. Accept its terms on the Hub, and run `hf auth login`.") from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            recover(self._folder)
+        except OSError as error:
             raise ValueError(
-                f"{self.name} is neither a folder nor a model on the Hugging Face Hub. "
-                "Check its spelling; a private model needs `hf auth login`."
+                f"A save to {self.name} was killed as it moved its files in, and they cannot be put in order "
+                f"({error.strerror}). Nothing is lost: load it once as a user who may write there."
             ) from error
-        except Exception as error:  # the HTTP client's errors share no base, and differ between Hub versions
-            if huggingface_hub.constants.HF_HUB_OFFLINE:
-                raise ValueError(
-                    f"{self.name} is not a folder, and its revision {revision or 'main'} is not fully downloaded. "
-                    "Unset HF_HUB_OFFLINE to download it."
-                ) from error
-            reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-            raise ValueError(
-                f"{self.name} is not a folder, and it could not be downloaded from the Hugging Face Hub "
-                f"({reason}). Check the name and the connection."
-            ) from error
+
+    def _download_small_files(self, revision: str | None) -> None:
+        try:
+            self._folder = download(
+                self.name, revision, [CONFIG, GENERATION_CONFIG, INDEX, *_SELDOM_NEEDED, *TOKENIZER_FILES]
+            )
+        except NotDownloaded as error:
+            if error.snapshot is None:
+                raise
+            self._folder, self._has_small_files = Path(error.snapshot), False
+
+    def _fetch(self, patterns: Iterable[str], *, progress: bool = False) -> None:
+        """From the commit of the small files, as a branch may have moved on. The Hub's client warns if none matches."""
+        if self._on_hub:
+            download(self.name, self._folder.name, [*patterns, *[CONFIG] * self.has(CONFIG)], progress=progress)
+
+
+def _version(path: Path) -> tuple[int, int]:
+    try:
+        return (status := path.stat()).st_ino, status.st_mtime_ns
+    except OSError:
+        return 0, 0
 
 
 def folder_path(folder: Any) -> Path:
@@ -139,11 +189,14 @@ def folder_path(folder: Any) -> Path:
     return path
 
 
-def _parse_object(text: str, what: str) -> dict[str, Any]:
+def parse_object(text: str, what: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"{what} is not valid JSON: {error}.") from error
+    except RecursionError:
+        raise too_deep(what) from None
     if not isinstance(value, dict):
         raise ValueError(f"{what} must hold a JSON object.")
+    check_depth(what, value)
     return value

@@ -4,12 +4,14 @@ import dataclasses
 import json
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxinfer.checkpoint.source import INDEX, Source
 from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
+from jaxinfer.quoting import excerpt, quoted
 
 SINGLE_FILE = "model.safetensors"
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -38,36 +40,54 @@ class StoredTensor:
             return file.get_tensor(self.name) if whole else file.get_slice(self.name)[box]
 
 
-def list_tensors(source: Source) -> dict[str, StoredTensor]:
-    """Reads the headers alone."""
-    file_of = read_index(source)
-    examples = {filename: name for name, filename in file_of.items()}
+def list_tensors(source: Source, named_file: Any = None) -> dict[str, StoredTensor]:
+    """Reads the headers alone. `named_file` is the config's `transformers_weights`: one file, or an index."""
+    if named_file is not None:
+        return _list_named(source, named_file)
     # Saving over a checkpoint in transformers can leave its old index behind, and there the single file wins.
-    outranked = SINGLE_FILE not in examples and source.has(SINGLE_FILE)
-    if outranked and examples:
-        warnings.warn(f"{source.name} has {SINGLE_FILE}, so its {INDEX} is ignored, as in transformers.", stacklevel=4)
-    paths = {} if outranked else source.weight_files(list(examples))
-    if not paths and (single := source.weight_files([SINGLE_FILE])):
-        return list_file(single[SINGLE_FILE])
-    if not examples:
+    single = source.weight_files([SINGLE_FILE]).get(SINGLE_FILE)
+    file_of = read_index(source) if single is None or source.has(INDEX) else {}
+    if single is None and not file_of:
         raise source.lacking(f"has neither {SINGLE_FILE} nor {INDEX}. Only safetensors can be loaded.")
+    if single is None or SINGLE_FILE in file_of.values():
+        return _list_shards(source, file_of)
+    if file_of:
+        warnings.warn(f"{source.name} has {SINGLE_FILE}, so its {INDEX} is ignored, as in transformers.", stacklevel=5)
+    return list_file(single)
 
+
+def _list_named(source: Source, filename: Any) -> dict[str, StoredTensor]:
+    option = f"The config's transformers_weights, {quoted(filename)},"
+    if not isinstance(filename, str) or not filename.endswith((".safetensors", ".safetensors.index.json")):
+        raise ValueError(f"{option} must name a safetensors file or the index of several.")
+    if not (paths := source.weight_files([filename])):
+        raise ValueError(f"{option} is not in {source.name}. Add that file, or take the entry out.")
+    return (
+        _list_shards(source, read_index(source, filename)) if filename.endswith(".json") else list_file(paths[filename])
+    )
+
+
+def _list_shards(source: Source, file_of: dict[str, str]) -> dict[str, StoredTensor]:
+    examples = {filename: name for name, filename in file_of.items()}
+    paths = source.weight_files(list(examples))
     tensors: dict[str, StoredTensor] = {}
     for filename, example in examples.items():
         path = paths.get(filename)
         if path is None:
-            raise ValueError(f"{source.name} lacks {filename}, which holds {example}. Download it again.")
+            raise ValueError(
+                f"{source.name} lacks {excerpt(filename)}, which holds {excerpt(example)}. Download it again."
+            )
         tensors |= {name: stored for name, stored in list_file(path).items() if file_of.get(name, filename) == filename}
     return tensors
 
 
-def read_index(source: Source) -> dict[str, str]:
+def read_index(source: Source, filename: str = INDEX) -> dict[str, str]:
     """Each tensor's file. Empty if there is no index."""
-    if (index := source.json(INDEX)) is None:
+    if (index := source.json(filename)) is None:
         return {}
     file_of = index.get("weight_map")
     if not file_of or not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
-        raise ValueError(f"{INDEX} of {source.name} needs a weight_map from tensor names to file names.")
+        raise ValueError(f"{filename} of {source.name} needs a weight_map from tensor names to file names.")
     return file_of
 
 
@@ -83,7 +103,11 @@ def list_file(path: Path) -> dict[str, StoredTensor]:
             }
     except SafetensorError as error:
         cut = _first_cut_tensor(path)
-        problem = f"is truncated, from the tensor {cut} on" if cut else f"is not a whole safetensors file ({error})"
+        problem = (
+            f"is truncated, from the tensor {excerpt(cut)} on"
+            if cut
+            else f"is not a whole safetensors file ({excerpt(str(error))})"
+        )
         raise ValueError(f"{path} {problem}. Download it again; a git clone needs `git lfs pull`.") from error
     except OSError as error:
         raise ValueError(f"Cannot read {path}: {error}") from error
@@ -103,5 +127,5 @@ def _first_cut_tensor(path: Path) -> str | None:
     size = path.stat().st_size
     try:
         return min((end, name) for name, (_, end) in read_header(path).items() if end > size)[1]
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError):
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError):
         return None

@@ -14,13 +14,16 @@ from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.outputs import StepOutput
 from jaxinfer.decoding.passes import Chunk, Runs, append_runs, commit, reserve, run_tiles, token_status
+from jaxinfer.interrupts import interruptible
 from jaxinfer.kernels import KernelReport, KernelRequest
+from jaxinfer.models.buckets import pad_to_bucket
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.status import Status
 from jaxinfer.validation import as_token_ids, check_token_ids, integer_array, is_traced, padded_tokens
 
 
+@interruptible
 def prefill(
     model: Model,
     cache: Cache,
@@ -44,6 +47,7 @@ def prefill(
     return _prefill(model, cache, pad_to_bucket(tokens, lengths), lengths, budget=budget, kernels=report)
 
 
+@interruptible
 def decode_step(
     model: Model,
     cache: Cache,
@@ -63,17 +67,6 @@ def decode_step(
     report = select_kernels(model, kernels=kernels, page_size=cache.page_size)
     _check_room(cache, active)
     return _decode_step(model, cache, as_token_ids(tokens, model.config.vocab_size), active, kernels=report)
-
-
-def length_bucket(length: int) -> int:
-    """Powers of two from 16 to 1024, then multiples of 1024."""
-    return max(16, 1 << (length - 1).bit_length()) if length <= 1024 else -(-length // 1024) * 1024
-
-
-def pad_to_bucket(tokens: Any, lengths: Any) -> Any:
-    """Under the caller's jit a new width compiles anyway, so only concrete tokens are padded."""
-    width = tokens.shape[1]
-    return tokens if is_traced((tokens, lengths)) else np.pad(tokens, ((0, 0), (0, length_bucket(width) - width)))
 
 
 def _check_room(cache: Cache, counts: Any) -> None:

@@ -1,6 +1,8 @@
 """The three ways to wait for requests: for all of them, piece by piece, or a step at a time."""
 
-from collections.abc import Iterator, Sequence
+import collections
+import weakref
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from jaxinfer.engine.core import Core
@@ -40,24 +42,47 @@ def wait_for_all(core: Core, requests: Sequence[Request], progress: bool | None)
         ending.close()
 
 
-def pieces(core: Core, samples: list[Sample]) -> Iterator[Completion]:
-    sent = dict.fromkeys(samples, (0, 0))  # tokens and characters
+class Stream(Generator[Completion, None, None]):
+    """The pieces of some samples. Unlike a generator function's, it can be closed while another thread waits in it."""
 
-    def read(sample: Sample) -> Completion:
-        tokens, characters = sent.pop(sample)
+    def __init__(self, core: Core, samples: list[Sample]) -> None:
+        self._core, self._samples = core, samples
+        self._sent = dict.fromkeys(samples, (0, 0))  # tokens and characters, of those that have not ended
+        self._ready: collections.deque[Completion] = collections.deque()
+        self._started = self._closed = False
+
+    def send(self, value: None) -> Completion:
+        try:
+            if not self._started and not self._closed:
+                self._started = True
+                self._core.submit(self._samples)
+            while self._sent and not self._ready and not self._closed:
+                pieces = self._core.advance(self._samples[0].inbox, self._read)
+                self._ready.extend(piece for piece in pieces if piece.token_ids or piece.finish_reason)
+            if self._closed or not self._ready:
+                raise StopIteration
+            return self._ready.popleft()
+        except BaseException:
+            self.close()
+            raise
+
+    def throw(self, kind: Any, value: Any = None, traceback: Any = None) -> Completion:
+        self.close()
+        raise kind if value is None else value
+
+    def close(self) -> None:
+        if not self._closed:
+            self._core.abandon(self._samples)
+            self._closed = True
+
+    __del__ = close
+
+    def _read(self, sample: Sample) -> Completion:
+        tokens, characters = self._sent.pop(sample)
         piece = sample.result(tokens, characters)
         if not sample.ended:
-            sent[sample] = tokens + len(piece.token_ids), characters + len(piece.text or "")
+            self._sent[sample] = tokens + len(piece.token_ids), characters + len(piece.text or "")
         return piece
-
-    try:
-        core.submit(samples)
-        while sent:
-            yield from (
-                piece for piece in core.advance(samples[0].inbox, read) if piece.token_ids or piece.finish_reason
-            )
-    finally:
-        core.abandon(samples)
 
 
 class Stepper:
@@ -66,13 +91,13 @@ class Stepper:
     def __init__(self, core: Core) -> None:
         self.inbox: Inbox = {}
         self.open: set[Sample] = set()
-        self._known: set[int] = set()
+        self._known: dict[int, list[weakref.ref[Sample]]] = {}  # by request; `open` keeps them alive
         self._core = core
         self._reporting = False  # still set after a step that was interrupted
 
     def add(self, samples: list[Sample]) -> int:
         try:
-            self._known.add(samples[0].request_id)
+            self._known[samples[0].request_id] = list(map(weakref.ref, samples))
             self.open.update(samples)
             self._core.submit(samples)
         except BaseException:
@@ -94,7 +119,7 @@ class Stepper:
     def abort(self, request_id: Any) -> list[Completion]:
         if not is_integer(request_id) or request_id not in self._known:
             raise ValueError(f"request_id={quoted(request_id)} is not one that add_request returned.")
-        samples = [sample for sample in list(self.open) if sample.request_id == request_id]
+        samples = [sample for each in self._known[request_id] if (sample := each()) is not None and sample in self.open]
         self._core.abandon(samples)
         self.open.difference_update(samples)
         return sorted(self._core.read(lambda: [each.result() for each in samples]), key=lambda each: each.sample_index)

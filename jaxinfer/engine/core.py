@@ -24,6 +24,7 @@ from jaxinfer.engine.results import Stats
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.settings import Counters, Settings
 from jaxinfer.engine.weights import Weights
+from jaxinfer.interrupts import interruptible
 
 Result = TypeVar("Result")
 
@@ -45,8 +46,9 @@ class Core:
 
     def submit(self, requests: Sequence[Request]) -> None:
         def enqueue() -> None:
-            self._unfinished |= dict.fromkeys(requests)
-            self._scheduler.waiting.update(dict.fromkeys(requests))
+            live = dict.fromkeys(request for request in requests if not request.ended)  # another thread may abort one
+            self._unfinished |= live
+            self._scheduler.waiting.update(live)
 
         self._exclusively(enqueue, computes=True)
 
@@ -114,6 +116,7 @@ class Core:
 
         self._exclusively(release)
 
+    @interruptible
     def _exclusively(
         self, action: Callable[[], Result], *, computes: bool = False, then: Callable[[], None] = lambda: None
     ) -> Result:

@@ -7,22 +7,27 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxinfer.checkpoint.generation_config import default_params
-from jaxinfer.checkpoint.tokenizer import Tokenizer
+from jaxinfer.checkpoint.generation_config import checkpoint_params
 from jaxinfer.decoding.packing import check_against_vocabulary
 from jaxinfer.decoding.params import SamplingParams, one_per_prompt
 from jaxinfer.engine.prompts import (
     check_prompt,
     check_vocabulary,
-    common_length,
     encode_pairs,
     encode_prompts,
+    is_conversation,
+    refusing_if_long,
     require_tokenizer,
+    within_a_call,
 )
 from jaxinfer.engine.request import Inbox, Pace, Sample, Scoring
-from jaxinfer.engine.text import Transcript
+from jaxinfer.limits import MAX_CALL_TOKENS, MAX_REQUESTS, check_limit
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.quoting import quoted
+from jaxinfer.text.conversation import plain_data, read_messages
+from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.pairs import common_length
+from jaxinfer.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 TemplateArguments = Mapping[str, Any] | None
@@ -39,27 +44,46 @@ class Intake:
         self._config, self._tokenizer, self._max_model_len = config, tokenizer, max_model_len
         self._seeds = random.Random(None if seed is None else int(seed))
         self._ids = itertools.count()
+        self._defaults: SamplingParams | None = None
+
+    def default_params(self) -> SamplingParams:
+        if self._defaults is None:  # not before, since they are an error only where they would apply
+            self._defaults = checkpoint_params(self._config.origin, self._max_model_len)
+        return self._defaults
 
     def prompts(self, prompts: Any) -> list[Prompt]:
-        return [Prompt(tokens) for tokens in encode_prompts(prompts, self._tokenizer)]
+        return [Prompt(tokens) for tokens in encode_prompts(prompts, self._tokenizer, self._max_model_len)]
 
     def chats(self, messages: Any, arguments: TemplateArguments) -> list[Prompt]:
         many = isinstance(messages, list | tuple) and all(isinstance(each, list | tuple) for each in messages)
+        conversations = messages if many else [messages]
+        check_limit("The call", len(conversations), MAX_REQUESTS, "conversations", "Split it.")
         tokenizer = require_tokenizer(self._tokenizer, "chat")
         if not isinstance(arguments, Mapping | None) or not all(isinstance(name, str) for name in arguments or ()):
             raise ValueError(f"chat_template_kwargs={quoted(arguments)} must be a dict with strings as keys.")
-        return [_chat(tokenizer, each, arguments or {}) for each in (messages if many else [messages])]
+        arguments = plain_data("A template argument", arguments or {})  # an iterator among them can be read only once
+        prompts = (self._chat(tokenizer, each, arguments, index) for index, each in enumerate(conversations))
+        return within_a_call(prompts, lambda prompt: len(prompt.tokens))
 
     def single(self, prompt: Any, arguments: TemplateArguments) -> list[Prompt]:
         """One string, list of token ids or conversation."""
-        is_chat = isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt)
-        if arguments and not is_chat:
+        if is_conversation(prompt):
+            return self.chats(prompt, arguments)
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
+            raise ValueError(
+                "This call takes one prompt, which must be a string or a list of token ids or of messages. "
+                "For several, use `generate` or `chat`, or call `add_request` for each and watch them with `step`."
+            )
+        if arguments:
             raise ValueError("chat_template_kwargs needs a conversation: a list of {'role': ..., 'content': ...}.")
-        return self.chats(prompt, arguments) if is_chat else self.prompts([prompt])
+        return self.prompts([prompt])
 
     def samples(self, prompts: list[Prompt], params: Params, inbox: Inbox, pace: Pace) -> list[Sample]:
         config = self._config
-        each = one_per_prompt(default_params(config.generation_config) if params is None else params, len(prompts))
+        each = one_per_prompt(self.default_params() if params is None else params, len(prompts))
+        check_limit("The call", sum(one.n for one in each), MAX_REQUESTS, "samples", "Split it, or lower n.")
+        copied = sum(len(prompt.tokens) * one.n for prompt, one in zip(prompts, each, strict=True))
+        check_limit("The call", copied, MAX_CALL_TOKENS, "prompt tokens in its samples", "Split it, or lower n.")
         for index, (prompt, one) in enumerate(zip(prompts, each, strict=True)):
             self._check(one)
             check_prompt(prompt.tokens, index, config.vocab_size, self._max_model_len, config.max_model_len)
@@ -67,7 +91,7 @@ class Intake:
         samples = []
         for index, ((tokens, next_turn_at), one) in enumerate(zip(prompts, each, strict=True)):
             request_id, for_device = next(self._ids), self._for_device(one)
-            transcript = Transcript.after(tokens, self._tokenizer, tuple(one.stop or ())) if self._tokenizer else None
+            detokenizer = Detokenizer.after(tokens, self._tokenizer, tuple(one.stop or ())) if self._tokenizer else None
             samples += [
                 Sample(
                     tokens=list(tokens),
@@ -80,7 +104,7 @@ class Intake:
                     request_id=request_id,
                     sample_index=sample_index,
                     has_siblings=one.n > 1,
-                    transcript=transcript,
+                    detokenizer=detokenizer,
                     pace=Pace.CHECK if one.stop and pace == Pace.END else pace,
                 )
                 for sample_index in range(one.n)
@@ -89,7 +113,8 @@ class Intake:
 
     def scorings(self, contexts: Any, continuations: Any, inbox: Inbox) -> list[Scoring]:
         requests = []
-        for index, (context, continuation) in enumerate(encode_pairs(contexts, continuations, self._tokenizer)):
+        pairs = encode_pairs(contexts, continuations, self._tokenizer, self._max_model_len)
+        for index, (context, continuation) in enumerate(within_a_call(pairs, lambda pair: sum(map(len, pair)))):
             tokens = context + continuation
             if not context:
                 raise ValueError(f"Context {index} is empty. A model needs at least one token to predict from.")
@@ -112,15 +137,23 @@ class Intake:
     def _for_device(self, params: SamplingParams) -> SamplingParams:
         stop_ids = list(params.stop_token_ids or ())
         eos = self._tokenizer.eos_token_id if self._tokenizer else None  # the tokenizer may come from elsewhere
-        if eos is not None and eos not in self._config.stop_token_ids and not params.ignore_eos:
+        if (
+            eos is not None
+            and eos < self._config.vocab_size
+            and eos not in self._config.stop_token_ids
+            and not params.ignore_eos
+        ):
             stop_ids.append(eos)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         return dataclasses.replace(params, stop=(), stop_token_ids=stop_ids, n=1, seed=seed)
 
-
-def _chat(tokenizer: Tokenizer, messages: Any, arguments: Mapping[str, Any]) -> Prompt:
-    """A template may write a past answer otherwise than it opens a new one, so it is asked where the two part."""
-    tokens = tokenizer.encode_chat(messages, **arguments)
-    with contextlib.suppress(ValueError):  # a template may refuse the made-up turn
-        return Prompt(tokens, common_length(tokens, tokenizer.encode_chat([*messages, *_NEXT_TURN], **arguments)))
-    return Prompt(tokens)
+    def _chat(self, tokenizer: Tokenizer, messages: Any, arguments: Any, index: int) -> Prompt:
+        """A template may write a past answer otherwise than it opens a new one, so it is asked where the two part."""
+        messages = read_messages(messages)
+        with refusing_if_long(f"Prompt {index}", self._max_model_len):
+            tokens = tokenizer._encode_chat(messages, arguments, self._max_model_len)
+        check_prompt(tokens, index, self._config.vocab_size, self._max_model_len, self._config.max_model_len)
+        with contextlib.suppress(ValueError):  # a template may refuse the made-up turn
+            later = tokenizer._encode_chat([*messages, *_NEXT_TURN], arguments, warn=False)
+            return Prompt(tokens, common_length(tokens, later))
+        return Prompt(tokens)

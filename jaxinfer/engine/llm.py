@@ -1,5 +1,6 @@
 """`LLM`: text in, text out."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,8 +12,14 @@ from jaxinfer import display
 from jaxinfer.cache.occupancy import Occupancy
 from jaxinfer.checkpoint.loader import load_source
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
+from jaxinfer.checkpoint.origins import likely_origins, own_tokenizer
 from jaxinfer.checkpoint.source import Source
-from jaxinfer.checkpoint.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from jaxinfer.checkpoint.tokenizer import (
+    has_vocabulary,
+    load_tokenizer,
+    make_tokenizer,
+    tokenizer_files,
+)
 from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
 from jaxinfer.decoding.drafter import Drafter
@@ -36,13 +43,14 @@ from jaxinfer.models.resharding import reshard
 from jaxinfer.models.spmd import check_one_host
 from jaxinfer.options import PAGE_SIZE
 from jaxinfer.quoting import quoted
+from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.validation import check_count
 
 
 class LLM:
     """Runs any number of prompts through a model, as many at once as its cache allows.
 
-    `model` is a Hub id, a folder or a loaded Model. `tokenizer` defaults to the checkpoint's; a loaded Model has none.
+    `model` is a Hub id, a folder or a loaded Model. `tokenizer` defaults to the checkpoint's.
     A loaded Model stays on its own mesh unless `mesh` is another. `seed` makes a series of calls repeatable. The sizes
     left as None are chosen to fit the device. A checkpoint's MTP head is loaded only if it is to draft.
     """
@@ -96,7 +104,8 @@ class LLM:
             snapshot_interval=snapshot_interval,
         )
         self._core = Core(Weights.of(loaded, uses_head=uses_head, own_head=names_a_folder(drafter)), settings)
-        self._intake = Intake(loaded.config, self._tokenizer, layout.max_model_len, seed)
+        config = dataclasses.replace(loaded.config, origin=likely_origins(loaded)[0])
+        self._intake = Intake(config, self._tokenizer, layout.max_model_len, seed)
         self._stepper = calls.Stepper(self._core)
         self._interrupted: Sequence[Sample | Scoring] = ()
 
@@ -117,6 +126,11 @@ class LLM:
     def max_model_len(self) -> int:
         """The most tokens in a prompt and its completion together."""
         return self._core.settings.layout.max_model_len
+
+    @property
+    def default_sampling_params(self) -> SamplingParams:
+        """What a call with no `sampling_params` uses: the checkpoint's settings, or else temperature 1."""
+        return self._intake.default_params()
 
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, progress: bool | None = None
@@ -147,12 +161,15 @@ class LLM:
         *,
         chat_template_kwargs: TemplateArguments = None,
     ) -> Iterator[Completion]:
-        """Yields completions that hold only what is new. Leaving the loop aborts the request."""
+        """Yields completions that hold only what is new. Leaving the loop, or `close()`, aborts the request."""
         prompts = self._intake.single(prompt_or_messages, chat_template_kwargs)
-        return calls.pieces(self._core, self._intake.samples(prompts, sampling_params, {}, Pace.STREAM))
+        return calls.Stream(self._core, self._intake.samples(prompts, sampling_params, {}, Pace.STREAM))
 
     def loglikelihood(self, contexts: Any, continuations: Any, *, progress: bool | None = None) -> list[Likelihood]:
-        """Scores each continuation after its context, or all of them after one. Both are like `generate`'s prompts."""
+        """Scores each continuation after its context, or all of them after one.
+
+        Both are like `generate`'s prompts, and a context may also be a conversation. Two texts are scored as one text.
+        """
         return self._run(self._intake.scorings(contexts, continuations, {}), progress)
 
     @property
@@ -262,8 +279,10 @@ def _open(
         tokenizer = load_tokenizer(tokenizer, revision=revision if tokenizer == model else None)
     if not isinstance(model, Model):
         source = Source(model, revision)
-        return load_source(source, dtype, mesh, mtp), tokenizer or find_tokenizer(source)
+        if tokenizer is None and has_vocabulary(files := tokenizer_files(source)):
+            tokenizer = make_tokenizer(files, source.name)
+        return load_source(source, dtype, mesh, mtp), tokenizer
     check_not_donated(model)
     if dtype != "auto" and explicit_dtype(dtype) != model.dtype:
         raise ValueError(f"dtype={quoted(dtype)}, but this Model is {model.dtype.name}. Give the dtype to ji.load.")
-    return (model if mesh == model.mesh else reshard(model, mesh)), tokenizer
+    return (model if mesh == model.mesh else reshard(model, mesh)), tokenizer or own_tokenizer(model)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.engine.ledger import Ledgers
-from jaxinfer.engine.prompts import common_length
+from jaxinfer.text.pairs import common_length
 
 Key = tuple[int, ...]
 BRANCHES_COMPARED = 16  # the newest of a node's; a root may have thousands

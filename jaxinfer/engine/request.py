@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.results import Completion, FinishReason, Likelihood
-from jaxinfer.engine.text import Transcript
+from jaxinfer.text.detokenizer import Detokenizer
 
 Inbox = dict[Any, None]  # a caller's requests that have changed since it last looked, in order
 
@@ -94,7 +94,7 @@ class Sample(Request):
     request_id: int
     sample_index: int
     has_siblings: bool
-    transcript: Transcript | None  # may lag behind the tokens when there are no stop strings to look for
+    detokenizer: Detokenizer | None  # may lag behind the tokens when there are no stop strings to look for
     pace: Pace
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
     accepted_mask: list[bool] = dataclasses.field(default_factory=list)  # an interrupt may leave it too long
@@ -106,23 +106,25 @@ class Sample(Request):
 
     def extend(self, new: Produced) -> tuple[list[int], list[int]]:
         """Returns the draft position of each draft that counts, and of each accepted one."""
-        count, ended, transcript = len(new.tokens), new.ended, self.transcript
-        if transcript and transcript.stops:
-            before, shown = transcript, count - (ended == "stop")
-            transcript = before.feed(new.tokens[:shown])
-            if transcript.has_stop:
-                count = bisect.bisect_left(range(shown), True, key=lambda n: before.feed(new.tokens[:n]).has_stop)
-                ended, transcript = "stop", before.feed(new.tokens[:count])
+        count, ended, detokenizer = len(new.tokens), new.ended, self.detokenizer
+        if detokenizer and detokenizer.stops:
+            before, shown = detokenizer, count - (ended == "stop")
+            detokenizer = before.feed(new.tokens[:shown])
+            if detokenizer.first_stop:
+                count = bisect.bisect_left(
+                    range(shown), True, key=lambda n: bool(before.feed(new.tokens[:n]).first_stop)
+                )
+                ended, detokenizer = "stop", before.feed(new.tokens[:count])
         length, start = len(self.tokens), len(self.logprobs)
         drafted, accepted = _tally(new.trials[:count], stopped=ended == "stop")
         self.num_drafted += len(drafted)
         self.accepted_mask[start:] = [bool(is_draft) for _, _, is_draft in new.trials[:count]] or [False] * count
         self.inbox[self] = None
-        self.tokens[length:], self.logprobs[start:], self.top_logprobs[start:], self.transcript, self.ended = (
+        self.tokens[length:], self.logprobs[start:], self.top_logprobs[start:], self.detokenizer, self.ended = (
             new.tokens[:count],
             new.logprobs[:count],
             new.top_logprobs[:count],
-            transcript,
+            detokenizer,
             ended,
         )
         return drafted, accepted
@@ -135,6 +137,7 @@ class Sample(Request):
             logprobs=self.logprobs[first_token:],
             top_logprobs=None if self.params.logprobs is None else self.top_logprobs[first_token:],
             finish_reason=self.ended,
+            stop_reason=self._stop_reason(),
             prompt_index=self.prompt_index,
             sample_index=self.sample_index,
             prompt_token_ids=self.tokens[: self.prompt_length],
@@ -146,11 +149,17 @@ class Sample(Request):
         )
 
     def _text(self) -> str | None:
-        if self.transcript is None:
+        if self.detokenizer is None:
             return None
-        unread = self.tokens[self.prompt_length + self.transcript.num_tokens :]
-        self.transcript = self.transcript.feed(unread[:-1] if self.ended == "stop" else unread)
-        return self.transcript.final_text if self.ended else self.transcript.certain_text
+        unread = self.tokens[self.prompt_length + self.detokenizer.num_tokens :]
+        self.detokenizer = self.detokenizer.feed(unread[:-1] if self.ended == "stop" else unread)
+        return self.detokenizer.final_text if self.ended else self.detokenizer.certain_text
+
+    def _stop_reason(self) -> str | int | None:
+        if self.ended != "stop":
+            return None
+        found = self.detokenizer.first_stop if self.detokenizer else None
+        return found[1] if found else self.tokens[-1]
 
 
 def _tally(trials: list[list[int]], *, stopped: bool) -> tuple[list[int], list[int]]:

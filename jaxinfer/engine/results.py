@@ -23,6 +23,7 @@ class Completion:
     sample_index: int
     prompt_token_ids: list[int]
     # The rest tell how it was made, so `==` ignores them.
+    stop_reason: str | int | None = field(default=None, compare=False)  # the stop string, or the stop token's id
     request_id: int = field(default=0, compare=False)  # shared by the samples of a prompt
     num_cached_tokens: int = field(default=0, compare=False)  # of the prompt, served by the prefix cache
     num_drafted: int = field(default=0, compare=False)

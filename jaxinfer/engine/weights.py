@@ -1,16 +1,18 @@
 """The weights that an engine runs on, and how others take their place with no new compilation."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import jax
 
 from jaxinfer.models.decoder import Model, check_not_donated
 from jaxinfer.models.resharding import reshard
-from jaxinfer.models.spmd import model_sharding, placed_specs
+from jaxinfer.models.spmd import check_weights, model_sharding, placed_specs
+from jaxinfer.quoting import quoted
 from jaxinfer.validation import is_donated, is_traced
 
-_NOT_ARCHITECTURE = ("stop_token_ids", "generation_config", "max_model_len", "mtp")
+_NOT_ARCHITECTURE = ("stop_token_ids", "generation_config", "max_model_len", "mtp", "origin")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +41,8 @@ class Weights:
             raise ValueError(f"update_weights takes a Model, outside jit, and not this {type(model).__name__}.")
         check_not_donated(model)
         old, uses_head = self.model, self.placed.mtp is not None
-        if (
-            dataclasses.replace(model.config, **{name: getattr(old.config, name) for name in _NOT_ARCHITECTURE})
-            != old.config
-        ):
-            raise ValueError(f"{model!r} has another architecture than this LLM's {old!r}. Make a new LLM.")
+        if difference := _difference(model.config, old.config):
+            raise ValueError(f"{model!r} has another architecture than this LLM's: {difference}. Make a new LLM.")
         head_fits = model.config.mtp == old.config.mtp
         if head_fits and (not self.own_head or is_donated(old.mtp)):
             return Weights.of(_placed_like(old, model), uses_head=uses_head, own_head=self.own_head)
@@ -53,6 +52,20 @@ class Weights:
         return Weights.of(_with_head_of(old, body), uses_head=uses_head, own_head=self.own_head)
 
 
+def _difference(new: Any, old: Any, name: str = "config") -> str | None:
+    """The first place where two configs differ."""
+    if isinstance(new, tuple) and name.endswith("mixers") and len(new) != len(old):
+        return f"it has {len(new)} layers, not {len(old)}"
+    if dataclasses.is_dataclass(new) and type(new) is type(old):
+        fields = (field.name for field in dataclasses.fields(new) if field.name not in _NOT_ARCHITECTURE)
+        parts = [(getattr(new, field), getattr(old, field), f"{name}.{field}") for field in fields]
+    elif isinstance(new, tuple) and len(new) == len(old):
+        parts = [(*pair, f"{name}[{index}]") for index, pair in enumerate(zip(new, old, strict=True))]
+    else:
+        return None if new == old else f"its {name} is {quoted(new)}, not {quoted(old)}"
+    return next(filter(None, itertools.starmap(_difference, parts)), None)
+
+
 def _with_head_of(source: Model | None, model: Model) -> Model:
     head, config = (None, None) if source is None else (source.mtp, source.config.mtp)
     return dataclasses.replace(model, mtp=head, config=dataclasses.replace(model.config, mtp=config))
@@ -60,13 +73,12 @@ def _with_head_of(source: Model | None, model: Model) -> Model:
 
 def _placed_like(old: Model, model: Model) -> Model:
     """`old` may have been donated: only its shapes, dtypes and devices are read."""
+    check_weights(model)
     if model.mesh != old.mesh:
         model = reshard(model, old.mesh)
-    named, structure = jax.tree.flatten_with_path(old)
+    weights, structure = jax.tree.flatten(old)
     specs, leaves = jax.tree.leaves(placed_specs(old.config, old.mesh)), []
-    for new, (path, like), spec in zip(jax.tree.leaves(model), named, specs, strict=True):
-        if new.shape != like.shape:
-            raise ValueError(f"model{jax.tree_util.keystr(path)} has shape {list(new.shape)}, not {list(like.shape)}.")
+    for new, like, spec in zip(jax.tree.leaves(model), weights, specs, strict=True):
         cast = new if new.dtype == like.dtype else new.astype(like.dtype)
         leaves.append(jax.device_put(cast, model_sharding(old, spec.partition)))
     return jax.tree.unflatten(structure, leaves)

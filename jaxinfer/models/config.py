@@ -1,8 +1,7 @@
 """A model's architecture, as a hashable value. It holds nothing of devices or kernels."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 
@@ -13,6 +12,7 @@ from jaxinfer.models.attention import AttentionConfig
 from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection
 from jaxinfer.models.mlp import MLPConfig
 from jaxinfer.models.moe import MoEConfig
+from jaxinfer.models.origin import Origin
 from jaxinfer.models.weights import Site
 from jaxinfer.options import StepOptions
 
@@ -67,15 +67,6 @@ class MTPConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
-    """What a model was read from, kept so that it can be saved even when that is gone."""
-
-    config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # config.json
-    fp8_block: tuple[int, int] | None = None
-    files: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the tokenizer's and the generation config
-
-
-@dataclasses.dataclass(frozen=True)
 class ModelConfig:
     family: str
     vocab_size: int
@@ -90,8 +81,8 @@ class ModelConfig:
     # The sampling entries of generation_config.json, with each value as JSON text. None if there is no such file.
     generation_config: tuple[tuple[str, str], ...] | None = None
     mtp: MTPConfig | None = dataclasses.field(default=None, repr=False)
-    # Not compared, so that checkpoints of one architecture share a tree structure and their compilations.
-    origin: Origin = dataclasses.field(default_factory=Origin, repr=False, compare=False)
+    # Last, so that it is compared only once all else is equal.
+    origin: Origin = dataclasses.field(default_factory=Origin, repr=False)
 
     def with_mtp(self, mlp_size: int | None = None) -> "ModelConfig":
         """With an MTP head shaped like the model's last layers, or with a dense MLP of `mlp_size` in it."""

@@ -4,6 +4,7 @@ On a mesh the decoder runs under `shard_map` (see `spmd`), and sees one device's
 """
 
 import collections
+import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
@@ -43,6 +44,11 @@ class Model:
     config: ModelConfig = struct.field(pytree_node=False)
     vocab: Split = struct.field(pytree_node=False)
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.embedding, jax.core.Tracer) and not self.config.origin.traced:
+            origin = dataclasses.replace(self.config.origin, traced=True)
+            object.__setattr__(self, "config", dataclasses.replace(self.config, origin=origin))
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxinfer.devices import check_fits
 from jaxinfer.models.decoder import Model, check_model, check_not_donated
-from jaxinfer.models.spmd import check_one_host, local_devices, placed_specs, sharding_on
+from jaxinfer.models.spmd import check_one_host, check_weights, local_devices, placed_specs, sharding_on
 from jaxinfer.models.weights import Sections, device_bytes
 from jaxinfer.validation import is_traced
 
@@ -23,6 +23,7 @@ def reshard(model: Model, mesh: Mesh | None) -> Model:
     check_one_host(model.mesh, "reshard reads a model")
     if is_traced(model):
         raise ValueError("reshard copies through the host, so call it outside jit.")
+    check_weights(model)
     specs = placed_specs(model.config, mesh)
     check_fits(
         "A second copy of the model", device_bytes(specs, model.dtype), local_devices(mesh), "Use ji.load(mesh=)."

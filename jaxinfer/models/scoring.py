@@ -1,5 +1,6 @@
 """Scores whole sequences with no cache. Plain JAX with static trip counts, so gradients work."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxinfer.interrupts import interruptible
+from jaxinfer.models.buckets import first_columns, pad_to_bucket
 from jaxinfer.models.decoder import Model, check_model, compute_logits, run_decoder
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.validation import padded_tokens
@@ -14,21 +17,31 @@ from jaxinfer.validation import padded_tokens
 LOGIT_ROWS = 256  # positions whose logits exist at once in `token_logprobs`
 
 
+@interruptible
 def forward(model: Model, tokens: Any) -> Float[Array, "batch length vocab"]:
     """The f32 logits after each of `[batch, length]` tokens.
 
     Attention is causal, so padding on the right changes nothing before it. A traced id outside the vocabulary makes
     its row NaN from there on.
     """
-    return _forward(model, checked_tokens(model, tokens))
+    return _in_a_bucket(_forward, model, tokens)
 
 
+@interruptible
 def token_logprobs(model: Model, tokens: Any) -> Float[Array, "batch length"]:
     """The f32 log-probability of each token given those before it, and 0 for the first.
 
     Neither it nor its gradient holds all the logits at once.
     """
-    return _token_logprobs(model, checked_tokens(model, tokens))
+    return _in_a_bucket(_token_logprobs, model, tokens)
+
+
+def _in_a_bucket(score: Callable[[Model, Any], jax.Array], model: Model, tokens: Any) -> jax.Array:
+    """Under the caller's `jit` padding would only cost. Under a bare `grad` the weights have values, and it pays."""
+    tokens, leaves = checked_tokens(model, tokens), jax.tree.leaves(model)
+    if any(isinstance(leaf, jax.core.Tracer) and leaf.to_concrete_value() is None for leaf in leaves):
+        return score(model, tokens)
+    return first_columns(score(model, pad_to_bucket(tokens)), tokens.shape[1])
 
 
 def checked_tokens(model: Model, tokens: Any) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jaxinfer.cache.groups import Cache, cache_partition
@@ -95,3 +96,22 @@ def model_devices(model: Model) -> list[Any]:
 @functools.lru_cache(maxsize=16)
 def _weight_partition(config: ModelConfig, mesh: Mesh) -> Model:
     return jax.tree.map(lambda spec: spec.partition, placed_specs(config, mesh))
+
+
+def check_weights(model: Model) -> None:
+    """That it has the weights which its config describes, and no others. Users can replace any part of a pytree."""
+    if len(model.layers) != len(model.config.mixers):
+        raise ValueError(
+            f"The model has {len(model.layers)} layers, and its config, with {len(model.config.mixers)}, "
+            "no longer describes it."
+        )
+    weights, specs = (
+        {f"model{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+        for tree in (model, placed_specs(model.config, model.mesh))
+    )
+    for name in sorted(weights.keys() ^ specs.keys()):
+        change = "added to this model" if name in weights else "taken from this model"
+        raise ValueError(f"{name} was {change}, so its config no longer describes it.")
+    for name, weight in weights.items():
+        if (shape := list(np.shape(weight))) != list(specs[name].shape):
+            raise ValueError(f"{name} has shape {shape}, and the config calls for {list(specs[name].shape)}.")

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxinfer.checkpoint.tokenizer import Tokenizer
 from jaxinfer.decoding.params import SamplingParams, check_seed
+from jaxinfer.interrupts import interruptible
 from jaxinfer.limits import MAX_EPOCHS
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.mtp import MTPHead
@@ -21,6 +21,7 @@ from jaxinfer.models.scoring import hidden_states
 from jaxinfer.models.spmd import check_one_host, model_devices, on_mesh
 from jaxinfer.progress import ProgressBar, shows_bar
 from jaxinfer.quoting import quoted
+from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.training.batches import Batch, make_batches
 from jaxinfer.training.examples import DEFAULT_SAMPLING, gather_examples
 from jaxinfer.training.loss import distillation_loss, draw_candidates
@@ -33,6 +34,7 @@ KEPT_STATE_BYTES = 2**32  # of hidden states on the host; the rest are computed 
 _hidden_states = jax.jit(on_mesh(hidden_states))
 
 
+@interruptible
 def train_head(
     model: Model,
     *,

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from jaxinfer.checkpoint.tokenizer import Tokenizer, check_tokenizer
+from jaxinfer.checkpoint.origins import own_tokenizer
 from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.prompts import check_vocabulary, encode_prompts
 from jaxinfer.models.decoder import Model
 from jaxinfer.quoting import quoted
+from jaxinfer.text.tokenizer import Tokenizer, check_tokenizer
 from jaxinfer.training.batches import Example
 
 DEFAULT_SAMPLING = SamplingParams(temperature=0.9, max_tokens=144)
@@ -25,6 +26,7 @@ def gather_examples(
 ) -> list[Example]:
     if tokenizer is not None:
         check_tokenizer(tokenizer)
+    tokenizer = tokenizer or own_tokenizer(model)
     examples = [Example(tokens, 0) for tokens in encode_prompts([] if texts is None else texts, tokenizer)]
     for index, example in enumerate(examples):
         check_vocabulary(example.tokens, f"Text {index}", model.config.vocab_size)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from xml.etree.ElementTree import SubElement
 
 from jaxinfer import display
-from jaxinfer.checkpoint.tokenizer import Tokenizer, check_tokenizer
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.engine.results import Completion
-from jaxinfer.engine.text import Transcript
 from jaxinfer.quoting import quoted
+from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.tokenizer import Tokenizer, check_tokenizer
 from jaxinfer.validation import is_integer
 from jaxinfer.viz.canvas import on_host
 
@@ -49,11 +49,11 @@ def show_drafts(output: Completion | GenerateOutput, tokenizer: Tokenizer, *, ro
     """
     check_tokenizer(tokenizer)
     prompt, tokens, mask, whole = _read(output, tokenizer, row)
-    transcript, runs, shown, used = Transcript.after(prompt, tokenizer, ()), [], 0, 0
+    detokenizer, runs, shown, used = Detokenizer.after(prompt, tokenizer, ()), [], 0, 0
     for accepted, flags in itertools.groupby(mask):
         count = len(list(flags))
-        transcript, used = transcript.feed(tokens[used : used + count]), used + count
-        end = len(whole) if used == len(tokens) else len(transcript.certain_text)
+        detokenizer, used = detokenizer.feed(tokens[used : used + count]), used + count
+        end = len(whole) if used == len(tokens) else len(detokenizer.certain_text)
         if whole[shown:end]:
             runs.append(Run(whole[shown:end], accepted))
         shown = max(shown, end)
@@ -77,5 +77,5 @@ def _read(output: Any, tokenizer: Tokenizer, row: int) -> tuple[list[int], list[
         prompt, tokens = output.sequences[row].tolist()[:start], output.tokens[row].tolist()[:length]
         mask, text, stopped = output.accepted_mask[row].tolist()[:length], None, bool(output.stopped[row])
     if text is None:
-        text = Transcript.after(prompt, tokenizer, ()).feed(tokens[: len(tokens) - stopped]).final_text
+        text = Detokenizer.after(prompt, tokenizer, ()).feed(tokens[: len(tokens) - stopped]).final_text
     return prompt, tokens, mask or [False] * len(tokens), text

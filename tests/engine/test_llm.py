@@ -94,13 +94,18 @@ def test_chat_applies_the_template_and_the_generation_config(llm, hybrid_referen
     assert [each.prompt_index for each in llm.chat([messages] * 3)] == [0, 1, 2]
 
 
+def test_a_loaded_model_brings_its_tokenizer(llm, folder):
+    messages = [{"role": "user", "content": "Hi"}]
+    assert ji.LLM(ji.load(folder, dtype="float32"), **SIZES).chat(messages)[0].text == llm.chat(messages)[0].text
+
+
 def test_a_request_ends_at_the_maximum_length(llm):
     (completion,) = llm.generate(random_tokens(90), SamplingParams(ignore_eos=True))
     assert (len(completion.token_ids), completion.finish_reason) == (6, "length")
 
 
-def test_no_tokenizer_and_non_finite_logits(llm):
-    broken = ji.LLM(llm.model.replace(embedding=llm.model.embedding.at[7].set(jnp.nan)), **SIZES)
+def test_no_tokenizer_and_non_finite_logits(llm, hybrid):
+    broken = ji.LLM(hybrid.replace(embedding=hybrid.embedding.at[7].set(jnp.nan)), **SIZES)
     (failed,) = broken.generate([7, 3], GREEDY)
     assert (failed.text, failed.token_ids, failed.finish_reason) == (None, [], "error")
     short = dataclasses.replace(GREEDY, max_tokens=3)
@@ -128,8 +133,8 @@ def test_bad_input_is_refused_before_compiling(llm, no_compilation):
             "use `chat`": lambda: llm.generate([{"role": "user", "content": "a"}]),
             "2 SamplingParams for 1": lambda: llm.generate("a", [GREEDY] * 2),
             "image content": lambda: llm.chat([{"role": "user", "content": [{"type": "image"}]}]),
-            "continue_final_message": lambda: llm.chat(
-                [{"role": "user", "content": "a"}], chat_template_kwargs={"continue_final_message": True}
+            "truncation": lambda: llm.chat(
+                [{"role": "user", "content": "a"}], chat_template_kwargs={"truncation": True}
             ),
             "needs 12 pages": lambda: ji.LLM(llm.model, **SIZES | {"num_pages": 11}),
             "snapshot_interval=0": lambda: ji.LLM(llm.model, snapshot_interval=0),

@@ -1,7 +1,10 @@
 """Interrupts, threads, and weights that change or vanish."""
 
+import dataclasses
+import itertools
 import random
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -11,7 +14,7 @@ import pytest
 import jaxinfer as ji
 from jaxinfer.engine import programs
 from tests.engine.audit import audit, drain, greedy, ids, solo
-from tests.tiny import random_tokens
+from tests.tiny import CONFIGS, random_tokens
 
 PROMPTS = [random_tokens(length, seed=length).tolist() for length in (3, 14, 9)]
 PARAMS = [greedy(2), greedy(30, stop="never"), greedy(20)]
@@ -155,3 +158,77 @@ def test_a_model_without_the_head_keeps_it_and_another_model_is_refused(engine, 
     }.items():
         with pytest.raises(ValueError, match=message):
             llm.update_weights(other)
+
+
+def test_new_weights_of_another_shape_are_refused_by_their_difference(attention_only):
+    llm, layers = ji.LLM(attention_only, max_model_len=64), attention_only.layers
+    biased = ji.random_model(CONFIGS["llama"] | {"mlp_bias": True})
+    for message, other in {
+        "1 layers, not 2": ji.random_model(CONFIGS["llama"] | {"num_hidden_layers": 1}),
+        r"feed_forwards\[0\]\.bias is True, not False": biased,
+        "has 1 layers, and its config, with 2": attention_only.replace(layers=layers[:1]),
+        r"model\.layers\[1\].*bias.* was added": attention_only.replace(layers=(layers[0], biased.layers[1])),
+        r"model\.final_norm.* was taken": attention_only.replace(final_norm=None),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            llm.update_weights(other)
+
+
+def test_an_interrupt_while_jit_compares_its_static_values_stays_one(engine, drafting, expected, monkeypatch):
+    def interrupt(self, other):
+        raise KeyboardInterrupt
+
+    engine()  # so that the programs have been compiled for another, equal config
+    llm = engine(other := drafting.replace(config=dataclasses.replace(drafting.config)))
+    llm.update_weights(other)
+    for kind, call in [
+        (type(other.config), lambda: llm.generate(PROMPTS, PARAMS)),
+        (type(other.config), lambda: solo(other, PROMPTS[0], greedy(2))),
+        (type(llm.kernels), lambda: solo(drafting, PROMPTS[0], greedy(2))),
+    ]:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(kind, "__eq__", interrupt)
+            call()
+    assert ids(llm.generate(PROMPTS, PARAMS)) == expected
+
+
+def test_a_stream_can_be_closed_while_another_thread_waits_in_it(engine, monkeypatch):
+    llm, decode, decoding, closed = engine(), programs.decode, threading.Event(), threading.Event()
+
+    def held_decode(*arguments, **options):
+        decoding.set()
+        assert closed.wait(60)
+        return decode(*arguments, **options)
+
+    monkeypatch.setattr(programs, "decode", held_decode)
+    stream = llm.stream(PROMPTS[0], greedy(50))
+    with ThreadPoolExecutor(1) as pool:
+        pieces = pool.submit(list, stream)
+        assert decoding.wait(60)
+        try:
+            stream.close()
+        finally:
+            closed.set()
+        assert pieces.result() == []
+    assert llm.stats().num_running == 0 and llm.stats().num_generated_tokens <= 4
+    audit(llm)
+
+
+def test_an_abort_does_the_same_work_however_long_the_queue(attention_only):
+    def lines_run(queued):
+        llm, count = ji.LLM(attention_only, max_model_len=64), itertools.count()
+        requests = [llm.add_request([1], greedy(1)) for _ in range(queued)]
+
+        def trace(*_):
+            next(count)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            aborted = llm.abort(requests[queued // 2])
+        finally:
+            sys.settrace(None)
+        assert [each.finish_reason for each in aborted] == ["abort"] and llm.stats().num_waiting == queued - 1
+        return next(count)
+
+    assert lines_run(2000) < 2 * lines_run(20)

@@ -5,7 +5,7 @@ import pytest
 import tokenizers
 
 import jaxinfer as ji
-from jaxinfer.engine.calls import pieces
+from jaxinfer.engine.calls import Stream
 from jaxinfer.engine.intake import Intake
 from jaxinfer.engine.request import Pace, Produced
 from tests.engine.audit import greedy, ids, solo
@@ -95,7 +95,7 @@ def test_no_half_character_and_no_part_of_a_stop_string_is_shown(drafting, make,
     intake = Intake(dataclasses.replace(drafting.config, vocab_size=300), tokenizer, 99, 0)
     for seed in range(20):
         samples = intake.samples(intake.prompts("x"), ji.SamplingParams(stop=stop), {}, Pace.STREAM)
-        streamed = list(pieces(Dictation(tokenizer.encode(written), random.Random(seed)), samples))
+        streamed = list(Stream(Dictation(tokenizer.encode(written), random.Random(seed)), samples))
         assert "".join(piece.text for piece in streamed) == shown
         assert [token for piece in streamed for token in piece.token_ids] == tokenizer.encode(consumed)
         assert streamed[-1].finish_reason == ("length" if consumed == written else "stop")

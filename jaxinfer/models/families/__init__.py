@@ -5,11 +5,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxinfer.models.config import ModelConfig, Origin
+from jaxinfer.limits import MAX_TOKENS, check_depth
+from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families import granite, llama, qwen, qwen3_5
 from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.quantisation import read_fp8_block
-from jaxinfer.quoting import quoted
+from jaxinfer.models.origin import Origin
+from jaxinfer.quoting import excerpt, quoted
 
 FAMILIES: dict[str, Callable[[Entries], ModelConfig]] = {
     "llama": llama.read,
@@ -27,6 +29,7 @@ FAMILIES: dict[str, Callable[[Entries], ModelConfig]] = {
 
 
 def read_config(raw: Mapping[str, Any]) -> ModelConfig:
+    check_depth("The config", dict(raw))
     entries = Entries(raw)
     model_type = entries.take("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
@@ -36,13 +39,16 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
         spelled = name.lower().replace("_", "").removeprefix("fsdp")  # training with FSDP renames the class
         if spelled not in (f"{stem}forcausallm", f"{stem}forconditionalgeneration"):
             raise ValueError(
-                f"The architecture {name} is not supported. The causal language models of these types are: "
+                f"The architecture {excerpt(name)} is not supported. The causal language models of these types are: "
                 f"{', '.join(FAMILIES)}."
             )
     if any(name.startswith("AutoModel") for name in entries.section("auto_map")):
         raise ValueError("The config's auto_map names model code of its own, which jaxinfer does not run.")
     config = FAMILIES[model_type](entries)
-    config = dataclasses.replace(config, origin=Origin(copy.deepcopy(dict(raw)), read_fp8_block(entries)))
+    fp8_block = read_fp8_block(entries)
     has_head = entries.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors
     entries.account_for_the_rest()
+    origin = Origin(copy.deepcopy(entries.explicit), fp8_block)
+    # Some configs write a huge number for "no limit".
+    config = dataclasses.replace(config, origin=origin, max_model_len=min(config.max_model_len, MAX_TOKENS))
     return config.with_mtp() if has_head else config

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jaxinfer.limits import MAX_EXPERTS, MAX_HEADS, MAX_LAYERS
 from jaxinfer.models.attention import AttentionConfig
 from jaxinfer.models.config import MixerConfig, ModelConfig
 from jaxinfer.models.families.entries import Entries, not_implemented
@@ -10,6 +11,7 @@ from jaxinfer.models.families.rope import read_rope
 from jaxinfer.models.layers import NormConfig
 from jaxinfer.models.mlp import MLPConfig
 from jaxinfer.models.moe import MoEConfig
+from jaxinfer.validation import is_integer
 
 
 def read_attention(
@@ -21,12 +23,39 @@ def read_attention(
     **features: bool,
 ) -> tuple[AttentionConfig, int]:
     """Returns the attention and the longest sequence. `head_dim` is the family's default, if it has one."""
-    heads = entries.count("num_attention_heads")
+    heads = entries.count("num_attention_heads", maximum=MAX_HEADS)
     kv_heads = entries.count("num_key_value_heads", heads)
     check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)
-    head_dim = entries.count("head_dim", head_dim or entries.count("hidden_size") // heads)
+    head_dim = entries.count("head_dim", head_dim or entries.count("hidden_size") // heads, maximum=MAX_HEADS)
     rotary, max_model_len = read_rope(entries, head_dim, partial=partial_rotary)
-    return AttentionConfig(heads, kv_heads, head_dim, rotary, scale or head_dim**-0.5, **features), max_model_len
+    attention = AttentionConfig(heads, kv_heads, head_dim, rotary, scale or head_dim**-0.5, **features)
+    for key in ("use_qk_norm", "qk_norm"):
+        entries.restates(key, attention.qk_norm)
+    for key in ("attention_bias", "qkv_bias"):
+        entries.restates(key, attention.qkv_bias)
+    entries.restates("attn_output_gate", attention.gated)
+    entries.restates("attention_multiplier", attention.scale)
+    _refuse_windows(entries, max_model_len)
+    return attention, max_model_len
+
+
+def _refuse_windows(entries: Entries, max_model_len: int) -> None:
+    """Where `layer_types` is absent, transformers' cache keeps only a window, in any family that is given one."""
+    unread = entries.unread()
+    for key in sorted(unread.keys() & {"sliding_window", "attention_chunk_size"}):
+        size = entries.take(key)
+        is_off = (
+            not size
+            or "layer_types" in unread
+            or (key == "sliding_window" and unread.get("use_sliding_window") is False)
+        )
+        if not is_off and not (is_integer(size) and size >= max_model_len):
+            raise not_implemented(key, size)
+        entries.explicit[key] = None
+
+
+def count_layers(entries: Entries) -> int:
+    return entries.count("num_hidden_layers", maximum=MAX_LAYERS)
 
 
 def check_divides(part_name: str, part: int, whole_name: str, whole: int) -> None:
@@ -36,7 +65,7 @@ def check_divides(part_name: str, part: int, whole_name: str, whole: int) -> Non
 
 def read_mixers(entries: Entries, mixers: dict[str, MixerConfig], pattern: Sequence[str]) -> tuple[MixerConfig, ...]:
     """Each layer's mixer, from `layer_types` or else by repeating `pattern`."""
-    count = entries.count("num_hidden_layers")
+    count = count_layers(entries)
     kinds = entries.items("layer_types", str) or [pattern[layer % len(pattern)] for layer in range(count)]
     if len(kinds) != count:
         raise ValueError(f"The config's layer_types has {len(kinds)} entries, and its num_hidden_layers is {count}.")
@@ -50,8 +79,9 @@ def read_mlp(entries: Entries, *, bias: bool = False) -> MLPConfig:
     return MLPConfig(entries.count("intermediate_size"), bias)
 
 
-def read_moe(entries: Entries, size_key: str, **features: Any) -> MoEConfig:
-    num_experts = entries.count("num_experts", entries.take("num_local_experts"))
+def read_moe(entries: Entries, count_key: str, size_key: str, **features: Any) -> MoEConfig:
+    entries.rename("num_experts" if count_key == "num_local_experts" else "num_local_experts", count_key)
+    num_experts = entries.count(count_key, maximum=MAX_EXPERTS)
     top_k = entries.count("num_experts_per_tok")
     if top_k > num_experts:
         raise ValueError(f"The config's num_experts_per_tok, {top_k}, is more than its {num_experts} experts.")

@@ -1,33 +1,33 @@
 """Typed access to config.json that keeps track of what was read, so that no option is passed over in silence."""
 
-import math
+import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxinfer.quoting import quoted
+from jaxinfer.limits import MAX_INTEGER
+from jaxinfer.quoting import listed, quoted
 from jaxinfer.validation import is_integer
 
-# Options that change what a model computes, with the values at which they change nothing.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+# Options that transformers reads for every family, with the values at which they change nothing.
+_REFUSED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "is_causal": (True,),
-    "mlp_only_layers": ([],),
-    **dict.fromkeys(
-        ["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"], (1,)
-    ),
-    **dict.fromkeys(
-        [
-            *("add_cross_attention", "alibi", "attention_bias", "attention_chunk_size", "attention_multiplier"),
-            *("attn_logit_softcapping", "attn_output_gate", "clip_qkv", "compression_config"),
-            *("dual_chunk_attention_config", "final_logit_softcapping", "is_encoder_decoder", "mlp_bias"),
-            *("no_rope_layers", "num_experts", "num_local_experts", "per_layer_config", "pruned_heads"),
-            *("rope_interleaved", "scale_depth", "sliding_window"),
-            *("use_bidirectional_attention", "use_mrope", "use_qk_norm", "use_sliding_window"),
-        ],
-        (False, {}, []),
-    ),
+    **dict.fromkeys(["compression_config", "is_encoder_decoder", "per_layer_config"], (False, {}, [])),
 }
+
+# Options of other families, and of generation. At these values they say nothing, and at others they get a warning.
+_NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(["embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale", "scale_emb"], 1),
+    **dict.fromkeys(["num_beams", "num_beam_groups", "num_return_sequences", "length_penalty", "typical_p"], 1),
+    "max_length": 20,
+}
+
+# Older checkpoints have these in config.json, and newer ones in generation_config.json.
+SAMPLING_KEYS = (
+    *("do_sample", "max_new_tokens", "stop_strings", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("temperature", "top_k", "top_p", "min_p"),
+)
 
 # Entries that have no bearing on generating text: training, bookkeeping and images.
 _IRRELEVANT = {
@@ -36,36 +36,53 @@ _IRRELEVANT = {
     *("language_model_only", "model_name", "mtp_use_dedicated_embeddings"),
     *("output_attentions", "output_hidden_states", "pad_token_id", "pretraining_tp", "problem_type", "return_dict"),
     *("output_router_logits", "router_aux_loss_coef"),
-    *("torch_dtype", "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version"),
+    *(
+        "torch_dtype",
+        "transformers.js_config",
+        "transformers_weights",
+        "transformers_version",
+        "unsloth_fixed",
+        "unsloth_version",
+    ),
     *("use_cache", "video_token_id", "vision_config", "vision_end_token_id", "vision_start_token_id"),
 }
 
 
 class Entries:
-    """A null value counts as an absent one."""
+    """A null value counts as an absent one.
+
+    `explicit` is the config as it was understood, with the defaults that were used and one spelling for each entry.
+    `save` writes that, so that it means the same to a reader with other defaults.
+    """
 
     def __init__(self, raw: Mapping[str, Any]) -> None:
+        self.explicit = dict(raw)
         self._values = {key: value for key, value in raw.items() if value is not None}
         self._read: set[str] = set()
+        self._contradicted: set[str] = set()
 
     def take(self, key: str, default: Any = None) -> Any:
         self._read.add(key)
         return self._values.get(key, default)
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, *, maximum: int = MAX_INTEGER) -> int:
         value = self.take(key, default)
         self._expect(key, value, is_integer(value) and value > 0, "a positive integer")
-        return value
+        self._expect(key, value, value <= maximum, f"at most {maximum:,}, which is the limit")
+        self.explicit[key] = int(value)
+        return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.take(key, default)
         is_number = is_integer(value) or isinstance(value, float)
-        self._expect(key, value, is_number and 0 < value < math.inf, "a positive number")
+        self._expect(key, value, is_number and 0 < value <= sys.float_info.max, "a positive number")
+        self.explicit[key] = float(value)
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.take(key, default)
         self._expect(key, value, isinstance(value, bool), "true or false")
+        self.explicit[key] = value
         return value
 
     def items(self, key: str, kind: type) -> list[Any]:
@@ -83,24 +100,36 @@ class Entries:
     def lift(self, key: str) -> None:
         """Moves a section's entries to the top level, where they give way to those already there."""
         self._values = self.section(key) | self._values
+        self.explicit = dict(self.take(key, {})) | self.explicit | self._values
+
+    def rename(self, other: str, key: str) -> None:
+        """For an entry with two spellings. `key` wins."""
+        self.explicit.pop(other, None)
+        if other in self._values:
+            self.explicit[key] = self._values.setdefault(key, self._values.pop(other))
 
     def require(self, key: str, *implemented: Any) -> None:
+        """For an option that the family reads in transformers."""
         value = self.take(key)
         if value is not None and value not in implemented:
             raise not_implemented(key, value, implemented[0])
+        if value is None and None not in implemented:
+            self.explicit.pop(key, None)
+
+    def restates(self, key: str, *always: Any) -> None:
+        """For an entry that the family never reads, and that may say what it always does."""
+        if self.take(key) not in (None, *always):
+            self._contradicted.add(key)
 
     def unread(self) -> dict[str, Any]:
         return {key: value for key, value in self._values.items() if key not in self._read}
 
     def account_for_the_rest(self) -> None:
-        for key in sorted(self.unread().keys() & _NEUTRAL.keys()):
-            self.require(key, *_NEUTRAL[key])
-        unknown = [key for key in self.unread() if key not in _IRRELEVANT and not key.startswith("_")]
-        if unknown:
-            warnings.warn(
-                f"The config has entries that jaxinfer does not know, and they have no effect: {', '.join(unknown)}.",
-                stacklevel=4,
-            )
+        for key in sorted(_REFUSED.keys() - self._read):
+            self.require(key, *_REFUSED[key])
+        self._read.update(_IRRELEVANT, SAMPLING_KEYS)
+        unknown = [key for key, value in self.unread().items() if value not in (_NEUTRAL.get(key, False), {}, [])]
+        warn_of_no_effect([*sorted(self._contradicted), *(key for key in unknown if not str(key).startswith("_"))])
 
     @staticmethod
     def _expect(key: str, value: Any, holds: bool, what: str) -> None:
@@ -109,7 +138,13 @@ class Entries:
             raise ValueError(f"The config's {key} {found}; it must be {what}.")
 
 
+def warn_of_no_effect(keys: Sequence[str]) -> None:
+    if keys:
+        warnings.warn(
+            f"The config has entries that have no effect on this kind of model: {listed(keys)}.", stacklevel=5
+        )
+
+
 def not_implemented(key: str, value: Any, implemented: Any = None) -> ValueError:
-    shown = repr(value) if len(repr(value)) < 80 else repr(value)[:77] + "..."
     way_out = f"jaxinfer implements {implemented}" if implemented else "use a checkpoint without it"
-    return ValueError(f"The config option {key}={shown} is not implemented; {way_out}.")
+    return ValueError(f"The config option {key}={quoted(value)} is not implemented; {way_out}.")

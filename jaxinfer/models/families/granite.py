@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from jaxinfer.limits import MAX_HEADS
 from jaxinfer.models.attention import AttentionConfig
 from jaxinfer.models.config import MixerConfig, ModelConfig, Multipliers
 from jaxinfer.models.families.common import (
@@ -24,14 +25,15 @@ from jaxinfer.quoting import quoted
 
 def read(entries: Entries) -> ModelConfig:
     attention, max_model_len = _read_attention(entries)
-    moe = read_moe(entries, "intermediate_size", name="block_sparse_moe")
+    moe = read_moe(entries, "num_local_experts", "intermediate_size", name="block_sparse_moe")
     return _read_decoder(entries, "granitemoe", attention_everywhere(entries, attention), moe, max_model_len)
 
 
 def read_hybrid(entries: Entries) -> ModelConfig:
+    entries.rename("layers_block_type", "layer_types")
     attention, max_model_len = _read_attention(entries)
     entries.require("position_embedding_type", "rope", "nope")
-    entries.require("normalization_function", "rmsnorm")
+    entries.restates("normalization_function", "rmsnorm")
     if entries.take("position_embedding_type") != "rope":
         attention = dataclasses.replace(attention, rotary=Rotary(()))
     mamba = _read_mamba(entries)
@@ -42,7 +44,9 @@ def read_hybrid(entries: Entries) -> ModelConfig:
     shared = MLPConfig(entries.count("shared_intermediate_size", 1024), name="shared_mlp", fused=True)
     feed_forward: MLPConfig | MoEConfig = shared
     if entries.take("num_local_experts") != 0:
-        feed_forward = read_moe(entries, "intermediate_size", name="block_sparse_moe", beside=shared)
+        feed_forward = read_moe(
+            entries, "num_local_experts", "intermediate_size", name="block_sparse_moe", beside=shared
+        )
     # These are for training, for a way of computing that gives the same result, or for experts where there are none.
     for key in (
         "init_method",
@@ -62,7 +66,7 @@ def _read_attention(entries: Entries) -> tuple[AttentionConfig, int]:
 
 
 def _read_mamba(entries: Entries) -> Mamba2Config:
-    heads, groups = entries.count("mamba_n_heads", 128), entries.count("mamba_n_groups", 1)
+    heads, groups = entries.count("mamba_n_heads", 128, maximum=MAX_HEADS), entries.count("mamba_n_groups", 1)
     size = entries.count("mamba_expand", 2) * entries.count("hidden_size")
     check_divides("mamba_n_groups", groups, "mamba_n_heads", heads)
     check_divides("mamba_n_heads", heads, "mamba_expand times hidden_size", size)
@@ -83,7 +87,7 @@ def _read_step_limits(entries: Entries) -> tuple[float, float]:
     limits = entries.take("time_step_limit", (0.0, math.inf))
     try:  # transformers 5 writes infinity as {"__float__": "Infinity"}
         low, high = (float(each["__float__"] if isinstance(each, dict) else each) for each in limits)
-    except (TypeError, ValueError, KeyError):
+    except (TypeError, ValueError, KeyError, OverflowError):
         low = high = math.nan
     if not 0 <= low <= high:
         raise ValueError(f"The config's time_step_limit is {quoted(limits)}; it must be a lower and an upper limit.")

@@ -1,6 +1,7 @@
 """Reads how a checkpoint's weights are quantised. Block FP8 is the one scheme that loads."""
 
 from jaxinfer.models.families.entries import Entries
+from jaxinfer.quoting import excerpt, quoted
 
 USE_THE_ORIGINAL = "Use the model that it was made from, in float32, bfloat16, float16 or block FP8."
 _NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8 without blocks"}
@@ -17,11 +18,11 @@ def read_fp8_block(entries: Entries) -> tuple[int, int] | None:
     method, block = str(scheme.take("quant_method", "an unnamed method")), scheme.items("weight_block_size", int)
     if method != "fp8" or not block:
         raise ValueError(
-            f"By its quantization_config this checkpoint is quantised with {_NAMES.get(method, method)}, "
+            f"By its quantization_config this checkpoint is quantised with {excerpt(_NAMES.get(method, method))}, "
             f"which is not supported. {USE_THE_ORIGINAL}"
         )
     if len(block) != 2 or min(block) < 1:
-        raise ValueError(f"The config's weight_block_size is {block}; it must be two positive integers.")
+        raise ValueError(f"The config's weight_block_size is {quoted(block)}; it must be two positive integers.")
     scheme.require("fmt", "e4m3")
     scheme.require("activation_scheme", "dynamic")
     return block[0], block[1]  # its lists of exempt modules are unreliable, so each tensor's dtype decides

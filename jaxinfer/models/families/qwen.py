@@ -3,15 +3,22 @@
 from typing import Any
 
 from jaxinfer.models.config import MixerConfig, ModelConfig
-from jaxinfer.models.families.common import attention_everywhere, read_attention, read_decoder, read_mlp, read_moe
+from jaxinfer.models.families.common import (
+    attention_everywhere,
+    count_layers,
+    read_attention,
+    read_decoder,
+    read_mlp,
+    read_moe,
+)
 from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.mlp import MLPConfig
 from jaxinfer.models.moe import MoEConfig
+from jaxinfer.validation import is_integer
 
 
 def read_qwen2(entries: Entries) -> ModelConfig:
     _require_no_window(entries)
-    entries.require("attention_bias", True)
     attention, max_model_len = read_attention(entries, qkv_bias=True)
     return read_decoder(entries, "qwen2", attention_everywhere(entries, attention), max_model_len)
 
@@ -21,16 +28,18 @@ def read_qwen3(entries: Entries) -> ModelConfig:
 
 
 def read_qwen3_moe(entries: Entries) -> ModelConfig:
+    entries.explicit.pop("max_window_layers", None)  # here a window would apply to every layer
     feed_forwards = read_sparse_layers(entries, renormalise=entries.flag("norm_topk_prob"))
     return read_decoder(entries, "qwen3_moe", *_read_qwen3_mixers(entries, head_dim=None), feed_forwards=feed_forwards)
 
 
 def read_sparse_layers(entries: Entries, **features: Any) -> list[MLPConfig | MoEConfig]:
     """Experts in every `decoder_sparse_step`-th layer, except in the `mlp_only_layers`."""
-    moe = read_moe(entries, "moe_intermediate_size", **features)
+    moe = read_moe(entries, "num_experts", "moe_intermediate_size", **features)
     step, dense = entries.count("decoder_sparse_step", 1), entries.items("mlp_only_layers", int)
+    entries.explicit["mlp_only_layers"] = dense
     entries.take("intermediate_size")  # given even where no layer is dense
-    layers = range(entries.count("num_hidden_layers"))
+    layers = range(count_layers(entries))
     return [read_mlp(entries) if layer in dense or (layer + 1) % step else moe for layer in layers]
 
 
@@ -42,6 +51,12 @@ def _read_qwen3_mixers(entries: Entries, head_dim: int | None) -> tuple[tuple[Mi
 
 
 def _require_no_window(entries: Entries) -> None:
-    entries.require("use_sliding_window", False)
-    entries.take("sliding_window")  # both apply only when that switch is on
+    """A window applies only when its switch is on, and then to the layers from `max_window_layers` on."""
+    entries.take("sliding_window")
     entries.take("max_window_layers")
+    first: Any = entries.explicit.get("max_window_layers")
+    if entries.explicit.get("sliding_window", 1) is None or (is_integer(first) and first >= count_layers(entries)):
+        entries.take("use_sliding_window")
+        entries.explicit["use_sliding_window"] = False
+    else:
+        entries.require("use_sliding_window", False)

@@ -2,35 +2,39 @@
 
 import math
 
+from jaxinfer.limits import MAX_INTEGER
 from jaxinfer.models import rotary
-from jaxinfer.models.families.entries import Entries, not_implemented
+from jaxinfer.models.families.entries import Entries, not_implemented, warn_of_no_effect
 from jaxinfer.models.rotary import Rotary
+
+_TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 def read_rope(entries: Entries, head_dim: int, *, partial: float | None = None) -> tuple[Rotary, int]:
     """Returns the rotation and the longest sequence. `partial` is the default share of a head that turns, in a family
     that allows one."""
-    outer = {key: entries.take(key) for key in ("rope_theta", "partial_rotary_factor")}
+    outer = {key: value for key in ("rope_theta", "partial_rotary_factor") if (value := entries.take(key)) is not None}
     current, legacy = entries.section("rope_parameters"), entries.section("rope_scaling")
     if legacy:  # often added by hand, to extend the context
-        current = {key: value for key, value in current.items() if key in outer}
+        current = {key: value for key, value in current.items() if key in ("rope_theta", "partial_rotary_factor")}
     rope = Entries(outer | current | legacy)
+    kind = rope.explicit["rope_type"] = rope.take("rope_type", rope.take("type", "default"))
     max_model_len = entries.count("max_position_embeddings")
 
     theta = rope.number("rope_theta", 10000.0)
     if theta <= 1:
         raise ValueError(f"The config's rope_theta is {theta}; it must be above 1.")
-    if partial is None:
-        rope.require("partial_rotary_factor", 1)
-    dim = int(head_dim * rope.number("partial_rotary_factor", partial or 1))
+    if partial is None and (kind != "default" or rope.unread().get("partial_rotary_factor") == 1):
+        rope.require("partial_rotary_factor", 1)  # in such a family, only the default type passes it over
+    dim = int(head_dim * min(2, rope.number("partial_rotary_factor", partial))) if partial else head_dim
     if dim % 2 or not 0 < dim <= head_dim:
         raise ValueError(f"The config's partial_rotary_factor turns {dim} of {head_dim} dimensions; it must be even.")
     frequencies, gain = rotary.base_frequencies(theta, dim), 1.0
-    trained_length = entries.count(
-        "original_max_position_embeddings", rope.count("original_max_position_embeddings", max_model_len)
-    )
+    trained = rope.take(_TRAINED_LENGTH, max_model_len)
+    trained_length = Entries({_TRAINED_LENGTH: entries.take(_TRAINED_LENGTH, trained)}).count(_TRAINED_LENGTH)
+    if kind in ("llama3", "yarn"):
+        rope.explicit[_TRAINED_LENGTH] = trained_length
 
-    kind = rope.take("rope_type", rope.take("type", "default"))
     if kind == "linear":
         frequencies = rotary.stretch(frequencies, rope.number("factor"), 1.0)
     elif kind == "llama3":
@@ -44,14 +48,14 @@ def read_rope(entries: Entries, head_dim: int, *, partial: float | None = None) 
         slow, fast = rope.number("beta_slow", 1), rope.number("beta_fast", 32)
         share = rotary.yarn_share(theta, dim, trained_length, slow, fast, rope.flag("truncate", True))
         frequencies, gain = rotary.stretch(frequencies, factor, share), _yarn_gain(rope, factor)
-        max_model_len = max(max_model_len, int(trained_length * factor))
+        max_model_len = max(max_model_len, int(min(trained_length * factor, MAX_INTEGER)))
     elif kind != "default":
         raise not_implemented("rope_type", kind, "default, linear, llama3 and yarn")
 
     for key in ("mrope_section", "mrope_interleaved", "finetuned"):
         rope.take(key)  # for text, the three multimodal axes are equal
-    for key, value in rope.unread().items():
-        raise not_implemented(f"rope_parameters.{key}", value)
+    warn_of_no_effect([f"rope_parameters.{key}" for key, value in rope.unread().items() if value != 1])
+    entries.explicit |= dict.fromkeys(["rope_parameters", *["rope_scaling"] * bool(legacy)], rope.explicit)
     return Rotary(tuple(frequencies.tolist()), gain), max_model_len
 
 
@@ -60,4 +64,8 @@ def _yarn_gain(rope: Entries, factor: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     over, under = (rope.take(key) and rope.number(key) for key in ("mscale", "mscale_all_dim"))
-    return rope.number("attention_factor", gain(over) / gain(under) if over and under else gain(1))
+    usual = gain(over) / gain(under) if over and under else gain(1)
+    # `attn_factor` multiplies the gain, as in vLLM. transformers passes it over, so a saved config has the product.
+    factors = Entries({"attn_factor": rope.take("attn_factor")})
+    rope.explicit.pop("attn_factor", None)
+    return rope.number("attention_factor", usual * factors.number("attn_factor", 1))
