@@ -17,6 +17,7 @@ from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.devices import default_device
 from jaxinfer.models.decoder import Model
 from jaxinfer.parallel.mesh import mesh_shape
+from jaxinfer.quoting import harmless
 
 Report = dict[str, Any]
 
@@ -82,7 +83,7 @@ def show(report: Report) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     for name, value in report.items():
         for item in [] if name == "results" else value if isinstance(value, list) else [value]:
-            console.print(f"{name}: {_format(name, item)}", soft_wrap=True)
+            console.print(harmless(f"{name}: {_format(name, item)}"), soft_wrap=True)
     for op, group in itertools.groupby(report["results"], lambda result: result.get("op")):
         results, table = list(group), Table(title=op, show_header=False)
         for name in dict.fromkeys(name for result in results for name in result if name != "op"):

@@ -6,8 +6,9 @@ import sys
 import typer
 
 from jaxinfer.cli import options as opt
-from jaxinfer.cli.console import note, print_answer
+from jaxinfer.cli.console import note, print_answer, standard_input
 from jaxinfer.engine.prompts import require_tokenizer
+from jaxinfer.limits import MAX_CHARACTERS, check_limit
 
 HELP = "Type a message. /clear starts over, Ctrl-C withdraws a turn, and /exit or Ctrl-D leaves."
 
@@ -40,6 +41,7 @@ def chat(
     verbose: opt.Verbose = False,
 ) -> None:
     """Talk with a chat model. With no sampling option, the checkpoint's generation config applies."""
+    typed = standard_input().isatty() and sys.stdout.isatty()
     llm = opt.open_llm(context.params, 1)
     params = opt.sampling_params(llm, context.params)
     if not require_tokenizer(llm.tokenizer, "chat").has_chat_template:
@@ -47,7 +49,7 @@ def chat(
     note(HELP)
     arguments, first = opt.template_arguments(context.params), True
     messages = opening = opt.opening_messages(context.params)
-    while (text := _read_turn()) != "/exit":
+    while (text := _read_turn(typed)) != "/exit":
         if text == "/clear":
             messages = opening
         elif text:
@@ -65,12 +67,14 @@ def chat(
                 note(f"Error: {str(error).replace('Prompt 0', 'The conversation')} /clear starts over.")
 
 
-def _read_turn() -> str:
-    typed = sys.stdin.isatty() and sys.stdout.isatty()
-    if typed:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives `input` line editing and history)
+def _read_turn(typed: bool) -> str:
+    if not typed:
+        line = sys.stdin.readline(MAX_CHARACTERS + 1)
+        check_limit("A line of standard input", len(line), MAX_CHARACTERS, "characters", "Shorten it.")
+        return line.removeprefix("\ufeff").strip() if line else "/exit"
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` line editing and history)
     try:
-        return input("> " if typed else "").removeprefix("\ufeff").strip()
+        return input("> ").strip()
     except EOFError:
         return "/exit"

@@ -1,18 +1,42 @@
 """Results go to standard output, and progress and errors to standard error."""
 
+import io
 import itertools
+import json
 import sys
 from collections.abc import Iterator
+from typing import Any, TextIO
 
 from rich.console import Console
 
 from jaxinfer.engine.results import Completion
+from jaxinfer.quoting import harmless
 
 COMPILING = "Compiling (a first run takes longest) and generating"
 
 
+def use_utf8() -> None:
+    """For files and pipes, which Windows would give a code page that lacks most letters. A terminal keeps its own."""
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            errors = "backslashreplace" if stream is sys.stdout else "surrogateescape"
+            stream.reconfigure(encoding=stream.encoding if stream.isatty() else "utf-8", errors=errors)
+
+
+def standard_input() -> TextIO:
+    if sys.stdin is None:
+        raise ValueError("Standard input is closed. Give the prompt as an argument, or --prompts FILE.")
+    return sys.stdin
+
+
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    if sys.stderr is not None:  # or `print` would write it among the results
+        print(harmless(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any, indent: int | None = None) -> None:
+    """JSON has no NaN or infinity, so they become null."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=indent), flush=True)
 
 
 def print_answer(pieces: Iterator[Completion], max_tokens: int, *, verbose: bool, first: bool = True) -> str:
@@ -24,8 +48,9 @@ def print_answer(pieces: Iterator[Completion], max_tokens: int, *, verbose: bool
         piece = next(pieces)
     text, count = "", 0
     for piece in itertools.chain([piece], pieces):  # noqa: B020
-        print(piece.text, end="", flush=True)
-        text, count = text + (piece.text or ""), count + len(piece.token_ids)
+        new = piece.text or ""
+        print(harmless(new.replace("\r", "")) if sys.stdout.isatty() else new, end="", flush=True)
+        text, count = text + new, count + len(piece.token_ids)
     print(flush=True)
     if verbose:
         note(

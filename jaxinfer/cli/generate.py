@@ -1,27 +1,31 @@
 """`jaxinfer generate`: one answer as it is written, or a file's answers as they finish."""
 
-import json
 import sys
 from typing import Annotated, Any
 
 import typer
 
 from jaxinfer.cli import options as opt
-from jaxinfer.cli.console import COMPILING, note, print_answer
+from jaxinfer.cli.console import COMPILING, note, print_answer, print_json, standard_input
 from jaxinfer.cli.prompt_files import STANDARD_INPUT, Format, Line, blaming, read_prompts
 from jaxinfer.engine.llm import LLM
-from jaxinfer.engine.prompts import require_tokenizer
+from jaxinfer.engine.prompts import is_conversation, require_tokenizer
+from jaxinfer.limits import MAX_REQUESTS, check_limit
 from jaxinfer.progress import ProgressBar, shows_bar
 from jaxinfer.quoting import quoted
 
-_WRITTEN = ("sample_index", "text", "finish_reason", "token_ids", "logprobs", "top_logprobs", "num_cached_tokens")
+_WRITTEN = (
+    *("sample_index", "text", "finish_reason", "stop_reason"),
+    *("token_ids", "logprobs", "top_logprobs", "num_cached_tokens"),
+)
 
 
 def generate(
     context: typer.Context,
     prompt: Annotated[str | None, typer.Argument(help="A question for a chat model, or text to continue.")] = None,
     prompts: Annotated[
-        str | None, typer.Option(help="A file with a prompt on each line, or - for standard input. Prints JSON Lines.")
+        str | None,
+        typer.Option(help="A file of prompts (text, JSON or CSV), or - for standard input. Prints JSON Lines."),
     ] = None,
     file_format: Annotated[Format, typer.Option("--format", help="Of --prompts.")] = Format.AUTO,
     model: opt.Checkpoint = opt.DEFAULT_MODEL,
@@ -53,7 +57,7 @@ def generate(
 ) -> None:
     """Answer a prompt, or a file of them. With no sampling option, the checkpoint's generation config applies."""
     options = context.params
-    if prompt is None and (prompts is not None or not sys.stdin.isatty()):
+    if prompt is None and (prompts is not None or not standard_input().isatty()):
         lines = read_prompts(STANDARD_INPUT if prompts is None else prompts, file_format)
         _answer_lines(opt.open_llm(options, max_num_seqs), lines, options)
     elif prompt is None or prompts is not None:
@@ -63,22 +67,25 @@ def generate(
     else:
         llm = opt.open_llm(options, 1, caching=False)  # nothing follows, and a smaller pool is cleared sooner
         params = opt.sampling_params(llm, options)
-        print_answer(llm.stream(_encode(llm, {"prompt": prompt}, options), params), max_tokens, verbose=verbose)
+        asked, arguments = _request(llm, {"prompt": prompt}, options)
+        print_answer(llm.stream(asked, params, chat_template_kwargs=arguments), max_tokens, verbose=verbose)
 
 
 def _answer_lines(llm: LLM, lines: list[Line], options: opt.Values) -> None:
     by_id, total, failed = {}, 0, []
     for line in lines:
-        with blaming(line.source, line.number):
+        with blaming(line.source, line.number, line.unit):
             own = opt.sampling_params(llm, options, **line.sampling)
-            by_id[llm.add_request(_encode(llm, line.record, options), own)], total = line, total + own.n
+            check_limit("The file", total := total + own.n, MAX_REQUESTS, "samples", "Split it, or lower n.")
+            asked, arguments = _request(llm, line.record, options)
+            by_id[llm.add_request(asked, own, chat_template_kwargs=arguments)] = line
     note(COMPILING)
     with ProgressBar(total=total, unit="seq", disable=not shows_bar() or sys.stdout.isatty()) as bar:
         while llm.has_unfinished_requests():
             for done in (each for each in llm.step() if each.finish_reason):
                 line = by_id[done.request_id]
                 result = {"line": line.number, "input": line.record} | {name: getattr(done, name) for name in _WRITTEN}
-                print(json.dumps(result), flush=True)
+                print_json(result)
                 failed += [line.number] if done.finish_reason == "error" else []
                 bar.update()
     if options["verbose"]:
@@ -89,20 +96,21 @@ def _answer_lines(llm: LLM, lines: list[Line], options: opt.Values) -> None:
         )
 
 
-def _encode(llm: LLM, record: dict[str, Any], options: opt.Values) -> Any:
+def _request(llm: LLM, record: dict[str, Any], options: opt.Values) -> tuple[Any, dict[str, Any]]:
+    """A prompt or a conversation, and the template's arguments."""
     prompt, messages = record.get("prompt"), record.get("messages")
     if messages is None and not isinstance(prompt, str):
         if not isinstance(prompt, list) or not all(type(token) is int for token in prompt):
             raise ValueError(f'"prompt" must be a string or a list of token ids, not {quoted(prompt)}.')
-        return prompt
+        return prompt, {}
     tokenizer = require_tokenizer(llm.tokenizer, "A text prompt")
     if messages is None and (options["raw"] or not tokenizer.has_chat_template):
         if options["system"] is not None or options["thinking"] is not None:
             raise ValueError("--system and --thinking need a chat template: a chat model, and no --raw.")
-        return prompt
-    if options["raw"] or not isinstance(messages, list | None) or messages == []:
+        return prompt, {}
+    if options["raw"] or not (messages is None or is_conversation(messages)):
         raise ValueError('"messages" must be a list of {"role": ..., "content": ...}, and does not go with --raw.')
     messages = messages or [{"role": "user", "content": prompt}]
     has_system = isinstance(messages[0], dict) and messages[0].get("role") == "system"
     opening = [] if has_system else opt.opening_messages(options)
-    return tokenizer.encode_chat([*opening, *messages], **opt.template_arguments(options))
+    return [*opening, *messages], opt.template_arguments(options)

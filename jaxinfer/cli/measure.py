@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import json
 import time
 from typing import Annotated, Any
 
@@ -15,8 +14,10 @@ from jaxinfer.bench.decoding import Run
 from jaxinfer.bench.engine import measure_requests, measure_throughput
 from jaxinfer.bench.ops import OPS
 from jaxinfer.cli import options as opt
-from jaxinfer.cli.console import note
+from jaxinfer.cli.console import note, print_json
+from jaxinfer.limits import MAX_CALL_TOKENS, MAX_REQUESTS, MAX_ROWS, MAX_TOKENS, check_limit
 from jaxinfer.placement import plan_placement
+from jaxinfer.validation import check_count
 
 
 def bench(
@@ -50,6 +51,20 @@ def bench(
 ) -> None:
     """Measure step time, tokens/s, compile time, peak memory and the share of the memory floor."""
     jax.config.update("jax_enable_compilation_cache", False)  # compile times are cold ones
+    for name, value, limit in [
+        *(("--batch", each, MAX_ROWS) for each in batch or ()),
+        ("--context", context, MAX_TOKENS),
+        ("--steps", steps, MAX_TOKENS),
+        ("--throughput", throughput or 1, MAX_REQUESTS),
+    ]:
+        check_count(name, value, maximum=limit)
+    check_limit(
+        "The benchmark",
+        max(*batch or [1], throughput or 1) * context,
+        MAX_CALL_TOKENS,
+        "prompt tokens",
+        "Lower --context.",
+    )
     mesh = opt.mesh_of(command.params)
     modes = [f"--{name}" for name in ("op", "attention", "startup", "requests", "throughput") if command.params[name]]
     if modes and (len(modes) > 1 or engine or transformers):
@@ -79,7 +94,7 @@ def bench(
         }
         results = report.model_report(model, batch or [1], run, dtype=dtype, mesh=mesh, **parts)
     if as_json:
-        print(json.dumps(results, indent=2))
+        print_json(results, indent=2)
     else:
         report.show(results)
     if failures := [result["failure"] for result in results["results"] if "failure" in result]:
@@ -110,4 +125,7 @@ def plan(
         max_num_seqs=max_num_seqs,
         num_speculative_tokens=num_speculative_tokens,
     )
-    print(json.dumps(dataclasses.asdict(placement), indent=2) if as_json else placement)
+    if as_json:
+        print_json(dataclasses.asdict(placement), indent=2)
+    else:
+        print(placement)

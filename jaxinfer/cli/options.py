@@ -8,13 +8,14 @@ import jax
 import typer
 from jax.sharding import Mesh
 
-from jaxinfer.checkpoint.generation_config import default_params
 from jaxinfer.cli.console import note
 from jaxinfer.compilation_cache import enable_compilation_cache
 from jaxinfer.decoding.params import RANGES, SamplingParams
 from jaxinfer.engine.llm import LLM
+from jaxinfer.limits import MAX_VIRTUAL_DEVICES
 from jaxinfer.parallel.mesh import make_mesh
 from jaxinfer.parallel.rules import MeshShape
+from jaxinfer.validation import check_count
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LIMITS = ("max_tokens", "stop", "seed")
@@ -44,7 +45,7 @@ def mesh_of(options: Values) -> Mesh | None:
     size = MeshShape(**sizes).size
     if options["virtual_devices"]:
         jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", size)
+        jax.config.update("jax_num_cpu_devices", check_count("ep * tp * dcp", size, maximum=MAX_VIRTUAL_DEVICES))
     return make_mesh(**sizes) if size > 1 else None
 
 
@@ -63,7 +64,7 @@ def open_llm(options: Values, max_num_seqs: int | None, *, caching: bool = True)
 def sampling_params(llm: LLM, options: Values, **own: Any) -> SamplingParams:
     """With no sampling setting, in the options or a prompt's `own`, the checkpoint's generation config applies."""
     given = _given(options, *RANGES, *_LIMITS) | own
-    base = SamplingParams() if given.keys() & RANGES.keys() else default_params(llm.model.config.generation_config)
+    base = SamplingParams() if given.keys() & RANGES.keys() else llm.default_sampling_params
     return dataclasses.replace(base, **given)
 
 
