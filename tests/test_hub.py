@@ -124,6 +124,7 @@ def test_all_of_a_tokenizers_files_are_downloaded(hub, tmp_path, layout):
         for each in (REPO, hub.folder)
     ]
     assert ids[0] == ids[1]
+    assert ji.load_tokenizer(REPO).decode(ids[0]).startswith("Tools!") == (layout == "named_templates_in_files")
 
 
 def test_a_refusal_names_the_tokens_access(hub):
