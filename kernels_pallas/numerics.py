@@ -9,11 +9,16 @@ from jaxtyping import Array, Float
 FEW_ROWS = 64
 
 
-def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """An einsum with an f32 result."""
+def on_accelerator() -> bool:
+    """There the plain ops do more at once, since each turn of a loop of unknown length waits for the host."""
+    return jax.default_backend() != "cpu"
+
+
+def product(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """An einsum, summed in f32."""
     if _is_half_on_cpu(a):  # it lacks most batched 16-bit products
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
-    return _einsum(spec, a, b)
+    return _einsum(spec, a, b, _stored(dtype, b)).astype(dtype)
 
 
 def project(
@@ -28,8 +33,7 @@ def project(
         # Up to 4 times as fast with the weight on the left, where XLA does not repack it. The barrier keeps it there.
         flipped = lax.optimization_barrier(lax.dot_general(weight, rows, (((1,), (1,)), ((), ()))))
         return flipped.T.reshape(*x.shape[:-1], len(weight)).astype(dtype)
-    # A GPU rounds as it stores, which spares it a pass over an f32 result.
-    stored = dtype if jax.default_backend() == "gpu" and weight.dtype == jnp.bfloat16 else jnp.float32
+    stored = _stored(dtype, weight)
     return _einsum("ri,oi->ro", rows, weight, stored)[:count].reshape(*x.shape[:-1], len(weight)).astype(dtype)
 
 
@@ -63,6 +67,11 @@ def _einsum(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float3
     # GPUs and TPUs round f32 operands to 10 or 7 bits unless told otherwise.
     precision = lax.Precision.HIGHEST if a.dtype == jnp.float32 else lax.Precision.DEFAULT
     return jnp.einsum(spec, a, b, precision=precision, preferred_element_type=dtype)
+
+
+def _stored(dtype: DTypeLike, weight: jax.Array) -> DTypeLike:
+    """A GPU rounds as it stores, which spares it a pass over an f32 result."""
+    return dtype if jax.default_backend() == "gpu" and weight.dtype == jnp.bfloat16 else jnp.float32
 
 
 def _is_half_on_cpu(x: jax.Array) -> bool:

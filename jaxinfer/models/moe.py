@@ -127,7 +127,12 @@ class MoE:
             max_dispatch_tokens_per_rank=len(tokens),
             axis_name=self.experts.axes[0] if self.experts.axes else None,
         )
-        multiply = functools.partial(grouped_matmul.grouped_matmul, group_sizes=work.tokens_per_expert, backend=backend)
+        multiply = functools.partial(
+            grouped_matmul.grouped_matmul,
+            group_sizes=work.tokens_per_expert,
+            largest_group=len(tokens) * self.experts.ways,  # a token chooses an expert once
+            backend=backend,
+        )
         outputs = multiply(swiglu(self.gate_up.map(lambda weight: multiply(work.tokens, weight))), self.down)
         return combine(outputs, weights, work), work.tokens_per_expert
 

@@ -20,23 +20,24 @@ def select(request: str, device: Any, *, dtype: DTypeLike, inputs: int, outputs:
     return choose("grouped_matmul", request, device, obstacle)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+@functools.partial(jax.jit, static_argnames=("largest_group", "backend"))
 def grouped_matmul(
     rows: Float[Array, "rows inputs"],
     matrices: Float[Array, "groups outputs inputs"],
     group_sizes: Int[Array, " groups"],
     *,
+    largest_group: int | None = None,
     backend: Backend = "plain",
 ) -> Float[Array, "rows outputs"]:
     """The first `group_sizes[0]` rows times `matrices[0].T`, and so on. Rows after the last group give 0.
 
-    The plain version is differentiable.
+    `largest_group` promises that no group has more rows. The plain version is differentiable.
     """
     rows, group_sizes = rows.astype(matrices.dtype), group_sizes.astype(jnp.int32)
     if not len(rows):
         return jnp.zeros((0, matrices.shape[1]), rows.dtype)
     if backend == "plain":
-        return plain.multiply(rows, matrices, group_sizes)
+        return plain.multiply(rows, matrices, group_sizes, largest_group or len(rows))
     from kernels_pallas.grouped_matmul import mosaic_gpu  # slow to import, and needs a recent JAX
 
     return mosaic_gpu.multiply(rows, matrices, group_sizes, interpret=backend == "interpret")

@@ -1,28 +1,34 @@
 """Grouped matmul in plain JAX: a loop over the tiles that hold rows, so it reads only the matrices in use.
 
 `lax.ragged_dot` expands to a masked product with every matrix. A loop of dynamic length has no gradient of its own,
-so it is written out here, as two more such loops.
+so it is written out here, as two more such loops. An accelerator takes its products from `batched` instead.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from kernels_pallas.grouped_matmul import batched
 from kernels_pallas.grouped_matmul.tiling import RowTiles, cut_groups, tile_height
-from kernels_pallas.numerics import gather_rows, project
+from kernels_pallas.numerics import gather_rows, on_accelerator, project
 
 MAX_TILE_ROWS = 256
 
 
-@jax.custom_vjp
-def multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, largest_group: int) -> jax.Array:
     """See `api.grouped_matmul`."""
-    return _multiply(rows, matrices, group_sizes, transposed=False)
+    return _multiply(rows, matrices, group_sizes, largest_group, transposed=False)
 
 
-def _multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, transposed: bool) -> jax.Array:
+def _multiply(
+    rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, largest_group: int, transposed: bool
+) -> jax.Array:
+    if on_accelerator():
+        return batched.multiply(rows, matrices, group_sizes, largest_group, transposed)
     tiles, height = _tiles(len(rows), group_sizes)
     padded = _pad(rows, height)
 
@@ -37,7 +43,9 @@ def _multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, tran
     return jnp.where(tiles.in_group[:, None], result, 0).astype(rows.dtype)
 
 
-def _backward(inputs: tuple[jax.Array, jax.Array, jax.Array], cotangent: jax.Array) -> tuple[Any, ...]:
+def _backward(
+    largest_group: int, inputs: tuple[jax.Array, jax.Array, jax.Array], cotangent: jax.Array
+) -> tuple[Any, ...]:
     rows, matrices, group_sizes = inputs
     tiles, height = _tiles(len(rows), group_sizes)
     padded = _pad(cotangent, height), _pad(rows, height)
@@ -47,10 +55,14 @@ def _backward(inputs: tuple[jax.Array, jax.Array, jax.Array], cotangent: jax.Arr
         return gradient.at[tiles.group[tile]].add(project(left.T, right.T))
 
     gradient = lax.fori_loop(jnp.int32(0), tiles.num_used, add_tile, jnp.zeros(matrices.shape, jnp.float32))
-    return _multiply(cotangent, matrices, group_sizes, transposed=True), gradient.astype(matrices.dtype), None
+    return (
+        _multiply(cotangent, matrices, group_sizes, largest_group, transposed=True),
+        gradient.astype(matrices.dtype),
+        None,
+    )
 
 
-multiply.defvjp(lambda *inputs: (multiply(*inputs), inputs), _backward)
+multiply.defvjp(lambda *inputs: (multiply(*inputs), inputs[:3]), _backward)
 
 
 def _tiles(num_rows: int, group_sizes: jax.Array) -> tuple[RowTiles, int]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kernels_pallas.grouped_matmul import grouped_matmul
+from kernels_pallas.grouped_matmul import batched, grouped_matmul
 from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
 
 # The rows, and the size of each group.
@@ -33,6 +33,18 @@ def test_each_row_meets_its_own_matrix(routing, backend):
     expected = np.einsum("ri,roi->ro", x[:used].astype(float), w.astype(float).repeat(sizes, axis=0))
     assert relative_error(result[:used], expected) < 3e-3
     assert not np.asarray(result[used:], float).any()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "routing", [*ROUTINGS.values(), (3000, [2500, 0, 65, 130, *[3] * 96])], ids=[*ROUTINGS, "skew"]
+)
+def test_the_accelerators_plain_version_on_any_device(routing, transposed):
+    x, w, sizes = problem(*routing, np.float32, inputs=5, outputs=7)
+    multiply = jax.jit(batched.multiply, static_argnums=(3, 4))
+    result, used = multiply(x, w.mT if transposed else w, sizes, int(sizes.max()), transposed), sizes.sum()
+    assert relative_error(result[:used], np.einsum("ri,roi->ro", x[:used], w.repeat(sizes, axis=0))) < 1e-6
+    assert not np.asarray(result[used:]).any()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
