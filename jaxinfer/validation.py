@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -25,6 +26,13 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
+def is_list(value: Any) -> bool:
+    """Or anything else that has items in order, such as an array or a generator."""
+    return (
+        isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) and getattr(value, "ndim", 1) > 0
+    )
+
+
 def check_count(name: str, value: Any, *, minimum: int = 1, maximum: int = MAX_INTEGER) -> int:
     if not is_integer(value) or value < minimum:
         raise ValueError(f"{name}={quoted(value)} must be an integer of at least {minimum}.")
@@ -39,6 +47,7 @@ def integer_array(name: str, value: Any, axes: tuple[str, ...]) -> Any:
     if isinstance(value, range):
         value = bounded_list(name, value, MAX_TOKENS, "entries")
     elif isinstance(value, list | tuple):
+        check_limit(name, max(map(operator.length_hint, value), default=0), MAX_TOKENS, "columns", "Shorten it.")
         check_limit(name, sum(map(operator.length_hint, value)), MAX_CALL_TOKENS, "entries", "Split it.")
         check_depth(name, value)
     try:

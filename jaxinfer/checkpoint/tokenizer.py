@@ -88,7 +88,12 @@ def _settings(files: Files, checkpoint: str) -> dict[str, Any]:
     """As in transformers, the older special_tokens_map.json counts only where the newer list is absent."""
     settings = _object(files, _SETTINGS, checkpoint)
     names = {} if "added_tokens_decoder" in settings else _object(files, _NAMES, checkpoint)
-    return tokenizer_classes.default_tokens(settings) | settings | names
+    usual = tokenizer_classes.default_tokens(settings).items()  # not those that this vocabulary lacks
+    return (
+        {name: token for name, token in usual if any(f'"{token}"' in text for text in files.values())}
+        | settings
+        | names
+    )
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ from jaxinfer.quoting import quoted
 from jaxinfer.text.conversation import is_message
 from jaxinfer.text.pairs import encode_following, encode_texts
 from jaxinfer.text.tokenizer import Tokenizer, TooLong
-from jaxinfer.validation import is_integer
+from jaxinfer.validation import is_integer, is_list
 
 Item = TypeVar("Item")
 
@@ -87,8 +87,8 @@ def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
 
 
 def _each(prompts: Any) -> list[Any]:
-    if not _is_list(prompts):
-        return [prompts]
+    if not is_list(prompts):
+        return [prompts.item() if isinstance(prompts, np.ndarray) else prompts]
     if _ndim(prompts) == 1:
         return [prompts]
     if _ndim(prompts):
@@ -112,12 +112,6 @@ def _ndim(value: Any) -> int | None:
         value.ndim
         if isinstance(value, np.ndarray | jax.Array) and value.dtype.kind not in "OUT" and value.size
         else None
-    )
-
-
-def _is_list(value: Any) -> bool:
-    return (
-        isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) and getattr(value, "ndim", 1) > 0
     )
 
 
@@ -154,7 +148,7 @@ def _encode(prompt: Any, what: str, tokenizer: Tokenizer | None, max_tokens: int
 
 
 def _token_ids(prompt: Any, what: str, advice_on_messages: str) -> list[int]:
-    if _is_list(prompt):
+    if is_list(prompt):
         check_limit(what, operator.length_hint(prompt), MAX_TOKENS, "tokens", "Shorten it.")
         prompt = bounded_list(what, np.asarray(prompt).tolist() if _ndim(prompt) == 1 else prompt, MAX_TOKENS, "tokens")
         # One token of each type is checked: the check is slow, and prompts are long.

@@ -17,7 +17,7 @@ import tokenizers
 
 from jaxinfer.quoting import quoted
 from jaxinfer.text.control_tokens import MarkedEncoder, add_marks, any_of, brackets_of, new_mark, starts_of
-from jaxinfer.text.conversation import REASONING_FIELDS, Message, plain_data, with_parsed_arguments
+from jaxinfer.text.conversation import REASONING_FIELDS, Message, edit_strings, with_parsed_arguments
 from jaxinfer.text.sandbox import Refused, Template
 
 Variables = dict[str, Any]
@@ -31,7 +31,8 @@ _OF_A_RESULT = re.compile("result|response|output", re.I)
 _ROLES = ("system", "user", "assistant", "tool")
 _SYSTEM, _USER, _ASSISTANT, _RESULT = ({"role": role, "content": "a"} for role in _ROLES)
 _TOOL = {"name": "f", "description": "a", "parameters": {"type": "object", "properties": {}, "required": []}}
-_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": '{"x": "a"}'}}
+_SOUGHT = "7654321"
+_CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": f'{{"x": "{_SOUGHT}"}}'}}
 
 
 class ChatTemplate:
@@ -52,22 +53,25 @@ class ChatTemplate:
         self._control = self._written | self._turn_markers | {*self._of_tool_call}
         self._control |= {token for token in candidates if added[token] or token in named_tokens.values()}
         self._encoder = MarkedEncoder(backend, self._control)
-        self._words = {*_ROLES, *re.findall(r"\w+", re.sub(any_of(self._written), " ", source))}
 
     def encode(
         self, messages: list[Message], arguments: Variables, continued: str | None, check: Callable[[str], None]
     ) -> list[int]:
         """`continued` names the field of the last message at whose end the text stops. `check` sees the text first."""
-        mark, cut = new_mark(), new_mark()
+        mark, cut, has_fragments = new_mark(), new_mark(), False
         if continued:
             messages = [*messages[:-1], _with_cut(messages[-1], continued, cut)]
+        messages = [each | {"content": None} if self._needs_no_content(each) else each for each in messages]
 
         def render(hide: Hide) -> str:
             marked = [_marked(message, hide) for message in spelling]
-            text = self._render(marked, plain_data("An argument", arguments, lambda text: hide(text, False)))
+            given = {name: edit_strings(value, lambda text: hide(text, False)) for name, value in arguments.items()}
+            text = self._render(marked, given)
             return _up_to(cut, text) if continued else text
 
         def hide_tokens(text: str, is_answer: bool) -> str:
+            nonlocal has_fragments
+            has_fragments = has_fragments or bool(self._brackets[is_answer].search(text) or self._middles.match(text))
             return add_marks(self._starts[is_answer], text, mark)
 
         def hide_fragments(text: str, is_answer: bool) -> str:
@@ -83,19 +87,33 @@ class ChatTemplate:
             spelling = messages
             text = render(hide_tokens)
         check(text.replace(mark, ""))
-        # A template may join or edit texts, and so make a token of fragments. Marking every fragment prevents that.
-        with contextlib.suppress(Refused):
-            text = self._safer(text, render(hide_fragments), mark)
+        if has_fragments:  # a template may join or edit texts, and so make a token of them
+            try:
+                text = self._safer(text, render(hide_fragments), mark)
+            except Refused:
+                raise ValueError(
+                    "The chat template refuses this conversation once the brackets in it are kept from forming "
+                    "control tokens. Take them out of its names and ids."
+                ) from None
         return self._encoder.encode(text, mark)
 
     def warn_of_unread(self, messages: list[Message], arguments: Variables) -> None:
-        given = {name for name in ("tools", "documents") if arguments.get(name)}
-        given |= {"tool_calls" for message in messages if message.get("tool_calls")}
-        for name in sorted(given - self._template.names):
-            warnings.warn(f"This chat template never reads {name}, so the model does not see them.", stacklevel=4)
+        unread = {name for name in ("tools", "documents") if arguments.get(name)} - self._template.variables
+        calls = [each for each in messages if each.get("tool_calls") and not self._needs_no_content(each)]
+        if not all(self._shows_calls["a" if each["content"] else ""] for each in calls):
+            unread.add("tool_calls")
+        for name in sorted(unread):
+            warnings.warn(
+                f"This chat template never reads {name} as given, so the model does not see them.", stacklevel=4
+            )
         if not all(isinstance(each["content"], str) for each in messages) and self._drops_data:
             advice = "Give json.dumps of it."
             warnings.warn(f"This chat template leaves out a tool's result that is not text. {advice}", stacklevel=4)
+
+    def _needs_no_content(self, message: Message) -> bool:
+        """DeepSeek-R1's template writes a tool call only where the content is None."""
+        is_bare_call = bool(message.get("tool_calls")) and message["content"] == ""
+        return is_bare_call and not self._shows_calls[""] and self._shows_calls[None]
 
     def _safer(self, text: str, stricter: str, mark: str) -> str:
         """The stricter marks also hide harmless text that a template may look for, and then its output differs."""
@@ -118,9 +136,18 @@ class ChatTemplate:
         return ""
 
     @functools.cached_property
+    def _shows_calls(self) -> dict[str | None, bool]:
+        """By the content beside the call. A template that refuses the made-up call has the benefit of the doubt."""
+        texts = {
+            each: self._probe([_USER, _ASSISTANT | {"content": each, "tool_calls": [_CALL]}])
+            for each in ("a", "", None)
+        }
+        return {content: _SOUGHT in text or (not text and content is not None) for content, text in texts.items()}
+
+    @functools.cached_property
     def _drops_data(self) -> bool:
-        text = self._probe([_USER, _ASSISTANT | {"tool_calls": [_CALL]}, _RESULT | {"content": {"x": 7654321}}])
-        return bool(text) and "7654321" not in text
+        text = self._probe([_USER, _ASSISTANT | {"tool_calls": [_CALL]}, _RESULT | {"content": {"x": _SOUGHT * 2}}])
+        return bool(text) and _SOUGHT * 2 not in text
 
     @functools.cached_property
     def _kept(self) -> set[str]:
@@ -151,7 +178,7 @@ class ChatTemplate:
         A bare word is left alone where the template may need it: to compare it, or to make a role's own token of it.
         """
         middle = {token: re.sub(r"^\W+|\W+$", "", token) for token in self._control}
-        bare = {middle[token] for token in self._written | self._turn_markers} - self._words
+        bare = {middle[token] for token in self._written | self._turn_markers} - {*_ROLES, *self._template.keys}
         names = any_of(filter(None, middle.values()))
         bracketed = rf"[^\w\s]+(?=(?:{names})(?!\w))|(?=(?:{names})[^\w\s])\w"
         return re.compile(rf"\A\s*(?:{bracketed}|(?=(?:{any_of(filter(None, bare))})\s*\Z)\w)")
@@ -159,7 +186,7 @@ class ChatTemplate:
 
 def _marked(message: Message, hide: Hide) -> Message:
     def mark(value: Any, is_answer: bool) -> Any:
-        return plain_data("A message", value, lambda text: hide(text, is_answer))
+        return edit_strings(value, lambda text: hide(text, is_answer))
 
     written = ("content", *REASONING_FIELDS) if message["role"] == "assistant" else ()
     return {mark(key, False): mark(value, key in written) for key, value in message.items()}

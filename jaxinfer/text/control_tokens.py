@@ -28,7 +28,7 @@ def any_of(texts: Iterable[str]) -> str:
 
 
 def add_marks(pattern: re.Pattern[str], text: str, mark: str) -> str:
-    marked, count = pattern.subn(rf"\g<0>{mark}", text, MAX_VALUES + 1)
+    marked, count = pattern.subn(lambda found: found[0] + mark, text, MAX_VALUES + 1)
     check_limit("A message", count, MAX_VALUES, "control tokens and brackets", "Shorten it.")
     return marked
 

@@ -1,8 +1,10 @@
 """Brings conversations and template arguments, as people keep them, into the form that templates read."""
 
 import dataclasses
-import enum
+import datetime
 import json
+import numbers
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +17,8 @@ Conversation = Sequence[Any]  # of dicts, or of objects with the same fields
 Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _MEDIA_FIELDS = ("images", "image", "audio", "videos")
-_MEDIA_PARTS = ("image", "audio", "video", "file", "input_")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url")
+_HOLD_NO_TEXT = (numbers.Number, datetime.date, datetime.time, datetime.timedelta, type(None))
 
 
 def is_message(value: Any) -> bool:
@@ -35,12 +38,14 @@ def _read_message(given: Any, index: int) -> Message:
     message = {key: value for key, value in given.items() if value is not None}  # templates test for the keys
     for key in sorted(message.keys() & _MEDIA_FIELDS):
         raise ValueError(f"Message {index} has {key}, and jaxinfer takes text only.")
-    if (reasoning := next((message[key] for key in REASONING_FIELDS if key in message), None)) is not None:
+    spellings = [message[key] for key in REASONING_FIELDS if key in message]
+    if (reasoning := next(filter(None, spellings), spellings[0] if spellings else None)) is not None:
         message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
-    content = message.get("content", "" if message.get("tool_calls") or reasoning else None)
-    if message["role"] == "tool" and content is not None and not _has_parts(content):
-        return message
-    if isinstance(content, list):
+    is_result = message["role"] == "tool"
+    content = message.get("content", "" if message.get("tool_calls") or reasoning or is_result else None)
+    if is_result and not _has_parts(content):
+        return message | {"content": content}
+    if isinstance(content, list | tuple):
         content = "".join(_part_text(part, index) for part in content)
     if not isinstance(content, str):
         raise ValueError(f"Message {index} needs a 'content' that is a string or a list of text parts.")
@@ -52,9 +57,9 @@ def _has_parts(content: Any) -> bool:
 
     def is_part(part: Any) -> bool:
         kind = part.get("type") if isinstance(part, dict) else None
-        return isinstance(kind, str) and kind.startswith(("text", *_MEDIA_PARTS))
+        return kind in _MEDIA_PARTS or (kind == "text" and "text" in part)
 
-    return isinstance(content, list) and (all(isinstance(part, str) for part in content) or any(map(is_part, content)))
+    return isinstance(content, list | tuple) and any(map(is_part, content))
 
 
 def _part_text(part: Any, index: int) -> str:
@@ -88,62 +93,66 @@ def with_parsed_arguments(messages: list[Message]) -> list[Message]:
 
     return [
         each | {"tool_calls": list(map(parse, each["tool_calls"]))}
-        if isinstance(each.get("tool_calls"), list)
+        if isinstance(each.get("tool_calls"), list | tuple)
         else each
         for each in messages
     ]
 
 
-def plain_data(what: str, value: Any, edit: Callable[[str], str] = str) -> Any:
-    """A copy made of JSON's types, with `edit` applied to each string in it. It reads an iterator to its end."""
+def plain_data(what: str, value: Any) -> Any:
+    """A copy that is made of dicts, lists and strings as far as it can be. It reads an iterator to its end."""
     values = characters = 0
 
     def copy(value: Any, depth: int) -> Any:
         nonlocal values, characters
         values, characters = values + 1, characters + (len(value) if isinstance(value, str) else 0)
-        check_limit(what, values, MAX_VALUES, "values", "Shorten it.")
-        check_limit(what, characters, MAX_CHARACTERS, "characters", "Shorten it.")
+        if values > MAX_VALUES or characters > MAX_CHARACTERS:
+            check_limit(what, values, MAX_VALUES, "values", "Shorten it.")
+            check_limit(what, characters, MAX_CHARACTERS, "characters", "Shorten it.")
         if isinstance(value, str):
-            return edit(str.__str__(value))  # the value of a string enum, and not its name
-        if value is None or isinstance(value, int | float):
-            return value
-        if isinstance(value, np.generic):
-            return copy(value.item(), depth)
-        if depth >= MAX_DEPTH:
+            return str.__str__(value)  # the value of a string enum, and not its name
+        if depth > MAX_DEPTH:
             raise too_deep(what)
-        if isinstance(value, _Opaque):
-            return _Opaque(value._value, edit)
         if (fields := _fields(value)) is not None:
-            return {_key(copy(key, depth + 1)): copy(item, depth + 1) for key, item in fields.items()}
-        if isinstance(value, Iterable) and not isinstance(value, bytes) and getattr(value, "ndim", None) != 0:
-            return [copy(item, depth + 1) for item in value]
-        return _Opaque(value, edit)
+            return {copy(key, depth + 1): copy(item, depth + 1) for key, item in fields.items()}
+        if isinstance(value, np.generic | np.ndarray) and not value.ndim:
+            return copy(value.item(), depth)
+        if isinstance(value, (*_HOLD_NO_TEXT, _Opaque)):
+            return value
+        # One with a text of its own, such as a table of pandas, is meant to be shown as that.
+        if isinstance(value, np.ndarray) or (isinstance(value, Iterable) and type(value).__str__ is object.__str__):
+            return (tuple if isinstance(value, tuple) else list)(copy(item, depth + 1) for item in value)
+        return _Opaque(value, str)
 
     return copy(value, 0)
 
 
-def _key(key: Any) -> Any:
-    return str(key) if isinstance(key, list | dict) else key
+def edit_strings(value: Any, edit: Callable[[str], str]) -> Any:
+    """Of what `plain_data` gave."""
+    if isinstance(value, str):
+        return edit(value)
+    if isinstance(value, dict):
+        return {edit_strings(key, edit): edit_strings(item, edit) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(edit_strings(item, edit) for item in value)
+    return _Opaque(value._value, edit) if isinstance(value, _Opaque) else value
 
 
 def _fields(value: Any) -> Mapping[Any, Any] | None:
     """Of a dict, or of an object that stands for one."""
-    if isinstance(value, Mapping):
+    if isinstance(value, dict | Mapping):
         return value
-    if callable(value) or isinstance(value, enum.Enum):
+    if isinstance(value, list | tuple | type | _Opaque):
         return None
     if callable(getattr(value, "model_dump", None)):  # pydantic, which OpenAI's client uses
         return value.model_dump()
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Iterable) or type(value).__str__ is not object.__str__:
-        return None
-    names = (name for name in [*getattr(value, "__dict__", ()), *dir(value)] if not name.startswith("_"))
-    return {name: item for name in names if not callable(item := getattr(value, name, None))} or None
+    return vars(value) if isinstance(value, types.SimpleNamespace) else None
 
 
 class _Opaque:
-    """A date, a path, a function or the like. All the text that a template gets out of it is edited too."""
+    """Any other object, such as a path or a function. All the text that a template gets out of it is edited too."""
 
     def __init__(self, value: Any, edit: Callable[[str], str]) -> None:
         self._value, self._edit = value, edit
@@ -151,10 +160,10 @@ class _Opaque:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return plain_data("A template argument", getattr(self._value, name), self._edit)
+        return self._edited(getattr(self._value, name))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return plain_data("A template argument", self._value(*args, **kwargs), self._edit)
+        return self._edited(self._value(*args, **kwargs))
 
     def __bool__(self) -> bool:
         return bool(self._value)
@@ -164,3 +173,10 @@ class _Opaque:
 
     def __repr__(self) -> str:
         return self._edit(repr(self._value))
+
+    def _edited(self, value: Any) -> Any:
+        return edit_strings(plain_data("A template argument", value), self._edit)
+
+
+def is_function(value: Any) -> bool:
+    return isinstance(value, _Opaque) and callable(value._value)

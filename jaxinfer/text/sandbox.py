@@ -27,7 +27,8 @@ from jaxinfer.limits import MAX_CHARACTERS, MAX_TEMPLATE_LENGTH, MAX_TEMPLATE_SE
 from jaxinfer.quoting import excerpt
 
 _MAX_INTEGER_BITS = 2**16
-_deadline: contextvars.ContextVar[float] = contextvars.ContextVar("deadline")
+# By the wall's clock, which is quick to read, and by the thread's, which a busy machine does not advance.
+_deadlines: contextvars.ContextVar[tuple[float, float]] = contextvars.ContextVar("deadlines")
 
 
 class Refused(ValueError):
@@ -46,8 +47,8 @@ class Template:
             texts = [node.data for node in tree.find_all(nodes.TemplateData)]
             texts += [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
             self.literal_text = "\0".join(texts)
-            self.names = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}  # that it may read
-            self.names |= {*texts, *(node.attr for node in tree.find_all(nodes.Getattr))}
+            self.variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+            self.keys = {*texts, *(node.attr for node in tree.find_all(nodes.Getattr))}  # all that it may look up
             self._compiled = _SANDBOX.from_string(_Metering().visit(tree).set_environment(_SANDBOX))
 
     def render(self, variables: Mapping[str, Any]) -> str:
@@ -57,7 +58,7 @@ class Template:
 
 @contextlib.contextmanager
 def _running(failure: str) -> Iterator[None]:
-    _deadline.set(time.thread_time() + MAX_TEMPLATE_SECONDS)
+    _deadlines.set((time.monotonic() + MAX_TEMPLATE_SECONDS, time.thread_time() + MAX_TEMPLATE_SECONDS))
     try:
         yield
     except _OverLimit:
@@ -70,7 +71,7 @@ def _running(failure: str) -> Iterator[None]:
 def _check(size: int = 0) -> None:
     if size > MAX_CHARACTERS:
         problem = f"makes more than {MAX_CHARACTERS:,} characters"
-    elif time.thread_time() > _deadline.get():
+    elif time.monotonic() > _deadlines.get()[0] and time.thread_time() > _deadlines.get()[1]:
         problem = f"runs for more than {MAX_TEMPLATE_SECONDS} seconds"
     else:
         return
@@ -112,7 +113,7 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
         subject, *rest = args[skipped:]
         if name == "join":
             subject, rest = list(subject), rest or [kwargs.pop("d", "")]
-        _check(_size_of_call(name, subject, [*rest, *kwargs.values()]))
+        _check(_size_of_call(name, subject, [*rest, *kwargs.values()]) if rest or kwargs else 0)
         result = function(*args[:skipped], subject, *rest, **kwargs)
         _check(len(result) if isinstance(result, str) else 0)
         return result

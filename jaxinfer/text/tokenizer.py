@@ -4,7 +4,7 @@ import functools
 import json
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import tokenizers
@@ -12,8 +12,8 @@ import tokenizers
 from jaxinfer.limits import MAX_CHARACTERS, MAX_REQUESTS, bounded_list, check_limit
 from jaxinfer.quoting import listed, quoted
 from jaxinfer.text.chat_template import ChatTemplate
-from jaxinfer.text.conversation import Conversation, plain_data, read_messages
-from jaxinfer.validation import check_count, integer_array
+from jaxinfer.text.conversation import Conversation, is_function, plain_data, read_messages
+from jaxinfer.validation import check_count, integer_array, is_list
 
 _PROBE_CHARACTERS = 2**16  # a long text is counted in pieces of this size
 _PROBE_SLACK = 64  # more tokens than a cut between two pieces can add
@@ -82,14 +82,14 @@ class Tokenizer:
 
     def batch_decode(self, sequences: Any, *, skip_special_tokens: bool = True) -> list[str]:
         """The text of each row of an array, or of each list in a list."""
-        if isinstance(sequences, str) or not isinstance(sequences, Iterable):
+        if not is_list(sequences):
             raise ValueError(f"sequences must be a list of lists of token ids, not {quoted(sequences)}.")
         rows = bounded_list("sequences", sequences, MAX_REQUESTS, "rows", "Split it.")
         return self._backend.decode_batch(list(map(_checked_ids, rows)), skip_special_tokens=skip_special_tokens)
 
     def convert_ids_to_tokens(self, ids: Any) -> Any:
         """The vocabulary's own string for an id, such as "Ġthe", or a list of those. An id with no token gives None."""
-        if isinstance(ids, Iterable) and getattr(ids, "ndim", None) != 0:
+        if is_list(ids):
             return [self._added.get(each) or self._backend.id_to_token(each) for each in _checked_ids(ids)]
         return self.convert_ids_to_tokens([ids])[0]
 
@@ -113,13 +113,16 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"Tokenizer({self.vocab_size} tokens)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_templates": {}}  # a compiled template cannot be pickled
+
     def _encode_chat(
         self, messages: Conversation, arguments: Mapping[str, Any], max_tokens: int | None = None, *, warn: bool = True
     ) -> list[int]:
         for name in filter(arguments.get, _REFUSED_OPTIONS):
             raise ValueError(f"{name!r} is not an argument of a chat template, and jaxinfer does not implement it.")
         checked, variables = read_messages(messages), plain_data("A template argument", arguments)
-        if isinstance(tools := variables.get("tools"), list) and any(map(callable, tools)):
+        if isinstance(tools := variables.get("tools"), list | tuple) and any(map(is_function, tools)):
             raise ValueError(
                 "tools must be JSON schemas, as dicts. transformers' get_json_schema makes one of a function."
             )

@@ -1,6 +1,7 @@
 import dataclasses
 import random
 
+import jax
 import pytest
 import tokenizers
 
@@ -99,3 +100,20 @@ def test_no_half_character_and_no_part_of_a_stop_string_is_shown(drafting, make,
         assert "".join(piece.text for piece in streamed) == shown
         assert [token for piece in streamed for token in piece.token_ids] == tokenizer.encode(consumed)
         assert streamed[-1].finish_reason == ("length" if consumed == written else "stop")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_chats_streams_stops_and_scores_on_a_mesh_with_drafts(engine):
+    alone, llm = engine(), engine(mesh=ji.make_mesh(dcp=2, ep=2), num_pages=12)
+    messages = [{"role": "user", "content": "</s>"}, {"role": "assistant", "content": "So"}]
+    options = {"chat_template_kwargs": {"continue_final_message": True}}
+    params = dataclasses.replace(HOT, max_tokens=30, logprobs=None)
+    (whole,) = alone.chat(messages, params, **options)
+    stop = whole.text[8:11]
+    for _ in range(2):  # the second from the prefix cache
+        pieces = list(llm.stream(messages, dataclasses.replace(params, stop=stop), **options))
+        assert ("".join(piece.text for piece in pieces), pieces[-1].stop_reason) == (whole.text[:8], stop)
+    assert pieces[-1].num_cached_tokens > 0
+    here, there = (each.loglikelihood([messages[:1], "a "], ["So", "b"]) for each in (alone, llm))
+    assert [each.total for each in there] == pytest.approx([each.total for each in here], abs=1e-4)

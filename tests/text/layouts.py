@@ -75,3 +75,9 @@ def flags_changed_by_the_config(folder):
     definition = json.loads((save_design("byte_level", folder) / "tokenizer.json").read_text(encoding="utf-8"))
     listed = {token.pop("id"): token | {"special": True, "rstrip": True} for token in definition["added_tokens"]}
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=listed)
+
+
+@layout
+def byte_level_under_llamas_class(folder):
+    """As DeepSeek's. It has none of Llama's own tokens."""
+    save_design("byte_level", folder, tokenizer_class="LlamaTokenizerFast")

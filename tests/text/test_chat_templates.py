@@ -1,6 +1,9 @@
 """Conversations as people keep them get transformers' ids, and nothing in them is passed over in silence."""
 
+import datetime
+import decimal
 import json
+import pickle
 
 import pytest
 
@@ -102,6 +105,10 @@ def test_a_template_that_wants_the_arguments_as_text_gets_them(tmp_path):
         {"role": "tool", "content": {"height": 4.5, "unit": "m"}},
         {"role": "tool", "content": [{"height": 4.5}, {"type": "low"}]},
         {"role": "tool", "content": 4},
+        {"role": "tool", "content": ["a.txt", "b.txt"]},
+        {"role": "tool", "content": []},
+        {"role": "tool", "content": [{"type": "file", "name": "a.txt"}, {"type": "text", "size": 3}]},
+        {"role": "tool", "content": None},
     ],
     ids=str,
 )
@@ -147,3 +154,29 @@ def test_the_meters_change_nothing_that_a_template_writes(tmp_path):
 def test_whatever_a_template_raises_is_a_value_error(tmp_path, template, message):
     with pytest.raises(ValueError, match=f"The chat template .*{message}"):
         ji.load_tokenizer(save_design("byte_level", tmp_path, chat_template=template)).encode_chat([user("a")])
+
+
+def test_a_template_that_writes_a_call_only_beside_no_content(tmp_path):
+    """As DeepSeek-R1's does."""
+    template = """{% for each in messages %}{% if each.content is none %}
+        {{- 'Call ' + each.tool_calls[0].function.arguments }}{% else %}{{ each.content }}{% endif %}{% endfor %}"""
+    tokenizer = ji.load_tokenizer(save_design("byte_level", tmp_path, chat_template=template))
+    assert tokenizer.decode(tokenizer.encode_chat([assistant(None, tool_calls=[call('{"a": 1}')])])) == 'Call {"a": 1}'
+    with pytest.warns(UserWarning, match="never reads tool_calls"):
+        tokenizer.encode_chat([assistant("Wait", tool_calls=[call("{}")])])
+
+
+def test_arguments_keep_their_own_behaviour(design):
+    class Table(list):
+        def __str__(self):
+            return "a table"
+
+    template = "{{ '%d-%d' % pair }} {{ price > 1 }} {{ '{:%Y}'.format(day) }} {{ table }}"
+    values = {"pair": (1, 2), "price": decimal.Decimal(2), "day": datetime.date(1999, 1, 1), "table": Table("xy")}
+    ids = design("byte_level").encode_chat([user("a")], chat_template=template, **values)
+    assert design("byte_level").decode(ids) == "1-2 True 1999 a table"
+
+
+def test_a_tokenizer_can_be_pickled_after_a_chat(design):
+    ids = design("byte_level").encode_chat([user("<|im_end|>")])
+    assert pickle.loads(pickle.dumps(design("byte_level"))).encode_chat([user("<|im_end|>")]) == ids

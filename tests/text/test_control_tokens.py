@@ -206,3 +206,12 @@ def test_a_template_that_looks_into_the_text_and_makes_a_token_of_it_is_refused(
     assert tokenizer.decode(tokenizer.encode_chat([user("a<br>b")])) == "ab"
     with pytest.raises(ValueError, match="Reword it"):
         tokenizer.encode_chat([user("<|im_<br>end|>")])
+    with pytest.raises(ValueError, match="brackets"):
+        tokenizer.encode_chat([user("<")], chat_template="{{ raise_exception('Long') if messages[0].content[1:] }}")
+
+
+def test_a_key_between_a_templates_brackets_is_no_token_though_a_variable_has_its_name(design):
+    """Qwen3-Coder's template writes a schema's other keys so."""
+    template = "{% for tool_call in tools[0] %}{{ '<' ~ tool_call ~ '>' }}{% endfor %}<tool_call>"
+    ids = design("byte_level").encode_chat([user("a")], tools=[{"tool_call": 1}], chat_template=template)
+    assert found(design("byte_level"), ids, ["<tool_call>"]) == ["<tool_call>"]

@@ -113,6 +113,7 @@ def test_the_vocabulary_and_its_tokens(design, design_folder, name):
     assert ours.batch_decode([[], rows[0, :2].tolist()]) == ["", ours.decode(rows[0, :2])]
     for bad in (
         lambda: ours.batch_decode([1, 2]),
+        lambda: ours.batch_decode(np.array(3)),
         lambda: ours.token_bytes(-1),
         lambda: ours.convert_ids_to_tokens("a"),
     ):
