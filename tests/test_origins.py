@@ -1,6 +1,9 @@
 """A model keeps its own checkpoint's tokenizer, though `jit` takes checkpoints of one architecture for one."""
 
+import copy
+import dataclasses
 import itertools
+import json
 import pickle
 import shutil
 
@@ -90,3 +93,39 @@ def test_a_random_model_neither_gains_a_tokenizer_nor_takes_one_away(load, saved
     assert saved_as(step(base)) == "base"
     ji.save(unrelated, tmp_path / "random")
     assert not (tmp_path / "random" / "tokenizer.json").exists()
+
+
+def test_a_comparison_outside_jit_does_not_change_a_results_checkpoint(load, saved_as, tmp_path):
+    policy = new_step()(load("base", 0))
+    load("other", 0.02)
+    ji.save(policy, tmp_path / "export", tokenizer=tmp_path / "other")
+    jax.tree.map(lambda ours, exported: None, policy, ji.load(tmp_path / "export"))
+    assert saved_as(policy) == "base"
+
+
+def test_a_reference_model_in_the_same_step_is_no_candidate(load, saved_as):
+    norm = jax.jit(lambda model: model.embedding.sum())
+
+    @jax.jit
+    def step(policy, reference):
+        return jax.tree.map(lambda weight: weight + norm(policy) - norm(reference), policy)
+
+    assert saved_as(step(load("base", 0), load("twin", 0))) == "base"
+
+
+def test_files_that_differ_in_layout_alone_are_one_tokenizer(load, saved_as, tmp_path):
+    base, step = load("base", 0), new_step()
+    file = tmp_path / "base" / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()), indent=7))
+    step(base)
+    assert saved_as(step(ji.load(tmp_path / "base"))) == "base"
+
+
+def test_copies_of_a_trained_model_do_not_grow(load):
+    step, sizes = jax.jit(lambda model: model), []
+    model = step(load("base", 0))
+    for _ in range(12):
+        model = step(pickle.loads(pickle.dumps(step(copy.deepcopy(model)))))
+        sizes.append(len(pickle.dumps(model.config)))
+    assert sizes[-1] == sizes[0]
+    assert dataclasses.asdict(model.config)["family"] == "llama"

@@ -1,6 +1,9 @@
 """Works out which checkpoint a model came from, where `jit` may have given it the origin of another."""
 
+import json
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 from jaxinfer.checkpoint.fingerprint import fingerprint_of, similarity
 from jaxinfer.checkpoint.tokenizer import has_vocabulary, make_tokenizer
@@ -28,12 +31,17 @@ def likely_origins(model: Model) -> list[Origin]:
 
 
 def check_one_tokenizer(origins: list[Origin]) -> None:
-    if any(origin.tokenizer != origins[0].tokenizer for origin in origins):
+    files = origins[0].tokenizer
+    if any(each.tokenizer != files and _meaning(each.tokenizer) != _meaning(files) for each in origins):
         raise ValueError(
             "This model came out of a jitted function, and jit does not tell checkpoints of one architecture apart. "
             "Several with different tokenizers are in use, and its weights do not show which it came from. "
             "Pass tokenizer=, with its Hub id or folder."
         )
+
+
+def _meaning(files: Mapping[str, str]) -> dict[str, Any]:
+    return {name: json.loads(text) if name.endswith(".json") else text for name, text in files.items()}
 
 
 def own_tokenizer(model: Model) -> Tokenizer | None:

@@ -46,8 +46,8 @@ class Model:
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)
 
     def __post_init__(self) -> None:
-        if isinstance(self.embedding, jax.core.Tracer) and not self.config.origin.traced:
-            origin = dataclasses.replace(self.config.origin, traced=True)
+        if isinstance(self.embedding, jax.core.Tracer):
+            origin = self.config.origin.in_this_trace()
             object.__setattr__(self, "config", dataclasses.replace(self.config, origin=origin))
 
     @property
