@@ -90,6 +90,8 @@ tries(
     max_new_tokens=lambda size: generate(max_new_tokens=size),
     columns=lambda size: generate(many(1, size)[None]),
     prompt=lambda size: llm.generate(many(1, size)),
+    ranges=lambda size: generate([range(size // FACTOR * 50)]),
+    stops=lambda size: ji.pack_sampling(ji.SamplingParams(stop_token_ids=range(2**16)), batch=size // 2**16),
     endless_prompt=lambda size: llm.generate([itertools.repeat(1)]),
     ids=lambda size: llm.tokenizer.decode(many(1, size)),
     capacity=lambda size: ji.dispatch(np.ones((1, 1)), [[0]], num_experts=1, max_dispatch_tokens_per_rank=size),
@@ -187,6 +189,8 @@ OTHERS = {
         lambda copy: command("generate", "--model", copy, "--prompts", copy / "prompts.txt"),
     ),
     "a large output": lambda: generate([[1]] * 1000, max_new_tokens=10**7, sampling=ji.SamplingParams(logprobs=200)),
+    "many logits": lambda: ji.forward(long_llm.model, np.broadcast_to(np.int8(1), (200, 2**20))),
+    "a long line": with_file("prompts.jsonl", lambda file, _: file.write("[[]," * 20_000_000), prompts_of),
     "a large cache": lambda: ji.LLM(llm.model, num_pages=10**12),
     "a large model": lambda: config("llama", "hidden_size")(10**12),
     "a long name": lambda: ji.load("a" * 10**7),
@@ -217,4 +221,4 @@ if __name__ == "__main__":
         for name, attempt in attempts.items():
             report(f"{limit}: {name}", attempt, FACTOR * getattr(limits, limit))
     for name, attempt in OTHERS.items():
-        report(name, attempt, *[0] * name.endswith("command"))
+        report(name, attempt, *[0] * name.endswith(("command", "line")))

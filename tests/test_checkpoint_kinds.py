@@ -143,6 +143,8 @@ def test_the_config_may_name_the_weights(folder, filename):
     (folder / "tuned.safetensors.index.json").write_text(json.dumps(index))
     edit_json(folder / "config.json", transformers_weights=filename)
     assert_same_model(ji.load(folder), expected)
+    with pytest.raises(ValueError, match="names its own weight files"):
+        ji.save(expected, folder)
     for bad, message in {"../a.safetensors": "outside", "a.safetensors": "is not in", "a.bin": "must name"}.items():
         edit_json(folder / "config.json", transformers_weights=bad)
         with pytest.raises(ValueError, match=message):

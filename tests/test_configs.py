@@ -99,6 +99,7 @@ SPELLINGS = [
     ("qwen3_next", {"num_experts": GONE, "num_local_experts": 8}),
     ("granitemoe", {"num_local_experts": GONE, "num_experts": 8, "logits_scaling": 2, "residual_multiplier": None}),
     ("granite_hybrid", {"layer_types": GONE, "layers_block_type": ["mamba", "attention", "mamba"]}),
+    ("granite_hybrid", {"time_step_limit": None, "mamba_chunk_size": None, "attention_multiplier": None}),
     ("granite_hybrid", {"time_step_limit": [0.1, 0.5], "mamba_d_head": "auto", "position_embedding_type": None}),
 ]
 

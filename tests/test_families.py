@@ -100,8 +100,8 @@ def test_a_bad_id_is_an_error_or_when_traced_spoils_its_row_from_there(hybrid):
         assert spoiled.tolist() == [[False] * 5, [False, False, False, True, True]]
 
 
-@pytest.mark.parametrize("score", [ji.token_logprobs, ji.forward])
-def test_lengths_in_one_bucket_share_a_program(checkpoint, no_compilation, score):
+def test_lengths_in_one_bucket_share_a_program(checkpoint, no_compilation):
+    score = ji.token_logprobs
     model, tokens = ji.load(checkpoint("llama"), dtype="float32"), random_tokens(3, 64)
     whole = np.asarray(score(model, tokens))
     with no_compilation():

@@ -113,6 +113,23 @@ def test_indented_objects_one_after_another(tmp_path):
     assert read(tmp_path, "a", text.encode()) == [(1, TABLE[0]), (5, TABLE[1])]
 
 
-@pytest.mark.parametrize("line", ["[INST] Hi [/INST]", "[1] is a footnote", "Be quick, prompt, and kind."])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[INST] Hi [/INST]",
+        "[1] is a footnote",
+        "Be quick, prompt, and kind.",
+        "[] is empty",
+        '["a" is quoted',
+        "Improve this, prompt, please",
+    ],
+)
 def test_text_that_looks_like_an_array_or_a_header(tmp_path, line):
     assert read(tmp_path, "a", line.encode()) == [(1, {"prompt": line})]
+
+
+def test_columns_as_people_name_them(tmp_path):
+    assert read(tmp_path, "a.csv", b"Prompt,Max Tokens,top-k,messages\na,3,4,") == [
+        (2, {"prompt": "a", "max_tokens": 3, "top_k": 4})
+    ]
+    assert read(tmp_path, "a.csv", b"```\n|prompt|id|\n|---|:-:|\n|a|1|\n```") == [(4, {"prompt": "a", "id": "1"})]

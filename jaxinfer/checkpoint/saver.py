@@ -108,6 +108,10 @@ def _old_weights(folder: Path, model: Model) -> set[str]:
     """The weight files of the checkpoint that is about to be replaced."""
     names = {SINGLE_FILE, INDEX, *(file.name for file in folder.glob("model-*-of-*.safetensors"))}
     tensors: list[str] = []
+    if _names_its_weights(folder):
+        raise ValueError(
+            f"The config in {folder} names its own weight files, and saving could overwrite others. Use another folder."
+        )
     with contextlib.suppress(ValueError):  # a damaged checkpoint can be replaced too
         names |= {file.name for file in folder.glob("*.safetensors")} & {*read_index(Source(folder)).values()}
     for name in sorted(names - {INDEX}):
@@ -123,6 +127,12 @@ def _old_weights(folder: Path, model: Model) -> set[str]:
                 f"The checkpoint in {folder} has the tensor {excerpt(name)}, which would be lost. Use another folder."
             )
     return names
+
+
+def _names_its_weights(folder: Path) -> bool:
+    with contextlib.suppress(ValueError):
+        return (Source(folder).json(CONFIG) or {}).get("transformers_weights") not in (None, SINGLE_FILE, INDEX)
+    return False
 
 
 def _write_weights(model: Model, specs: Model, folder: Path) -> None:

@@ -25,7 +25,9 @@ def use_utf8() -> None:
 
 def standard_input() -> TextIO:
     if sys.stdin is None:
-        raise ValueError("Standard input is closed. Give the prompt as an argument, or --prompts FILE.")
+        raise ValueError(
+            "Standard input is closed. Give `jaxinfer generate` a prompt as an argument, or --prompts FILE."
+        )
     return sys.stdin
 
 

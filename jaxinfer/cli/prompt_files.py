@@ -14,16 +14,18 @@ from typing import Any
 from jaxinfer.cli.console import standard_input
 from jaxinfer.cli.prompt_tables import delimiter_of, table_records
 from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.limits import MAX_PROMPTS_FILE_BYTES, MAX_REQUESTS, check_depth, check_limit, too_deep
+from jaxinfer.limits import MAX_CHARACTERS, MAX_PROMPTS_FILE_BYTES, MAX_REQUESTS, check_depth, check_limit, too_deep
 from jaxinfer.quoting import excerpt
 
 STANDARD_INPUT = "-"
 _LINE_BREAK = re.compile("(\r\n?|\n)\ufeff?")  # str.splitlines also breaks at characters that a prompt may hold
 _NOT_SPACE = re.compile(r"\S")
-_HEADER = re.compile(r"[\w\s,;|\"-]{,1000}")  # as against a sentence that has the word "prompt" between commas
+# As against a sentence that has the word "prompt" between commas: where spaces follow those, each name is one word.
+_HEADER = re.compile(r'(?!.*, )[\w\s,;|"-]{,1000}|[\w"-]{1,99}(, [\w"-]{1,99}){1,99}')
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 _TABLE_SUFFIXES, _JSON_SUFFIXES = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
-_ARRAY = re.compile(r'\s*\[\s*["{\]]')  # and not a prompt such as "[INST] Hello"
+# Not a prompt such as `[INST] Hello`, `[] is empty` or `["a" is quoted`.
+_ARRAY = re.compile(r'\s*\[\s*({|]\s*\Z|"([^"\\]|\\.)*+"\s*(,|]\s*(\[|\Z)))')
 _INDENTED_OBJECT = re.compile(r"\s*{\s*\n")
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)  # pandas writes NaN for a gap
 _CHUNK_BYTES = 2**24
@@ -104,6 +106,8 @@ def _decode(data: bytearray, source: str) -> str:
     if "\0" in text:  # also UTF-16 after a start in UTF-8
         number = text.count("\n", 0, text.index("\0")) + 1
         raise ValueError(f"Line {number} of {source} is not {encoding.upper()} text. Save the file as UTF-8.")
+    longest = max(map(len, io.StringIO(text)), default=0)
+    check_limit(f"A line of {source}", longest, MAX_CHARACTERS, "characters", "Put each prompt on a line of its own.")
     return text
 
 

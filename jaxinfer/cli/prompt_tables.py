@@ -1,5 +1,6 @@
 """Reads prompts from a table, as a spreadsheet or pandas writes one."""
 
+import collections
 import contextlib
 import csv
 import io
@@ -13,6 +14,7 @@ from jaxinfer.quoting import quoted
 
 _DELIMITERS = ",;\t|"
 _PROMPT = "prompt"
+_MARKDOWN_RULE = re.compile(r"[-:\s]+|```\w*")
 
 
 def delimiter_of(header: str) -> str | None:
@@ -27,45 +29,44 @@ def delimiter_of(header: str) -> str | None:
 def table_records(text: str, source: str, settings: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each row with its first line's number. The columns named in `settings` hold numbers, and the others text."""
     lines = io.StringIO(text)
-    for above, header in enumerate(lines, start=1):  # noqa: B007 (a title may stand above the header)
-        if delimiter := delimiter_of(header):
+    for above, line in enumerate(lines, start=1):  # noqa: B007 (a title may stand above the header)
+        if delimiter := delimiter_of(line):
             break
     else:
         raise ValueError(f'{source} has no column named "{_PROMPT}". Add a header, or give --format text.')
     csv.field_size_limit(MAX_CHARACTERS)
-    dialect: Any = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
-    names = [
-        _name(cell) if _name(cell) in (_PROMPT, *settings) else cell.strip()
-        for cell in next(csv.reader([header], **dialect))
-    ]
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    dialect: Any = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
+    header = next(csv.reader([line], **dialect))
+    names = [_name(cell) if _name(cell) in (_PROMPT, *settings) else cell.strip() for cell in header]
+    if twice := [name for name, count in collections.Counter(names).items() if name and count > 1]:
         raise ValueError(f"{source} has two columns named {quoted(twice[0])}. Rename one.")
     rows, number = csv.reader(lines, strict=True, **dialect), above + 1
     try:
         for row in rows:
             if any(map(str.strip, row[len(names) :])):
                 raise csv.Error(f"it has {len(row)} cells for {len(names)} columns")
-            if any(map(str.strip, row)) and row != next(csv.reader([header], **dialect)):  # joined files repeat it
-                cells = {
-                    name or f"column {place}": cell
-                    for place, (name, cell) in enumerate(zip(names, row, strict=False), 1)
-                    if name or cell
-                }
-                yield (
-                    number,
-                    {_PROMPT: ""}
-                    | {name: _setting(name, cell) if name in settings else cell for name, cell in cells.items()},
-                )
+            is_rule = delimiter == "|" and _MARKDOWN_RULE.fullmatch("".join(row))
+            if any(map(str.strip, row)) and not is_rule and row != header:  # joined files repeat the header
+                yield number, _record(names, row, settings)
             number = above + rows.line_num + 1
     except csv.Error as error:
         raise ValueError(
             f"Line {number} of {source} is not a row of the table: {error}. "
-            f"Put a cell that holds {delimiter!r} or a quote in double quotes, and double the quotes inside it."
+            f"Put a cell that holds {delimiter!r} or a quote in double quotes, and double the quotes inside it. "
+            "For plain text, give --format text."
         ) from error
 
 
+def _record(names: list[str], row: list[str], settings: Collection[str]) -> dict[str, Any]:
+    record: dict[str, Any] = {_PROMPT: ""}
+    for place, (name, cell) in enumerate(zip(names, row, strict=False), 1):
+        if cell or name not in ("", "messages"):
+            record[name or f"column {place}"] = _setting(name, cell) if name in settings else cell
+    return record
+
+
 def _name(cell: str) -> str:
-    return cell.strip().lower()
+    return re.sub("[ -]", "_", cell.strip().lower())
 
 
 def _setting(name: str, cell: str) -> Any:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxinfer import display
 from jaxinfer.decoding.params import RANGES, SamplingParams, one_per_prompt
-from jaxinfer.limits import MAX_ROWS, MAX_SAMPLES
+from jaxinfer.limits import MAX_ROWS, MAX_SAMPLES, MAX_TOKENS, check_limit
 from jaxinfer.quoting import quoted
 from jaxinfer.validation import check_count, is_traced
 
@@ -60,8 +60,9 @@ def pack_sampling(params: SamplingParams | Sequence[SamplingParams], *, batch: i
     if len(counts := sorted({one.n for one in each})) > 1:
         raise ValueError(f"n must be the same for every prompt, not {quoted(counts)}. ji.LLM can mix them.")
 
-    stops = [list(one.stop_token_ids or ()) for one in each]
     columns = stop_columns(each)
+    check_limit("The batch", len(each) * columns, MAX_TOKENS, "stop tokens", "Give fewer, or split it.")
+    stops = [list(one.stop_token_ids or ()) for one in each]
     values: dict[str, Any] = {name: [getattr(one, name) for one in each] for name in (*RANGES, "ignore_eos")} | {
         "top_k": [min(one.top_k, NO_LIMIT) for one in each],
         "top_p": [max(one.top_p, 1e-30) for one in each],  # not to round to 0

@@ -1,6 +1,5 @@
 """Scores whole sequences with no cache. Plain JAX with static trip counts, so gradients work."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,11 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxinfer.devices import check_fits, device_of
 from jaxinfer.interrupts import interruptible
 from jaxinfer.models.buckets import first_columns, pad_to_bucket
 from jaxinfer.models.decoder import Model, check_model, compute_logits, run_decoder
 from jaxinfer.models.spmd import on_mesh
-from jaxinfer.validation import padded_tokens
+from jaxinfer.validation import is_traced, padded_tokens
 
 LOGIT_ROWS = 256  # positions whose logits exist at once in `token_logprobs`
 
@@ -24,7 +24,11 @@ def forward(model: Model, tokens: Any) -> Float[Array, "batch length vocab"]:
     Attention is causal, so padding on the right changes nothing before it. A traced id outside the vocabulary makes
     its row NaN from there on.
     """
-    return _in_a_bucket(_forward, model, tokens)
+    tokens = checked_tokens(model, tokens)  # not padded to a bucket, which could double the logits' memory
+    if not is_traced((model, tokens)):
+        size, advice = 4 * tokens.size * model.config.vocab_size, "Pass fewer tokens, or use ji.token_logprobs."
+        check_fits("The array of logits", size, [device_of(model.embedding)], advice)
+    return _forward(model, tokens)
 
 
 @interruptible
@@ -33,15 +37,11 @@ def token_logprobs(model: Model, tokens: Any) -> Float[Array, "batch length"]:
 
     Neither it nor its gradient holds all the logits at once.
     """
-    return _in_a_bucket(_token_logprobs, model, tokens)
-
-
-def _in_a_bucket(score: Callable[[Model, Any], jax.Array], model: Model, tokens: Any) -> jax.Array:
-    """Under the caller's `jit` padding would only cost. Under a bare `grad` the weights have values, and it pays."""
     tokens, leaves = checked_tokens(model, tokens), jax.tree.leaves(model)
+    # Under the caller's `jit` padding would only cost. Under a bare `grad` the weights have values, and it pays.
     if any(isinstance(leaf, jax.core.Tracer) and leaf.to_concrete_value() is None for leaf in leaves):
-        return score(model, tokens)
-    return first_columns(score(model, pad_to_bucket(tokens)), tokens.shape[1])
+        return _token_logprobs(model, tokens)
+    return first_columns(_token_logprobs(model, pad_to_bucket(tokens)), tokens.shape[1])
 
 
 def checked_tokens(model: Model, tokens: Any) -> Any:

@@ -65,6 +65,12 @@ class Entries:
         self._read.add(key)
         return self._values.get(key, default)
 
+    def passes_over(self, *keys: str) -> None:
+        """For entries that do not bear on the result. transformers may refuse a null in one, so that is not saved."""
+        for key in keys:
+            if self.take(key) is None:
+                self.explicit.pop(key, None)
+
     def count(self, key: str, default: int | None = None, *, maximum: int = MAX_INTEGER) -> int:
         value = self.take(key, default)
         self._expect(key, value, is_integer(value) and value > 0, "a positive integer")

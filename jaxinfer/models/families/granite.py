@@ -48,15 +48,8 @@ def read_hybrid(entries: Entries) -> ModelConfig:
             entries, "num_local_experts", "intermediate_size", name="block_sparse_moe", beside=shared
         )
     # These are for training, for a way of computing that gives the same result, or for experts where there are none.
-    for key in (
-        "init_method",
-        "time_step_min",
-        "time_step_max",
-        "mamba_chunk_size",
-        "intermediate_size",
-        "num_experts_per_tok",
-    ):
-        entries.take(key)
+    entries.passes_over("init_method", "time_step_min", "time_step_max", "mamba_chunk_size")
+    entries.passes_over("intermediate_size", "num_experts_per_tok")
     return _read_decoder(entries, "granitemoehybrid", mixers, feed_forward, max_model_len)
 
 
@@ -85,6 +78,7 @@ def _read_mamba(entries: Entries) -> Mamba2Config:
 
 def _read_step_limits(entries: Entries) -> tuple[float, float]:
     limits = entries.take("time_step_limit", (0.0, math.inf))
+    entries.passes_over("time_step_limit")
     try:  # transformers 5 writes infinity as {"__float__": "Infinity"}
         low, high = (float(each["__float__"] if isinstance(each, dict) else each) for each in limits)
     except (TypeError, ValueError, KeyError, OverflowError):

@@ -38,7 +38,7 @@ def read_sparse_layers(entries: Entries, **features: Any) -> list[MLPConfig | Mo
     moe = read_moe(entries, "num_experts", "moe_intermediate_size", **features)
     step, dense = entries.count("decoder_sparse_step", 1), entries.items("mlp_only_layers", int)
     entries.explicit["mlp_only_layers"] = dense
-    entries.take("intermediate_size")  # given even where no layer is dense
+    entries.passes_over("intermediate_size")  # given even where no layer is dense
     layers = range(count_layers(entries))
     return [read_mlp(entries) if layer in dense or (layer + 1) % step else moe for layer in layers]
 

@@ -26,7 +26,7 @@ def read_with_experts(entries: Entries) -> ModelConfig:
     entries.lift("text_config")
     entries.restates("norm_topk_prob", True)
     entries.restates("decoder_sparse_step", 1)
-    entries.take("intermediate_size")
+    entries.passes_over("intermediate_size")
     shared_size = entries.count("shared_expert_intermediate_size")
     moe = read_moe(entries, "num_experts", "moe_intermediate_size", renormalise=True, shared_size=shared_size)
     feed_forwards = [moe] * count_layers(entries)
