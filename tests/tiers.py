@@ -1,11 +1,7 @@
 """Which tests run by default, and where.
 
 Nearly all of the suite's time is compilation. So most tests that compile a program of their own are marked `slow`.
-JAXINFER_DEADLINE, in seconds since the epoch, skips the tests that have not started by then.
 """
-
-import os
-import time
 
 import pytest
 
@@ -32,9 +28,3 @@ def pytest_collection_modifyitems(items):
         if not item.get_closest_marker("notebooks"):
             file = item.nodeid.partition("::")[0]
             item.add_marker(pytest.mark.xdist_group("engine" if file.startswith(SHARE_PROGRAMS) else file))
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup():
-    if time.time() > float(os.environ.get("JAXINFER_DEADLINE", "inf")):
-        pytest.skip("JAXINFER_DEADLINE has passed")
