@@ -6,6 +6,10 @@
 import importlib
 from types import ModuleType
 
+from jaxinfer.api.generate import Generation, generate, generation_step, start_generation
+from jaxinfer.api.llm import LLM
+from jaxinfer.api.placement import Placement, plan_placement
+from jaxinfer.api.steps import decode_step, prefill
 from jaxinfer.cache.groups import Cache, release_sequences
 from jaxinfer.cache.invariants import check_cache
 from jaxinfer.cache.planner import BlockPlan, plan_blocks
@@ -13,23 +17,19 @@ from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.checkpoint.saver import save
 from jaxinfer.checkpoint.tokenizer import load_tokenizer
+from jaxinfer.core.status import Status
 from jaxinfer.decoding.cache_setup import init_cache
-from jaxinfer.decoding.drafter import DraftContext, Drafter
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.outputs import GenerateOutput, StepOutput
-from jaxinfer.decoding.packing import PackedSampling, pack_sampling
-from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.decoding.steps import decode_step, prefill
-from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.results import Completion, Likelihood, Stats
-from jaxinfer.generation import Generation, generate, generation_step, start_generation
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.resharding import reshard
 from jaxinfer.models.scoring import forward, token_logprobs
 from jaxinfer.parallel.experts import Dispatched, combine, dispatch
 from jaxinfer.parallel.mesh import make_mesh
-from jaxinfer.placement import Placement, plan_placement
-from jaxinfer.status import Status
+from jaxinfer.sampling.packing import PackedSampling, pack_sampling
+from jaxinfer.sampling.params import SamplingParams
+from jaxinfer.speculation.drafter import DraftContext, Drafter
 from jaxinfer.text.tokenizer import Tokenizer
 
 __version__ = "0.1.0"

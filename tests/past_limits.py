@@ -22,7 +22,7 @@ from tests.tiny import CONFIGS
 FACTOR = 1000
 CAP = 3 * 10**9  # of address space, beyond what the imports and a tiny model take
 
-# By the name of a constant in jaxinfer/limits.py: functions of a size, which each pass that limit by that size.
+# By the name of a constant in jaxinfer/core/limits.py: functions of a size, which each pass that limit by that size.
 TRIES = {}
 
 
@@ -209,7 +209,7 @@ def report(name, attempt, *arguments):
 
 
 if __name__ == "__main__":
-    from jaxinfer import limits
+    from jaxinfer.core import limits
 
     folder = Path(sys.argv[1])
     llm = ji.LLM(folder, max_model_len=256)

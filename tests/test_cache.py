@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import jaxinfer as ji
 from jaxinfer.cache.groups import CacheLayout
+from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.planner import grant
 from jaxinfer.cache.specs import PagedAttentionSpec, RecurrentSpec
-from jaxinfer.options import StepOptions
 from jaxinfer.parallel.rules import MeshShape
 
 PAGES = "full_attention"

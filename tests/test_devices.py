@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import jaxinfer as ji
-from jaxinfer import devices
+from jaxinfer.core import devices
 from jaxinfer.decoding import kernel_selection
 from jaxinfer.engine import sizing
 from tests.doc_examples import read
@@ -36,7 +36,7 @@ def gpu(stats=None, capability="9.0"):
     ],
 )
 def test_free_memory_leaves_out_what_other_processes_hold(monkeypatch, stats, unclaimed, free):
-    monkeypatch.setattr("jaxinfer.cuda_driver.unclaimed_bytes", lambda device: unclaimed)
+    monkeypatch.setattr("jaxinfer.core.cuda_driver.unclaimed_bytes", lambda device: unclaimed)
     assert devices.free_memory([gpu(stats)]) == free
 
 
@@ -89,6 +89,6 @@ def test_a_gpu_that_runs_all_the_kernels_it_can_gets_none(monkeypatch, capabilit
 
 @pytest.mark.skipif(not Path("/dev/nvidiactl").exists(), reason="needs an NVIDIA GPU")
 def test_the_driver_tells_what_is_left_of_a_real_card():
-    from jaxinfer.cuda_driver import unclaimed_bytes
+    from jaxinfer.core.cuda_driver import unclaimed_bytes
 
     assert 0 < unclaimed_bytes(jax.devices()[0]) < 2**40 and devices.free_memory(jax.devices()[:1]) > 0

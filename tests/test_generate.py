@@ -59,7 +59,7 @@ def test_stop_tokens(hybrid, greedy):
 
 @pytest.mark.slow
 def test_the_loop_ends_when_every_row_has(hybrid, monkeypatch):
-    from jaxinfer.decoding import rows
+    from jaxinfer.sampling import row_state as rows
 
     steps, sample = [], rows.sample
 

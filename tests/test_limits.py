@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from jaxinfer import limits
+from jaxinfer.core import limits
 from tests.doc_examples import ROOT, read
 from tests.past_limits import OTHERS, TRIES
 from tests.tiny_tokenizer import save_tokenizer

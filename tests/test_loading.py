@@ -11,8 +11,8 @@ import pytest
 import safetensors.numpy
 
 import jaxinfer as ji
-from jaxinfer import devices
 from jaxinfer.checkpoint.generation_config import default_params, sampling_entries
+from jaxinfer.core import devices
 from jaxinfer.models.decoder import model_specs
 from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS

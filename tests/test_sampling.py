@@ -8,7 +8,7 @@ import scipy.special
 import scipy.stats
 
 import jaxinfer as ji
-from jaxinfer.decoding.sampling import Ahead, History, sample, sample_keys, shape_logits
+from jaxinfer.sampling.sampler import Ahead, History, sample, sample_keys, shape_logits
 
 HISTORY, PROMPT_LENGTH = [3, 3, 5, 1, 1, 1, 3], 3
 SETTINGS = [

@@ -7,18 +7,18 @@ from pathlib import Path
 import jaxinfer as ji
 
 ROOT = Path(__file__).parent.parent
-# Each part may import only those before it.
-PARTS = """limits quoting interrupts validation status display progress cuda_driver devices kernels parallel options
-    cache models decoding text checkpoint generation engine training placement viz compilation_cache bench cli"""
-ORDER = ["kernels_pallas", *(f"jaxinfer.{part}" for part in PARTS.split())]
+# Each folder may import only those before it, and those of one group may not import each other.
+FOLDERS = "core parallel cache models sampling speculation decoding text checkpoint engine api training|viz|bench cli"
+RANKS = {f"jaxinfer.{name}": rank for rank, group in enumerate(FOLDERS.split(), 1) for name in group.split("|")}
 FILE_LIBRARIES = {"filelock", "huggingface_hub", "safetensors"}
 TEXT_LIBRARIES = {"jinja2", "tokenizers"}
 PEER_LIBRARIES = {"torch", "transformers", "triton", "flashinfer", "fla"}
 PEER_SCRIPTS = {"jaxinfer.bench.peer", "jaxinfer.bench.torch_ops"}  # each runs as a process of its own
 
 
-def rank(module):
-    return next((i for i, part in enumerate(ORDER) if f"{module}.".startswith(f"{part}.")), None)
+def may_import(module, imported):
+    own, other = (".".join(name.split(".")[:2]) for name in (module, imported))
+    return own == other or RANKS[other] < RANKS.get(own, 0)
 
 
 def imports():
@@ -35,12 +35,18 @@ def test_imports_point_one_way():
         library = imported.partition(".")[0]
         if module in ("jaxinfer.__init__", "jaxinfer.__main__"):
             continue
-        assert library != "jaxinfer" or rank(imported) <= rank(module), f"{module} imports {imported}"
+        assert library != "jaxinfer" or may_import(module, imported), f"{module} imports {imported}"
         assert library not in FILE_LIBRARIES or module.startswith("jaxinfer.checkpoint"), f"{module} imports {imported}"
         assert library not in TEXT_LIBRARIES or module.startswith(("jaxinfer.text", "jaxinfer.checkpoint")), module
         assert library not in PEER_LIBRARIES or module in PEER_SCRIPTS, f"{module} imports {imported}"
         assert not imported.startswith("jaxinfer.bench.torch_ops"), f"{module} imports {imported}"
         assert not imported.startswith("jax._src")
+
+
+def test_every_module_lies_in_a_folder_that_says_what_it_is_for():
+    assert {path.name for path in ROOT.glob("jaxinfer/*.py")} == {"__init__.py", "__main__.py"}
+    for folder in {path.parent for path in ROOT.glob("jaxinfer/**/*.py")}:
+        assert ast.get_docstring(ast.parse((folder / "__init__.py").read_text(encoding="utf-8"))), folder
 
 
 def test_every_public_name_is_documented():

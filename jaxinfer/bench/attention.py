@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.bench.cases import Case, Peer
-from jaxinfer.devices import default_device
-from jaxinfer.options import PAGE_SIZE
+from jaxinfer.cache.options import PAGE_SIZE
+from jaxinfer.core.devices import default_device
 from kernels_pallas import paged_attention
 from kernels_pallas.backend import Backend
 

@@ -10,18 +10,18 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxinfer.api.generate import generate
 from jaxinfer.bench.timing import read_bandwidth, short_and_extra
 from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.decoding.cache_setup import cache_layout, check_cache_fits, step_options
 from jaxinfer.decoding.outputs import GenerateOutput
-from jaxinfer.decoding.packing import pack_sampling
-from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.generation import generate
 from jaxinfer.models.decoder import Model
-from jaxinfer.models.moe import MoE
+from jaxinfer.models.layers.moe import MoE
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import model_sharding
+from jaxinfer.sampling.packing import pack_sampling
+from jaxinfer.sampling.params import SamplingParams
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer.bench.cases import Case, Peer
-from jaxinfer.devices import default_device
+from jaxinfer.core.devices import default_device
 from kernels_pallas import gated_delta
 from kernels_pallas.backend import Backend
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 
+from jaxinfer.api.llm import LLM
 from jaxinfer.bench.decoding import Run, random_prompts
 from jaxinfer.bench.timing import seconds, short_and_extra
-from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.engine.llm import LLM
+from jaxinfer.cache.options import PAGE_SIZE
 from jaxinfer.models.decoder import Model
-from jaxinfer.options import PAGE_SIZE
+from jaxinfer.sampling.params import SamplingParams
 
 REPEATED_TOKENS = 4096
 QUEUE = {"context": 48, "new_tokens": 17}  # a request of the queue

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.bench.cases import Case
-from jaxinfer.devices import default_device
+from jaxinfer.core.devices import default_device
 from kernels_pallas import grouped_matmul
 from kernels_pallas.backend import Backend
 from kernels_pallas.projection import linear_by_expert

@@ -14,7 +14,7 @@ from jaxinfer.bench import attention, delta_rule, grouped_matmul, sampling
 from jaxinfer.bench.cases import Case
 from jaxinfer.bench.op_peers import Peers
 from jaxinfer.bench.timing import read_bandwidth, seconds, short_and_extra
-from jaxinfer.devices import check_fits, default_device
+from jaxinfer.core.devices import check_fits, default_device
 
 # Each op's shapes, and what makes a case of a shape and a request for kernels.
 OPS: dict[str, tuple[Sequence[Any], Callable[[Any, str], Case]]] = {

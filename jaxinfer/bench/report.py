@@ -13,11 +13,11 @@ from rich.table import Table
 from jaxinfer.bench import attention, decoding, engine, ops, peer
 from jaxinfer.bench.timing import read_bandwidth
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
+from jaxinfer.core.devices import default_device
+from jaxinfer.core.quoting import harmless
 from jaxinfer.decoding.kernel_selection import select_kernels
-from jaxinfer.devices import default_device
 from jaxinfer.models.decoder import Model
 from jaxinfer.parallel.mesh import mesh_shape
-from jaxinfer.quoting import harmless
 
 Report = dict[str, Any]
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxinfer.bench.cases import Case
-from jaxinfer.decoding.packing import pack_sampling
-from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.decoding.sampling import Ahead, History, sample, shape_logits
-from jaxinfer.devices import default_device
+from jaxinfer.core.devices import default_device
+from jaxinfer.sampling.packing import pack_sampling
+from jaxinfer.sampling.params import SamplingParams
+from jaxinfer.sampling.sampler import Ahead, History, sample, shape_logits
 from kernels_pallas import truncation
 
 

@@ -13,8 +13,8 @@ import psutil
 
 from jaxinfer.bench.decoding import Run, open_model
 from jaxinfer.bench.engine import Caller
-from jaxinfer.compilation_cache import enable_compilation_cache
-from jaxinfer.devices import default_device
+from jaxinfer.core.compilation_cache import enable_compilation_cache
+from jaxinfer.core.devices import default_device
 
 
 def measure(name: str, dtype: str, run: Run) -> dict[str, Any]:

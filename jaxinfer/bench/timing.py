@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxinfer.devices import default_device
+from jaxinfer.core.devices import default_device
 
 
 def seconds(call: Callable[[], Any]) -> float:

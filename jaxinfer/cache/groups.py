@@ -10,13 +10,13 @@ from flax import struct
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
-from jaxinfer import display
 from jaxinfer.cache import allocator
+from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import GroupSpec
-from jaxinfer.devices import format_bytes
-from jaxinfer.options import StepOptions
+from jaxinfer.core import display
+from jaxinfer.core.devices import format_bytes
+from jaxinfer.core.validation import is_traced
 from jaxinfer.parallel.rules import partition
-from jaxinfer.validation import is_traced
 
 Pool = dict[str, jax.Array]  # one layer's arrays, each [blocks, ...]
 

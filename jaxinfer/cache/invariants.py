@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxinfer.cache.allocator import NO_BLOCK
 from jaxinfer.cache.groups import Cache, Group, check_is_cache
-from jaxinfer.validation import is_traced
+from jaxinfer.core.validation import is_traced
 
 
 def check_cache(cache: Cache) -> None:

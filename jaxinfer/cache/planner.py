@@ -10,12 +10,12 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
-from jaxinfer import display
 from jaxinfer.cache import allocator
 from jaxinfer.cache.groups import Cache, check_is_cache
-from jaxinfer.quoting import quoted
-from jaxinfer.status import Status, first_failure
-from jaxinfer.validation import integer_array, is_traced
+from jaxinfer.core import display
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.status import Status, first_failure
+from jaxinfer.core.validation import integer_array, is_traced
 
 
 @struct.dataclass

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.options import StepOptions
+from jaxinfer.cache.options import StepOptions
 from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas.paged_attention import TokenSplit, storage_dtype
 

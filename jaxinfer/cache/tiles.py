@@ -1,9 +1,11 @@
 """The shape of a step: `[tiles, width]` tokens, each tile a run from one sequence."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.ragged import locate_pieces
 
@@ -43,3 +45,11 @@ def cut_tiles(cached: Int[Array, " seqs"], counts: Int[Array, " seqs"], width: i
     """Cuts each sequence's `counts` new tokens into tiles, and takes those at `indices`, empty past the end."""
     seq, offset = locate_pieces(counts, width, indices)
     return Tiles(seq, cached[seq] + offset, jnp.clip(counts[seq] - offset, 0, width), width, chained=True)
+
+
+class Chunk(NamedTuple):
+    """Some tiles, once the model has run over them."""
+
+    tiles: Tiles
+    hidden: Float[Array, "tiles width hidden"]
+    next_tokens: Int[Array, "tiles width"]  # the one after each, where the array of tokens has it

@@ -13,7 +13,7 @@ from jaxinfer.cache.allocator import NO_BLOCK
 from jaxinfer.cache.groups import Cache, Pool
 from jaxinfer.cache.specs import GroupSpec
 from jaxinfer.cache.tiles import Tiles
-from jaxinfer.kernels import KernelReport
+from jaxinfer.core.kernel_report import KernelReport
 
 
 @struct.dataclass

@@ -3,9 +3,9 @@
 import jax
 import numpy as np
 
-from jaxinfer.checkpoint.tensors import StoredTensor
+from jaxinfer.checkpoint.formats.safetensors import StoredTensor
 from jaxinfer.models.decoder import Model
-from jaxinfer.models.layers import embed
+from jaxinfer.models.layers.linear import embed
 from jaxinfer.models.spmd import on_mesh
 
 FINGERPRINT_ROWS = 32  # a part of the format of MTP heads, as is the choice of rows

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from jaxinfer.decoding.params import SamplingParams
+from jaxinfer.core.quoting import quoted
 from jaxinfer.models.families.entries import SAMPLING_KEYS
 from jaxinfer.models.origin import Origin
-from jaxinfer.quoting import quoted
+from jaxinfer.sampling.params import SamplingParams
 
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")

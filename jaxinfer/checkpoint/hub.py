@@ -7,8 +7,8 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from jaxinfer.progress import ProgressBar
-from jaxinfer.quoting import excerpt, quoted
+from jaxinfer.core.progress import ProgressBar
+from jaxinfer.core.quoting import excerpt, quoted
 
 
 class NotDownloaded(ValueError):

@@ -12,14 +12,16 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.fingerprint import stored_fingerprint
-from jaxinfer.checkpoint.fp8 import join_scales
+from jaxinfer.checkpoint.formats.fp8 import join_scales
+from jaxinfer.checkpoint.formats.safetensors import StoredTensor, list_tensors
 from jaxinfer.checkpoint.generation_config import sampling_entries
 from jaxinfer.checkpoint.hub import NotDownloaded
 from jaxinfer.checkpoint.shards import read_weight
-from jaxinfer.checkpoint.source import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, Source
-from jaxinfer.checkpoint.tensors import StoredTensor, list_tensors
+from jaxinfer.checkpoint.source import ADAPTER_CONFIG, GENERATION_CONFIG, Source
+from jaxinfer.checkpoint.staging import CONFIG
 from jaxinfer.checkpoint.tokenizer import stop_tokens_of_tokenizer, tokenizer_files
-from jaxinfer.devices import check_fits, resolve_dtype, warn_if_gpu_is_unused
+from jaxinfer.core.devices import check_fits, resolve_dtype, warn_if_gpu_is_unused
+from jaxinfer.core.quoting import excerpt
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import read_config
@@ -27,7 +29,6 @@ from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
 from jaxinfer.models.spmd import local_devices, placed_specs
 from jaxinfer.models.weights import device_bytes
-from jaxinfer.quoting import excerpt
 
 IMAGE_ENCODER = re.compile(r"(model\.)?(language_model\.)?visual\..*")
 # Tensors that text generation has no use for: those, and a buffer of old exports.

@@ -15,17 +15,17 @@ import jax
 import safetensors.numpy
 
 from jaxinfer.checkpoint.fingerprint import FINGERPRINT_ROWS, fingerprint_of, similarity
+from jaxinfer.checkpoint.formats.safetensors import StoredTensor, list_file, read_index
 from jaxinfer.checkpoint.loader import check_tensors
 from jaxinfer.checkpoint.shards import as_tensors, read_weight
 from jaxinfer.checkpoint.source import Source, folder_path
-from jaxinfer.checkpoint.tensors import StoredTensor, list_file, read_index
-from jaxinfer.decoding.drafter import Drafter
-from jaxinfer.decoding.drafter_selection import DRAFTER_NAMES, select_drafter
+from jaxinfer.core.quoting import excerpt, quoted
+from jaxinfer.core.validation import is_traced
 from jaxinfer.models.decoder import Model, check_model
-from jaxinfer.models.mlp import MLPConfig
+from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.spmd import placed_specs
-from jaxinfer.quoting import excerpt, quoted
-from jaxinfer.validation import is_traced
+from jaxinfer.speculation.drafter import Drafter
+from jaxinfer.speculation.selection import DRAFTER_NAMES, select_drafter
 
 FILE = "mtp.safetensors"
 FORMAT, VERSION = "jaxinfer-mtp-head", 1

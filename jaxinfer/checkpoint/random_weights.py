@@ -14,13 +14,13 @@ from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.loader import dtype_that_fits
 from jaxinfer.checkpoint.source import Source
-from jaxinfer.decoding.params import check_seed
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import WHOLE, placed_specs, sharding_on
 from jaxinfer.models.weights import WeightSpec
+from jaxinfer.sampling.params import check_seed
 
 _DEVIATION = 0.02
 

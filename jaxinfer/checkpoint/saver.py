@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import safetensors.numpy
 
+from jaxinfer.checkpoint.formats.safetensors import SINGLE_FILE, list_file, read_index
 from jaxinfer.checkpoint.loader import IMAGE_ENCODER, MTP_HEAD, OF_THE_DECODER, UNUSED
 from jaxinfer.checkpoint.origins import check_one_tokenizer, likely_origins
 from jaxinfer.checkpoint.published import published_config, published_specs
 from jaxinfer.checkpoint.shards import as_tensors
 from jaxinfer.checkpoint.source import (
-    CONFIG,
     GENERATION_CONFIG,
     INDEX,
     TEMPLATES_FOLDER,
@@ -26,14 +26,13 @@ from jaxinfer.checkpoint.source import (
     Source,
     folder_path,
 )
-from jaxinfer.checkpoint.staging import locked, staged
-from jaxinfer.checkpoint.tensors import SINGLE_FILE, list_file, read_index
+from jaxinfer.checkpoint.staging import CONFIG, locked, staged
 from jaxinfer.checkpoint.tokenizer import has_vocabulary, required_tokenizer_files
+from jaxinfer.core.quoting import excerpt
+from jaxinfer.core.validation import is_donated, is_traced
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.origin import Origin
 from jaxinfer.models.spmd import check_weights
-from jaxinfer.quoting import excerpt
-from jaxinfer.validation import is_donated, is_traced
 
 SHARD_BYTES = 2_000_000_000  # the host holds one shard at a time
 # transformers would mix these into a new tokenizer.

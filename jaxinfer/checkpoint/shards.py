@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxinfer.checkpoint.tensors import StoredTensor
+from jaxinfer.checkpoint.formats.safetensors import StoredTensor
 from jaxinfer.models.weights import WeightSpec
 
 

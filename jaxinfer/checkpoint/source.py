@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 from jaxinfer.checkpoint.foreign import refuse_foreign_files
 from jaxinfer.checkpoint.hub import NotDownloaded, download
 from jaxinfer.checkpoint.staging import CONFIG, STAGE, recover
-from jaxinfer.limits import MAX_FILE_BYTES, check_depth, check_limit, too_deep
-from jaxinfer.quoting import excerpt, quoted
+from jaxinfer.core.limits import MAX_FILE_BYTES, check_depth, check_limit, too_deep
+from jaxinfer.core.quoting import excerpt, quoted
 
 GENERATION_CONFIG, INDEX, ADAPTER_CONFIG = (
     "generation_config.json",

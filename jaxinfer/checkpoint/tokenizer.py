@@ -10,9 +10,10 @@ from typing import Any
 import tokenizers
 
 from jaxinfer.checkpoint import tokenizer_classes
-from jaxinfer.checkpoint.source import CONFIG, TEMPLATES_FOLDER, TOKENIZER_FILES, VOCABULARY_FILES, Source, parse_object
+from jaxinfer.checkpoint.source import TEMPLATES_FOLDER, TOKENIZER_FILES, VOCABULARY_FILES, Source, parse_object
+from jaxinfer.checkpoint.staging import CONFIG
+from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.families.entries import Entries
-from jaxinfer.quoting import excerpt, quoted
 from jaxinfer.text.tokenizer import Tokenizer
 
 Files = Mapping[str, str]  # text by path, within a checkpoint

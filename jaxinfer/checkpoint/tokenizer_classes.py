@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from jaxinfer.quoting import quoted
+from jaxinfer.core.quoting import quoted
 
 Settings = Mapping[str, Any]  # tokenizer_config.json
 

@@ -12,7 +12,7 @@ import typer
 
 from jaxinfer.cli import chat, generate, measure
 from jaxinfer.cli.console import note, use_utf8
-from jaxinfer.quoting import harmless
+from jaxinfer.core.quoting import harmless
 
 app = typer.Typer(
     help="LLM inference as a pure JAX function.",

@@ -5,10 +5,10 @@ import sys
 
 import typer
 
+from jaxinfer.api.prompts import require_tokenizer
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import note, print_answer, standard_input
-from jaxinfer.engine.prompts import require_tokenizer
-from jaxinfer.limits import MAX_CHARACTERS, check_limit
+from jaxinfer.core.limits import MAX_CHARACTERS, check_limit
 
 HELP = "Type a message. /clear starts over, Ctrl-C withdraws a turn, and /exit or Ctrl-D leaves."
 

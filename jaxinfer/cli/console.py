@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 from rich.console import Console
 
+from jaxinfer.core.quoting import harmless
 from jaxinfer.engine.results import Completion
-from jaxinfer.quoting import harmless
 
 COMPILING = "Compiling (a first run takes longest) and generating"
 

@@ -5,14 +5,14 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxinfer.api.llm import LLM
+from jaxinfer.api.prompts import is_conversation, require_tokenizer
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import COMPILING, note, print_answer, print_json, standard_input
 from jaxinfer.cli.prompt_files import STANDARD_INPUT, Format, Line, blaming, read_prompts
-from jaxinfer.engine.llm import LLM
-from jaxinfer.engine.prompts import is_conversation, require_tokenizer
-from jaxinfer.limits import MAX_REQUESTS, check_limit
-from jaxinfer.progress import ProgressBar, shows_bar
-from jaxinfer.quoting import quoted
+from jaxinfer.core.limits import MAX_REQUESTS, check_limit
+from jaxinfer.core.progress import ProgressBar, shows_bar
+from jaxinfer.core.quoting import quoted
 
 _WRITTEN = (
     *("sample_index", "text", "finish_reason", "stop_reason"),

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import jax
 import typer
 
+from jaxinfer.api.placement import plan_placement
 from jaxinfer.bench import decoding, report
 from jaxinfer.bench import startup as process
 from jaxinfer.bench.decoding import Run
@@ -15,9 +16,8 @@ from jaxinfer.bench.engine import measure_requests, measure_throughput
 from jaxinfer.bench.ops import OPS
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import note, print_json
-from jaxinfer.limits import MAX_CALL_TOKENS, MAX_REQUESTS, MAX_ROWS, MAX_TOKENS, check_limit
-from jaxinfer.placement import plan_placement
-from jaxinfer.validation import check_count
+from jaxinfer.core.limits import MAX_CALL_TOKENS, MAX_REQUESTS, MAX_ROWS, MAX_TOKENS, check_limit
+from jaxinfer.core.validation import check_count
 
 
 def bench(

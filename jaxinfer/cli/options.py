@@ -8,14 +8,14 @@ import jax
 import typer
 from jax.sharding import Mesh
 
+from jaxinfer.api.llm import LLM
 from jaxinfer.cli.console import note
-from jaxinfer.compilation_cache import enable_compilation_cache
-from jaxinfer.decoding.params import RANGES, SamplingParams
-from jaxinfer.engine.llm import LLM
-from jaxinfer.limits import MAX_VIRTUAL_DEVICES
+from jaxinfer.core.compilation_cache import enable_compilation_cache
+from jaxinfer.core.limits import MAX_VIRTUAL_DEVICES
+from jaxinfer.core.validation import check_count
 from jaxinfer.parallel.mesh import make_mesh
 from jaxinfer.parallel.rules import MeshShape
-from jaxinfer.validation import check_count
+from jaxinfer.sampling.params import RANGES, SamplingParams
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LIMITS = ("max_tokens", "stop", "seed")

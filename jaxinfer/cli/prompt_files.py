@@ -13,9 +13,16 @@ from typing import Any
 
 from jaxinfer.cli.console import standard_input
 from jaxinfer.cli.prompt_tables import delimiter_of, table_records
-from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.limits import MAX_CHARACTERS, MAX_PROMPTS_FILE_BYTES, MAX_REQUESTS, check_depth, check_limit, too_deep
-from jaxinfer.quoting import excerpt
+from jaxinfer.core.limits import (
+    MAX_CHARACTERS,
+    MAX_PROMPTS_FILE_BYTES,
+    MAX_REQUESTS,
+    check_depth,
+    check_limit,
+    too_deep,
+)
+from jaxinfer.core.quoting import excerpt
+from jaxinfer.sampling.params import SamplingParams
 
 STANDARD_INPUT = "-"
 _LINE_BREAK = re.compile("(\r\n?|\n)\ufeff?")  # str.splitlines also breaks at characters that a prompt may hold

@@ -9,8 +9,8 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from jaxinfer.limits import MAX_CHARACTERS
-from jaxinfer.quoting import quoted
+from jaxinfer.core.limits import MAX_CHARACTERS
+from jaxinfer.core.quoting import quoted
 
 _DELIMITERS = ",;\t|"
 _PROMPT = "prompt"

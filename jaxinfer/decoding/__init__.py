@@ -1,1 +1,1 @@
-"""The pure steps, sampling, and the loop that joins them."""
+"""The jitted step and loop, which `generate` and the engine share."""

@@ -7,18 +7,18 @@ from jax.sharding import Mesh
 
 from jaxinfer.cache.groups import Cache, CacheLayout, cache_partition, check_is_cache
 from jaxinfer.cache.invariants import check_specs
+from jaxinfer.cache.options import PAGE_SIZE, StepOptions
 from jaxinfer.cache.specs import DraftAttentionSpec
-from jaxinfer.decoding.drafter import Drafter
-from jaxinfer.decoding.mtp_drafter import MTPDrafter
-from jaxinfer.devices import check_fits
-from jaxinfer.limits import MAX_ROWS
+from jaxinfer.core.devices import check_fits
+from jaxinfer.core.limits import MAX_ROWS
+from jaxinfer.core.validation import check_count, is_traced
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, check_model
-from jaxinfer.models.mtp import mtp_cache_spec
+from jaxinfer.models.layers.mtp import mtp_cache_spec
 from jaxinfer.models.spmd import model_devices
-from jaxinfer.options import PAGE_SIZE, StepOptions
 from jaxinfer.parallel.mesh import mesh_shape
-from jaxinfer.validation import check_count, is_traced
+from jaxinfer.speculation.drafter import Drafter
+from jaxinfer.speculation.mtp import MTPDrafter
 
 
 def init_cache(

@@ -1,10 +1,10 @@
 """How many tokens a step may take, given the token budget and the experts' dispatch capacity."""
 
-from jaxinfer.limits import MAX_TOKENS
+from jaxinfer.cache.options import StepOptions
+from jaxinfer.core.limits import MAX_TOKENS
+from jaxinfer.core.validation import check_count
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.options import StepOptions
 from jaxinfer.parallel.experts import CAPACITY, capacity_for
-from jaxinfer.validation import check_count
 
 
 def chunk_budget(

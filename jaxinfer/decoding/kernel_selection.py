@@ -7,12 +7,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from jaxinfer.cache.options import PAGE_SIZE, StepOptions
+from jaxinfer.core.kernel_report import KernelReport, KernelRequest, KernelSelectors
+from jaxinfer.core.quoting import quoted
 from jaxinfer.decoding.cache_setup import step_options
-from jaxinfer.kernels import KernelReport, KernelRequest, KernelSelectors
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import model_devices
-from jaxinfer.options import PAGE_SIZE, StepOptions
-from jaxinfer.quoting import quoted
 from kernels_pallas import add_norm, projection, truncation
 from kernels_pallas.backend import Choice, is_hopper, setup_remedy
 

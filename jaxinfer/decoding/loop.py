@@ -9,15 +9,15 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jaxinfer.cache.groups import Cache
-from jaxinfer.cache.tiles import one_tile_each
-from jaxinfer.decoding.acceptance import accept, count_leading
-from jaxinfer.decoding.drafter import DraftContext, Drafter
-from jaxinfer.decoding.mtp_drafter import MTPDrafter, lookahead_by_group, run_head
-from jaxinfer.decoding.packing import NO_TOKEN
-from jaxinfer.decoding.passes import Chunk, Runs, append_runs, commit, reserve, run_tiles
-from jaxinfer.decoding.rows import Emitted, Rows, put_runs, where_rows
-from jaxinfer.kernels import KernelReport
+from jaxinfer.cache.tiles import Chunk, one_tile_each
+from jaxinfer.core.kernel_report import KernelReport
+from jaxinfer.decoding.passes import Runs, append_runs, commit, reserve, run_tiles
 from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits, no_load
+from jaxinfer.sampling.packing import NO_TOKEN
+from jaxinfer.sampling.row_state import Emitted, Rows, put_runs, where_rows
+from jaxinfer.speculation.acceptance import accept, count_leading
+from jaxinfer.speculation.drafter import DraftContext, Drafter
+from jaxinfer.speculation.mtp import MTPDrafter, lookahead_by_group, run_head
 
 _Progress = tuple[jax.Array, Cache, Rows, Emitted, ExpertLoad]
 

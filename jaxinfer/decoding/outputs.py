@@ -6,10 +6,10 @@ import jax
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer import display
-from jaxinfer.kernels import KernelReport
+from jaxinfer.core import display
+from jaxinfer.core.kernel_report import KernelReport
+from jaxinfer.core.status import Status
 from jaxinfer.models.decoder import ExpertLoad
-from jaxinfer.status import Status
 
 
 @struct.dataclass

@@ -11,11 +11,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.planner import grant, plan_blocks
-from jaxinfer.cache.tiles import TILE_WIDTH, Tiles, cut_tiles
+from jaxinfer.cache.tiles import TILE_WIDTH, Chunk, Tiles, cut_tiles
 from jaxinfer.cache.view import LayerCache, layer_caches, with_pools_of
-from jaxinfer.kernels import KernelReport
+from jaxinfer.core.kernel_report import KernelReport
+from jaxinfer.core.status import Status, first_failure
 from jaxinfer.models.decoder import ExpertLoad, Model, no_load, run_decoder
-from jaxinfer.status import Status, first_failure
 from kernels_pallas.ragged import count_pieces
 
 Notes = TypeVar("Notes")
@@ -36,14 +36,6 @@ class Runs(NamedTuple):
     first: Int[Array, " seqs"]
     counts: Int[Array, " seqs"]
     max_count: int
-
-
-class Chunk(NamedTuple):
-    """A part of a prefill, once the model has run over it."""
-
-    tiles: Tiles
-    hidden: Float[Array, "tiles width hidden"]
-    next_tokens: Int[Array, "tiles width"]  # the one after each, where the array of tokens has it
 
 
 def token_status(model: Model, tokens: Int[Array, "seqs length"], lengths: Int[Array, " seqs"]) -> jax.Array:

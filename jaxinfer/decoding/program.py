@@ -12,17 +12,17 @@ from jaxtyping import Array, Int
 
 from jaxinfer.cache.groups import Cache, CacheLayout
 from jaxinfer.cache.planner import BlockPlan, plan_blocks
+from jaxinfer.core.kernel_report import KernelReport
+from jaxinfer.core.status import Status, first_failure
 from jaxinfer.decoding import loop
-from jaxinfer.decoding.drafter import Drafter
 from jaxinfer.decoding.outputs import GenerateOutput
-from jaxinfer.decoding.packing import NO_LIMIT, PackedSampling, out_of_range, seed_words
 from jaxinfer.decoding.passes import token_status
-from jaxinfer.decoding.rows import Emitted, Rows, Speculation
-from jaxinfer.decoding.sampling import History, sample_keys
-from jaxinfer.kernels import KernelReport
 from jaxinfer.models.decoder import ExpertLoad, Model
 from jaxinfer.models.spmd import on_mesh
-from jaxinfer.status import Status, first_failure
+from jaxinfer.sampling.packing import NO_LIMIT, PackedSampling, out_of_range, seed_words
+from jaxinfer.sampling.row_state import Emitted, Rows, Speculation
+from jaxinfer.sampling.sampler import History, sample_keys
+from jaxinfer.speculation.drafter import Drafter
 
 
 class Prompts(NamedTuple):

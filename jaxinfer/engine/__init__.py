@@ -1,1 +1,1 @@
-"""The host side: text in, text out, over the same pure steps."""
+"""Continuous batching: a scheduler on the host, a runner for the device, and the thread that owns both."""

@@ -5,12 +5,12 @@ import weakref
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+from jaxinfer.core.progress import ProgressBar, shows_bar
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import is_integer
 from jaxinfer.engine.core import Core
 from jaxinfer.engine.request import Inbox, Request, Sample
 from jaxinfer.engine.results import Completion
-from jaxinfer.progress import ProgressBar, shows_bar
-from jaxinfer.quoting import quoted
-from jaxinfer.validation import is_integer
 
 PROGRESS_DELAY = 2  # seconds before a bar appears
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from jaxinfer.engine.settings import Settings
+from jaxinfer.engine.config import Settings
 
 CHUNK_GROWTH = 4
 MIN_TOP = 8

@@ -15,16 +15,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxinfer.cache.occupancy import Occupancy
-from jaxinfer.decoding.packing import stop_columns
-from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.engine.batch import Batch
+from jaxinfer.core.interrupts import interruptible
 from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize, PrefillSize
+from jaxinfer.engine.config import Counters, Settings
 from jaxinfer.engine.request import Inbox, Request, Sample, Scoring
 from jaxinfer.engine.results import Stats
+from jaxinfer.engine.runner import Batch
 from jaxinfer.engine.scheduler import Scheduler
-from jaxinfer.engine.settings import Counters, Settings
 from jaxinfer.engine.weights import Weights
-from jaxinfer.interrupts import interruptible
+from jaxinfer.sampling.packing import stop_columns
+from jaxinfer.sampling.params import SamplingParams
 
 Result = TypeVar("Result")
 

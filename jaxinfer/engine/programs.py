@@ -10,15 +10,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.cache.groups import Cache, Pool
+from jaxinfer.cache.tiles import Chunk
+from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.decoding import loop
-from jaxinfer.decoding.drafter import Drafter
-from jaxinfer.decoding.packing import NO_TOKEN, PackedSampling, seed_words
-from jaxinfer.decoding.passes import Chunk, Runs, append_runs
-from jaxinfer.decoding.rows import Emitted, Rows, Speculation, where_rows
-from jaxinfer.decoding.sampling import History, sample_keys
-from jaxinfer.kernels import KernelReport
+from jaxinfer.decoding.passes import Runs, append_runs
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.spmd import on_mesh
+from jaxinfer.sampling.packing import NO_TOKEN, PackedSampling, seed_words
+from jaxinfer.sampling.row_state import Emitted, Rows, Speculation, where_rows
+from jaxinfer.sampling.sampler import History, sample_keys
+from jaxinfer.speculation.drafter import Drafter
 
 
 class Board(NamedTuple):

@@ -9,8 +9,8 @@ import enum
 import math
 from typing import Any, NamedTuple
 
-from jaxinfer.decoding.params import SamplingParams
 from jaxinfer.engine.results import Completion, FinishReason, Likelihood
+from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.text.detokenizer import Detokenizer
 
 Inbox = dict[Any, None]  # a caller's requests that have changed since it last looked, in order

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import jax
 
-from jaxinfer import display
-from jaxinfer.engine.ledger import PoolUse
+from jaxinfer.core import display
+from jaxinfer.engine.block_pool import PoolUse
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 

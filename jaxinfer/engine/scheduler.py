@@ -9,10 +9,10 @@ import dataclasses
 from collections.abc import Iterable
 
 from jaxinfer.cache.occupancy import Occupancy, Owner
-from jaxinfer.engine.ledger import new_ledgers
-from jaxinfer.engine.prefix_index import Claim, Hit, PrefixIndex
+from jaxinfer.engine.block_pool import new_ledgers
+from jaxinfer.engine.config import Counters, Settings
+from jaxinfer.engine.prefix_cache import Claim, Hit, PrefixIndex
 from jaxinfer.engine.request import Pace, Request, Sample, Scoring
-from jaxinfer.engine.settings import Counters, Settings
 from jaxinfer.text.pairs import common_length
 
 # Decode steps in a round trip to the host, which on an accelerator costs about as much as a step.

@@ -6,15 +6,15 @@ import warnings
 from typing import NamedTuple
 
 from jaxinfer.cache.groups import CacheLayout
+from jaxinfer.cache.options import StepOptions
+from jaxinfer.core.devices import free_memory
+from jaxinfer.core.limits import MAX_ROWS
+from jaxinfer.core.validation import check_count
 from jaxinfer.decoding.cache_setup import cache_layout, check_cache_fits
-from jaxinfer.decoding.drafter import Drafter
-from jaxinfer.devices import free_memory
-from jaxinfer.limits import MAX_ROWS
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import model_devices, placed_specs
 from jaxinfer.models.weights import device_bytes
-from jaxinfer.options import StepOptions
-from jaxinfer.validation import check_count
+from jaxinfer.speculation.drafter import Drafter
 
 MEMORY_SHARE = 0.35  # of what is free once the weights are loaded
 CPU_BUDGET = 2**30  # a larger pool takes seconds to clear, and a CPU is slow to fill it

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import is_donated, is_traced
 from jaxinfer.models.decoder import Model, check_not_donated
 from jaxinfer.models.resharding import reshard
 from jaxinfer.models.spmd import check_weights, model_sharding, placed_specs
-from jaxinfer.quoting import quoted
-from jaxinfer.validation import is_donated, is_traced
 
 _NOT_ARCHITECTURE = ("stop_token_ids", "generation_config", "max_model_len", "mtp", "origin")
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer.validation import is_traced
+from jaxinfer.core.validation import is_traced
 
 _HOST_BYTES = 2**26  # a larger array is quicker cut on the device, though each width compiles a slice there
 

@@ -5,16 +5,16 @@ from typing import Protocol
 
 import jax
 
+from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import GroupSpec
 from jaxinfer.cache.view import LayerCache
-from jaxinfer.kernels import KernelSelectors
-from jaxinfer.models.attention import AttentionConfig
-from jaxinfer.models.layers import InputProjection, NormConfig, OutputProjection
-from jaxinfer.models.mlp import MLPConfig
-from jaxinfer.models.moe import MoEConfig
+from jaxinfer.core.kernel_report import KernelSelectors
+from jaxinfer.models.layers.attention import AttentionConfig
+from jaxinfer.models.layers.linear import InputProjection, NormConfig, OutputProjection
+from jaxinfer.models.layers.mlp import MLPConfig
+from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.origin import Origin
 from jaxinfer.models.weights import Site
-from jaxinfer.options import StepOptions
 
 
 class Mixer(Protocol):

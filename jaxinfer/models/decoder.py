@@ -14,18 +14,18 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxinfer import display
 from jaxinfer.cache.view import LayerCache, kernels_of
-from jaxinfer.devices import format_bytes
-from jaxinfer.kernels import KernelReport, backend_of
+from jaxinfer.core import display
+from jaxinfer.core.devices import format_bytes
+from jaxinfer.core.kernel_report import KernelReport, backend_of
+from jaxinfer.core.validation import is_donated
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.decoder_layer import Layer
-from jaxinfer.models.layers import Residual, RMSNorm, embed
-from jaxinfer.models.mtp import MTPHead
+from jaxinfer.models.layers.decoder_layer import Layer
+from jaxinfer.models.layers.linear import Residual, RMSNorm, embed
+from jaxinfer.models.layers.mtp import MTPHead
 from jaxinfer.models.weights import Site, count_parameters, tensor
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.parallel.rules import MeshShape, Split
-from jaxinfer.validation import is_donated
 from kernels_pallas.projection import MAX_NARROW_ROWS, linear
 
 MaybeCache = TypeVar("MaybeCache", LayerCache, None)

@@ -6,11 +6,11 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxinfer.devices import check_fits
+from jaxinfer.core.devices import check_fits
+from jaxinfer.core.validation import is_traced
 from jaxinfer.models.decoder import Model, check_model, check_not_donated
 from jaxinfer.models.spmd import check_one_host, check_weights, local_devices, placed_specs, sharding_on
 from jaxinfer.models.weights import Sections, device_bytes
-from jaxinfer.validation import is_traced
 
 
 def reshard(model: Model, mesh: Mesh | None) -> Model:

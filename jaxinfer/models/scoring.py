@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer.devices import check_fits, device_of
-from jaxinfer.interrupts import interruptible
+from jaxinfer.core.devices import check_fits, device_of
+from jaxinfer.core.interrupts import interruptible
+from jaxinfer.core.validation import is_traced, padded_tokens
 from jaxinfer.models.buckets import first_columns, pad_to_bucket
 from jaxinfer.models.decoder import Model, check_model, compute_logits, run_decoder
 from jaxinfer.models.spmd import on_mesh
-from jaxinfer.validation import is_traced, padded_tokens
 
 LOGIT_ROWS = 256  # positions whose logits exist at once in `token_logprobs`
 

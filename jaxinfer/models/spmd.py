@@ -15,11 +15,11 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from jaxinfer.cache.groups import Cache, cache_partition
-from jaxinfer.devices import default_device, device_of
+from jaxinfer.core.devices import default_device, device_of
+from jaxinfer.core.validation import is_traced
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, model_specs
 from jaxinfer.parallel.mesh import mesh_shape
-from jaxinfer.validation import is_traced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 WHOLE = PartitionSpec()

@@ -10,11 +10,11 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer import display
-from jaxinfer.limits import MAX_EXPERTS, MAX_TOKENS
+from jaxinfer.core import display
+from jaxinfer.core.limits import MAX_EXPERTS, MAX_TOKENS
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import check_count
 from jaxinfer.parallel.rules import divisors
-from jaxinfer.quoting import quoted
-from jaxinfer.validation import check_count
 
 NO_EXPERT = -1
 CAPACITY = "max_dispatch_tokens_per_rank"

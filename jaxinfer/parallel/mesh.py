@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxinfer.core.quoting import quoted
 from jaxinfer.parallel.rules import AXES, MeshShape
-from jaxinfer.quoting import quoted
 
 
 def make_mesh(*, ep: int = 1, tp: int = 1, dcp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:

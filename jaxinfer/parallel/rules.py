@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jaxinfer.limits import MAX_MESH_AXIS
-from jaxinfer.validation import check_count
+from jaxinfer.core.limits import MAX_MESH_AXIS
+from jaxinfer.core.validation import check_count
 
 AXES = ("ep", "tp", "dcp")
 

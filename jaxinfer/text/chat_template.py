@@ -15,7 +15,7 @@ from typing import Any
 
 import tokenizers
 
-from jaxinfer.quoting import quoted
+from jaxinfer.core.quoting import quoted
 from jaxinfer.text.control_tokens import MarkedEncoder, add_marks, any_of, brackets_of, new_mark, starts_of
 from jaxinfer.text.conversation import REASONING_FIELDS, Message, edit_strings, with_parsed_arguments
 from jaxinfer.text.sandbox import Refused, Template

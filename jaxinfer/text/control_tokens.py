@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable
 
 import tokenizers
 
-from jaxinfer.limits import MAX_VALUES, check_limit
+from jaxinfer.core.limits import MAX_VALUES, check_limit
 
 
 def new_mark() -> str:

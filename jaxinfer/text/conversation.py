@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, check_limit, too_deep
-from jaxinfer.quoting import excerpt, quoted
+from jaxinfer.core.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, check_limit, too_deep
+from jaxinfer.core.quoting import excerpt, quoted
 
 Conversation = Sequence[Any]  # of dicts, or of objects with the same fields
 Message = dict[str, Any]

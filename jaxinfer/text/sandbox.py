@@ -23,8 +23,8 @@ import jinja2.sandbox
 import jinja2.visitor
 from jinja2 import nodes
 
-from jaxinfer.limits import MAX_CHARACTERS, MAX_TEMPLATE_LENGTH, MAX_TEMPLATE_SECONDS, MAX_VALUES, check_limit
-from jaxinfer.quoting import excerpt
+from jaxinfer.core.limits import MAX_CHARACTERS, MAX_TEMPLATE_LENGTH, MAX_TEMPLATE_SECONDS, MAX_VALUES, check_limit
+from jaxinfer.core.quoting import excerpt
 
 _MAX_INTEGER_BITS = 2**16
 # By the wall's clock, which is quick to read, and by the thread's, which a busy machine does not advance.

@@ -9,11 +9,11 @@ from typing import Any
 
 import tokenizers
 
-from jaxinfer.limits import MAX_CHARACTERS, MAX_REQUESTS, bounded_list, check_limit
-from jaxinfer.quoting import listed, quoted
+from jaxinfer.core.limits import MAX_CHARACTERS, MAX_REQUESTS, bounded_list, check_limit
+from jaxinfer.core.quoting import listed, quoted
+from jaxinfer.core.validation import check_count, integer_array, is_list
 from jaxinfer.text.chat_template import ChatTemplate
 from jaxinfer.text.conversation import Conversation, is_function, plain_data, read_messages
-from jaxinfer.validation import check_count, integer_array, is_list
 
 _PROBE_CHARACTERS = 2**16  # a long text is counted in pieces of this size
 _PROBE_SLACK = 64  # more tokens than a cut between two pieces can add

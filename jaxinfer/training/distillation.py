@@ -12,22 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxinfer.decoding.params import SamplingParams, check_seed
-from jaxinfer.interrupts import interruptible
-from jaxinfer.limits import MAX_EPOCHS
+from jaxinfer.core.interrupts import interruptible
+from jaxinfer.core.limits import MAX_EPOCHS
+from jaxinfer.core.progress import ProgressBar, shows_bar
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import check_count
 from jaxinfer.models.decoder import Model, check_model
-from jaxinfer.models.mtp import MTPHead
+from jaxinfer.models.layers.mtp import MTPHead
 from jaxinfer.models.scoring import hidden_states
 from jaxinfer.models.spmd import check_one_host, model_devices, on_mesh
-from jaxinfer.progress import ProgressBar, shows_bar
-from jaxinfer.quoting import quoted
+from jaxinfer.sampling.params import SamplingParams, check_seed
 from jaxinfer.text.tokenizer import Tokenizer
 from jaxinfer.training.batches import Batch, make_batches
 from jaxinfer.training.examples import DEFAULT_SAMPLING, gather_examples
 from jaxinfer.training.loss import distillation_loss, draw_candidates
 from jaxinfer.training.new_head import attach_head
 from jaxinfer.training.unrolled import check_draft_steps
-from jaxinfer.validation import check_count
 
 KEPT_STATE_BYTES = 2**32  # of hidden states on the host; the rest are computed again in each epoch
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from jaxinfer.api.llm import LLM
+from jaxinfer.api.prompts import check_vocabulary, encode_prompts
 from jaxinfer.checkpoint.origins import own_tokenizer
-from jaxinfer.decoding.params import SamplingParams
-from jaxinfer.engine.llm import LLM
-from jaxinfer.engine.prompts import check_vocabulary, encode_prompts
+from jaxinfer.core.quoting import quoted
 from jaxinfer.models.decoder import Model
-from jaxinfer.quoting import quoted
+from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.text.tokenizer import Tokenizer, check_tokenizer
 from jaxinfer.training.batches import Example
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.models.decoder import Model
-from jaxinfer.models.layers import embed
+from jaxinfer.models.layers.linear import embed
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.training.unrolled import unroll_head
 from kernels_pallas.numerics import project

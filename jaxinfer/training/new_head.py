@@ -5,11 +5,11 @@ import dataclasses
 import jax
 import numpy as np
 
-from jaxinfer.decoding.params import check_seed
 from jaxinfer.models.decoder import Model, check_model
-from jaxinfer.models.moe import MoEConfig
+from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.spmd import placed_specs, sharding_on
 from jaxinfer.models.weights import WeightSpec
+from jaxinfer.sampling.params import check_seed
 
 
 def attach_head(model: Model, *, seed: int = 0) -> Model:

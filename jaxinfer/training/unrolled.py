@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.decoding.drafter import MAX_DRAFTS
-from jaxinfer.models.attention import Attention
+from jaxinfer.core.validation import check_count
 from jaxinfer.models.decoder import Model, compute_logits
-from jaxinfer.models.layers import InputProjection, OutputProjection, embed
+from jaxinfer.models.layers.attention import Attention
+from jaxinfer.models.layers.linear import InputProjection, OutputProjection, embed
 from jaxinfer.models.scoring import checked_tokens, hidden_states, spoiled
 from jaxinfer.models.spmd import on_mesh
-from jaxinfer.validation import check_count
+from jaxinfer.speculation.drafter import MAX_DRAFTS
 from kernels_pallas.numerics import product
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from jaxinfer.api.llm import LLM
 from jaxinfer.decoding.outputs import GenerateOutput
-from jaxinfer.engine.llm import LLM
 from jaxinfer.engine.results import Stats
 from jaxinfer.viz.canvas import LABEL_CHARACTERS, add_legend, colour, from_llm, new_picture, on_host, set_title
 

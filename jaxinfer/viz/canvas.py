@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 
-from jaxinfer.display import readable
+from jaxinfer.core.display import readable
 from jaxinfer.engine.results import Completion
 
 WIDTH = 8.0  # inches

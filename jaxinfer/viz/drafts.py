@@ -6,13 +6,13 @@ import re
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import SubElement
 
-from jaxinfer import display
+from jaxinfer.core import display
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import is_integer
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.engine.results import Completion
-from jaxinfer.quoting import quoted
 from jaxinfer.text.detokenizer import Detokenizer
 from jaxinfer.text.tokenizer import Tokenizer, check_tokenizer
-from jaxinfer.validation import is_integer
 from jaxinfer.viz.canvas import on_host
 
 _ACCEPTED = "background:#2ca02c55;border-bottom:2px solid #2ca02c"  # underlined too, for those who cannot see green

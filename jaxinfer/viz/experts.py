@@ -7,12 +7,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from jaxinfer.limits import MAX_MESH_AXIS
+from jaxinfer.core.limits import MAX_MESH_AXIS
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import check_count, is_integer
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.parallel.experts import CAPACITY, capacity_for, experts_per_rank
 from jaxinfer.parallel.mesh import mesh_shape
-from jaxinfer.quoting import quoted
-from jaxinfer.validation import check_count, is_integer
 from jaxinfer.viz.canvas import LABEL_CHARACTERS, LIMIT, colour, from_llm, new_picture, on_host, set_title
 
 MAX_HEADROOM = 6  # a capacity of more times the tallest bar would flatten the bars

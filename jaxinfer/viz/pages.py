@@ -12,10 +12,10 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from jaxinfer.api.generate import Generation
+from jaxinfer.api.llm import LLM, engine_occupancy
 from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.occupancy import Occupancy, cache_occupancy
-from jaxinfer.engine.llm import LLM, engine_occupancy
-from jaxinfer.generation import Generation
 from jaxinfer.viz.canvas import LABEL_CHARACTERS, LIMIT, add_legend, colour, faded, ink, new_picture, on_host, set_title
 
 ROW_HEIGHT = 0.26  # inches

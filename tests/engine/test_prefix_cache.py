@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
-from jaxinfer.engine import prefix_index
+from jaxinfer.engine import prefix_cache
 from tests.engine.audit import assert_snapshots_are_states, audit, drain, greedy, ids, solo
 from tests.tiny import random_tokens
 from tests.tiny_tokenizer import save_tokenizer
@@ -124,8 +124,8 @@ def test_equal_hashes_confuse_nothing(engine, drafting, monkeypatch):
         def __hash__(self):
             return 0
 
-    key = prefix_index.PrefixIndex._key
-    monkeypatch.setattr(prefix_index.PrefixIndex, "_key", lambda *arguments: Colliding(key(*arguments)))
+    key = prefix_cache.PrefixIndex._key
+    monkeypatch.setattr(prefix_cache.PrefixIndex, "_key", lambda *arguments: Colliding(key(*arguments)))
     llm = engine()
     assert [hit(llm, drafting, prompt[:10]) for prompt in (X, Y, X)] == [0, 0, 9]
 

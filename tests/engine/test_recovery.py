@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import random
+import re
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -33,7 +34,7 @@ def interrupted(call, at):
 
     def watch(frame, event, _):
         nonlocal count
-        if "jaxinfer/engine" in frame.f_code.co_filename and event in ("call", "c_return"):
+        if re.search("jaxinfer/(engine|api)", frame.f_code.co_filename) and event in ("call", "c_return"):
             count += 1
             if count == at:
                 raise KeyboardInterrupt

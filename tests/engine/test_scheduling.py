@@ -8,9 +8,9 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxinfer as ji
-from jaxinfer.engine import batch
+from jaxinfer.engine import runner
 from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize
-from jaxinfer.engine.prefix_index import PrefixIndex
+from jaxinfer.engine.prefix_cache import PrefixIndex
 from tests.engine.audit import LENGTH, SIZES, audit, drain, greedy, ids, solo
 from tests.speculation.scripted import scripted
 from tests.tiny import random_tokens
@@ -122,8 +122,8 @@ def test_a_drafters_state_and_drafts_last_across_rounds_and_start_afresh_in_a_us
 
 @pytest.mark.slow
 def test_edits_larger_than_one_call(engine, drafting, monkeypatch):
-    monkeypatch.setattr(batch, "EDIT_TOKENS", 7)
-    monkeypatch.setattr(batch, "EDIT_COPIES", 1)
+    monkeypatch.setattr(runner, "EDIT_TOKENS", 7)
+    monkeypatch.setattr(runner, "EDIT_COPIES", 1)
     params = dataclasses.replace(HOT, n=3, max_tokens=5)
     assert ids(engine().generate(X[:18], params)) == solo(drafting, X[:18], params)
 

@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 
 import jaxinfer as ji
+from jaxinfer.api.request_builder import Intake
 from jaxinfer.engine.calls import Stream
-from jaxinfer.engine.intake import Intake
 from jaxinfer.engine.request import Pace, Produced
 from tests.engine.audit import greedy, ids, solo
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
-from jaxinfer.decoding.sampling import shape_logits
+from jaxinfer.sampling.sampler import shape_logits
 from kernels_pallas.truncation import plain
 from kernels_pallas.truncation.plain import CANDIDATES
 from tests.kernels.backends import BACKENDS

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
+from jaxinfer.cache.options import StepOptions
 from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
-from jaxinfer.options import StepOptions
 from jaxinfer.parallel.rules import MeshShape
 from tests.kernels.backends import BACKENDS, relative_error
 from tests.tiny import CONFIGS, random_tokens

@@ -9,7 +9,7 @@ import pytest
 from flax import struct
 
 import jaxinfer as ji
-from jaxinfer.decoding.ngram import LONGEST_MATCH, NgramDrafter
+from jaxinfer.speculation.ngram import LONGEST_MATCH, NgramDrafter
 from tests.tiny import random_tokens
 
 KEY = jax.random.key(0)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import jaxinfer as ji
 from jaxinfer import training
-from jaxinfer.decoding.mtp_drafter import MTPDrafter
+from jaxinfer.speculation.mtp import MTPDrafter
 from tests.speculation.contents import assert_same_contents, contents
 from tests.tiny import Reference, assert_close, random_tokens
 

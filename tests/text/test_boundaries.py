@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
+from jaxinfer.api.request_builder import Intake
 from jaxinfer.engine.calls import Stream
-from jaxinfer.engine.intake import Intake
 from jaxinfer.engine.request import Pace
 from tests.engine.test_streaming import Dictation
 from tests.text.designs import DESIGNS, VOCAB, random_text, their_chat, their_tokenizer, user

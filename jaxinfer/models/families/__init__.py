@@ -5,13 +5,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxinfer.limits import MAX_TOKENS, check_depth
+from jaxinfer.core.limits import MAX_TOKENS, check_depth
+from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families import granite, llama, qwen, qwen3_5
 from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.quantisation import read_fp8_block
 from jaxinfer.models.origin import Origin
-from jaxinfer.quoting import excerpt, quoted
 
 FAMILIES: dict[str, Callable[[Entries], ModelConfig]] = {
     "llama": llama.read,

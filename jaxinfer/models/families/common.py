@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxinfer.limits import MAX_EXPERTS, MAX_HEADS, MAX_LAYERS
-from jaxinfer.models.attention import AttentionConfig
+from jaxinfer.core.limits import MAX_EXPERTS, MAX_HEADS, MAX_LAYERS
+from jaxinfer.core.validation import is_integer
 from jaxinfer.models.config import MixerConfig, ModelConfig
 from jaxinfer.models.families.entries import Entries, not_implemented
 from jaxinfer.models.families.rope import read_rope
-from jaxinfer.models.layers import NormConfig
-from jaxinfer.models.mlp import MLPConfig
-from jaxinfer.models.moe import MoEConfig
-from jaxinfer.validation import is_integer
+from jaxinfer.models.layers.attention import AttentionConfig
+from jaxinfer.models.layers.linear import NormConfig
+from jaxinfer.models.layers.mlp import MLPConfig
+from jaxinfer.models.layers.moe import MoEConfig
 
 
 def read_attention(

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxinfer.limits import MAX_INTEGER
-from jaxinfer.quoting import listed, quoted
-from jaxinfer.validation import is_integer
+from jaxinfer.core.limits import MAX_INTEGER
+from jaxinfer.core.quoting import listed, quoted
+from jaxinfer.core.validation import is_integer
 
 # Options that transformers reads for every family, with the values at which they change nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {

@@ -4,8 +4,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from jaxinfer.limits import MAX_HEADS
-from jaxinfer.models.attention import AttentionConfig
+from jaxinfer.core.limits import MAX_HEADS
+from jaxinfer.core.quoting import quoted
 from jaxinfer.models.config import MixerConfig, ModelConfig, Multipliers
 from jaxinfer.models.families.common import (
     attention_everywhere,
@@ -16,11 +16,11 @@ from jaxinfer.models.families.common import (
     read_moe,
 )
 from jaxinfer.models.families.entries import Entries
-from jaxinfer.models.mamba2 import Mamba2Config
-from jaxinfer.models.mlp import MLPConfig
-from jaxinfer.models.moe import MoEConfig
-from jaxinfer.models.rotary import Rotary
-from jaxinfer.quoting import quoted
+from jaxinfer.models.layers.attention import AttentionConfig
+from jaxinfer.models.layers.mamba2 import Mamba2Config
+from jaxinfer.models.layers.mlp import MLPConfig
+from jaxinfer.models.layers.moe import MoEConfig
+from jaxinfer.models.layers.rotary import Rotary
 
 
 def read(entries: Entries) -> ModelConfig:

@@ -1,7 +1,7 @@
 """Reads how a checkpoint's weights are quantised. Block FP8 is the one scheme that loads."""
 
+from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.families.entries import Entries
-from jaxinfer.quoting import excerpt, quoted
 
 USE_THE_ORIGINAL = "Use the model that it was made from, in float32, bfloat16, float16 or block FP8."
 _NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8 without blocks"}

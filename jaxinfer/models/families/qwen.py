@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxinfer.core.validation import is_integer
 from jaxinfer.models.config import MixerConfig, ModelConfig
 from jaxinfer.models.families.common import (
     attention_everywhere,
@@ -12,9 +13,8 @@ from jaxinfer.models.families.common import (
     read_moe,
 )
 from jaxinfer.models.families.entries import Entries
-from jaxinfer.models.mlp import MLPConfig
-from jaxinfer.models.moe import MoEConfig
-from jaxinfer.validation import is_integer
+from jaxinfer.models.layers.mlp import MLPConfig
+from jaxinfer.models.layers.moe import MoEConfig
 
 
 def read_qwen2(entries: Entries) -> ModelConfig:

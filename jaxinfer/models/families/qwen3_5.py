@@ -1,7 +1,7 @@
 """Qwen3.5, 3.6 and Qwen3-Next: Gated DeltaNet layers, with gated attention in every fourth."""
 
 from jaxinfer.cache.tiles import TILE_WIDTH
-from jaxinfer.limits import MAX_HEADS, MAX_LAYERS
+from jaxinfer.core.limits import MAX_HEADS, MAX_LAYERS
 from jaxinfer.models.config import MixerConfig, ModelConfig
 from jaxinfer.models.families.common import (
     check_divides,
@@ -13,7 +13,7 @@ from jaxinfer.models.families.common import (
 )
 from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.qwen import read_sparse_layers
-from jaxinfer.models.gated_delta_net import GatedDeltaConfig
+from jaxinfer.models.layers.gated_delta_net import GatedDeltaConfig
 
 
 def read_dense(entries: Entries) -> ModelConfig:

@@ -2,10 +2,10 @@
 
 import math
 
-from jaxinfer.limits import MAX_INTEGER
-from jaxinfer.models import rotary
+from jaxinfer.core.limits import MAX_INTEGER
 from jaxinfer.models.families.entries import Entries, not_implemented, warn_of_no_effect
-from jaxinfer.models.rotary import Rotary
+from jaxinfer.models.layers import rotary
+from jaxinfer.models.layers.rotary import Rotary
 
 _TRAINED_LENGTH = "original_max_position_embeddings"
 

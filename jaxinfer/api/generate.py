@@ -1,0 +1,295 @@
+"""`generate`, and the same a step at a time: the checks and choices made on the host before the pure core runs."""
+
+import dataclasses
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+from jaxinfer.cache.groups import Cache
+from jaxinfer.cache.options import PAGE_SIZE
+from jaxinfer.cache.planner import BlockPlan, checked_plan, grant
+from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
+from jaxinfer.core import display
+from jaxinfer.core.devices import check_fits
+from jaxinfer.core.interrupts import interruptible
+from jaxinfer.core.kernel_report import KernelRequest
+from jaxinfer.core.limits import MAX_ROWS, MAX_TOKENS, check_limit
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import check_count, is_traced, padded_tokens
+from jaxinfer.decoding import program
+from jaxinfer.decoding.cache_setup import (
+    allocate_cache,
+    cache_layout,
+    check_cache_fits,
+    check_cache_suits,
+    step_options,
+)
+from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
+from jaxinfer.decoding.kernel_selection import select_kernels
+from jaxinfer.decoding.outputs import GenerateOutput
+from jaxinfer.models.buckets import first_columns, pad_to_bucket
+from jaxinfer.models.decoder import Model, no_load
+from jaxinfer.models.spmd import beside_model, model_devices
+from jaxinfer.sampling.packing import NO_LIMIT, PackedSampling, check_against_vocabulary, for_batch, pack_sampling
+from jaxinfer.sampling.params import SamplingParams, one_per_prompt
+from jaxinfer.speculation.drafter import Drafter
+
+DEFAULT_NEW_TOKENS = 32
+GREEDY = SamplingParams(temperature=0)
+_OUTPUT_BYTES, _TOP_BYTES = 14, 8  # in a GenerateOutput, for each new token and for each of its likeliest
+
+
+@struct.dataclass
+class Generation:
+    """A generation between two steps. It is a value: to fork it, keep the old one."""
+
+    cache: Cache
+    _progress: program.Progress
+    _prompt_width: int = struct.field(pytree_node=False)
+
+    @property
+    def running(self) -> Bool[Array, " rows"]:
+        return self._progress.rows.running
+
+    @property
+    def drafts(self) -> Int[Array, "rows K"]:
+        """What the next step will verify. A row's drafts end at its first -1."""
+        return self._progress.rows.drafts
+
+    @property
+    def output(self) -> GenerateOutput:
+        return program.output_of(self._progress, self._prompt_width)
+
+    @property
+    def plan(self) -> BlockPlan:
+        """The blocks that the next step will allocate, for its drafts and its lookahead too."""
+        return program.next_plan(self.cache, self._progress)
+
+    def __repr__(self) -> str:
+        return f"Generation(running={display.brief(self.running)}, {self.cache!r})"
+
+    def _repr_html_(self) -> str:
+        facts = {"running": display.brief(self.running), "tokens cached": display.brief(self.cache.lengths)}
+        speculation, table = self._progress.rows.speculation, None
+        if speculation is not None and display.readable(speculation.drafts, ndim=2):
+            drafts = enumerate(np.asarray(speculation.drafts).tolist())
+            table = display.Table(["row", "drafts to verify"], drafts, len(speculation.drafts))
+        return display.card("Generation", facts, table)
+
+
+@interruptible
+def generate(
+    model: Model,
+    tokens: Any,
+    lengths: Any,
+    key: jax.Array,
+    *,
+    max_new_tokens: int | None = None,
+    sampling: SamplingParams | Sequence[SamplingParams] | PackedSampling = GREEDY,
+    num_speculative_tokens: int = 0,
+    drafter: str | os.PathLike[str] | Drafter = "auto",
+    max_num_batched_tokens: int | None = None,
+    max_dispatch_tokens_per_rank: int | None = None,
+    page_size: int = PAGE_SIZE,
+    dcp_interleave: int = 1,
+    kernels: KernelRequest = "auto",
+) -> GenerateOutput:
+    """Continues the right-padded prompts `tokens[b, :lengths[b]]`. A length of 0 is an inactive row.
+
+    Pure, so it works under the caller's `jit`, `scan` and `grad`; no gradient flows through it. `max_new_tokens` is
+    static. It defaults to 32, or to the largest `max_tokens` in the SamplingParams if that is more. Each step verifies
+    up to `num_speculative_tokens` guesses from `drafter`, which changes the speed and not the output.
+    """
+    model, prompts, sizes, width = _prepare(
+        model,
+        tokens,
+        lengths,
+        key,
+        max_new_tokens=max_new_tokens,
+        sampling=sampling,
+        num_speculative_tokens=num_speculative_tokens,
+        drafter=drafter,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_dispatch_tokens_per_rank=max_dispatch_tokens_per_rank,
+        page_size=page_size,
+        dcp_interleave=dcp_interleave,
+        kernels=kernels,
+    )
+    if not len(prompts.tokens):
+        return _no_rows(model, width, prompts.sampling.logprobs, sizes)
+    output = program.run_to_end(model, prompts, sizes=sizes)
+    if prompts.tokens.shape[1] == width:
+        return output
+    count = width + sizes.max_new_tokens
+    sequences, mask = (first_columns(array, count) for array in (output.sequences, output.completion_mask))
+    return dataclasses.replace(output, sequences=sequences, completion_mask=mask)
+
+
+@interruptible
+def start_generation(
+    model: Model,
+    tokens: Any,
+    lengths: Any,
+    key: jax.Array,
+    *,
+    max_new_tokens: int | None = None,
+    sampling: SamplingParams | Sequence[SamplingParams] | PackedSampling = GREEDY,
+    num_speculative_tokens: int = 0,
+    drafter: str | Drafter = "auto",
+    max_num_batched_tokens: int | None = None,
+    max_dispatch_tokens_per_rank: int | None = None,
+    page_size: int = PAGE_SIZE,
+    dcp_interleave: int = 1,
+    kernels: KernelRequest = "auto",
+) -> Generation:
+    """Prefills the prompts, for `generation_step` to go on from. It takes the options of `generate`."""
+    if names_a_folder(drafter):
+        raise ValueError(
+            f"drafter={quoted(drafter)} must be 'auto', 'mtp', 'ngram' or a Drafter here. The steps need the head "
+            "of a folder too, so first put it on the model with jaxinfer.training.load_head."
+        )
+    model, prompts, sizes, width = _prepare(
+        model,
+        tokens,
+        lengths,
+        key,
+        max_new_tokens=max_new_tokens,
+        sampling=sampling,
+        num_speculative_tokens=num_speculative_tokens,
+        drafter=drafter,
+        max_num_batched_tokens=max_num_batched_tokens,
+        max_dispatch_tokens_per_rank=max_dispatch_tokens_per_rank,
+        page_size=page_size,
+        dcp_interleave=dcp_interleave,
+        kernels=kernels,
+    )
+    if not len(prompts.tokens):
+        raise ValueError("tokens has no rows.")
+    cache, progress = program.start(model, allocate_cache(model, sizes.layout), prompts, sizes=sizes)
+    return Generation(cache, progress, width)
+
+
+@interruptible
+def generation_step(model: Model, generation: Generation, *, plan: BlockPlan | None = None) -> Generation:
+    """Plans and allocates blocks, verifies the drafts, commits the accepted ones and drafts again.
+
+    `plan` takes the place of `generation.plan`. It may allocate more, and is refused if it allocates less.
+    """
+    if not isinstance(generation, Generation):
+        raise ValueError(f"Expected a Generation, as from ji.start_generation, not a {type(generation).__name__}.")
+    check_cache_suits(model, generation.cache, generation._progress.drafter)
+    cache = generation.cache
+    if plan is not None:
+        cache = grant(cache, checked_plan(cache, plan, generation.plan), cache.max_model_len)
+    cache, progress = program.run(model, cache, generation._progress, max_steps=1)
+    return Generation(cache, progress, generation._prompt_width)
+
+
+def _prepare(
+    model: Model,
+    tokens: Any,
+    lengths: Any,
+    key: Any,
+    *,
+    max_new_tokens: int | None,
+    sampling: Any,
+    num_speculative_tokens: int,
+    drafter: Any,
+    max_num_batched_tokens: int | None,
+    max_dispatch_tokens_per_rank: int | None,
+    page_size: int,
+    dcp_interleave: int,
+    kernels: KernelRequest,
+) -> tuple[Model, program.Prompts, program.Sizes, int]:
+    """The last result is the prompts' width before they were padded to a bucket."""
+    options, capacity = step_options(model, page_size, dcp_interleave), max_dispatch_tokens_per_rank
+    model, drafter = with_drafter(model, drafter, num_speculative_tokens)
+    config, report = model.config, select_kernels(model, kernels=kernels, page_size=page_size)
+    tokens, lengths = padded_tokens(tokens, lengths, vocab_size=config.vocab_size, max_length=config.max_model_len - 1)
+    batch, width = tokens.shape
+    new = _default_new_tokens(model, sampling, batch) if max_new_tokens is None else max_new_tokens
+    new = check_count("max_new_tokens", new, maximum=MAX_TOKENS)
+    if not isinstance(sampling, PackedSampling):
+        each = one_per_prompt(sampling, batch)
+        sampling = pack_sampling(each) if each else jax.tree.map(lambda x: x[:0], pack_sampling(GREEDY))
+    sampling = for_batch(sampling, batch)
+    check_against_vocabulary(sampling.stop_token_ids, sampling.logprobs, config.vocab_size)
+    check_limit("The batch times n", batch * sampling.n, MAX_ROWS, "rows", "Use ji.LLM, which queues its requests.")
+    budget = chunk_budget(config, options, max_num_batched_tokens, capacity)
+    check_decode_capacity(config, options, batch * sampling.n, capacity, num_speculative_tokens)
+
+    tokens = pad_to_bucket(tokens, lengths)
+    max_model_len = min(tokens.shape[1] + new, config.max_model_len)
+    layout = cache_layout(config, options, max(1, batch * sampling.n), max_model_len, drafter=drafter)
+    check_cache_fits(model, layout, "Lower the batch, n or max_new_tokens, or use ji.LLM, which queues its requests.")
+    if not is_traced(model.embedding):
+        size = batch * sampling.n * new * (_OUTPUT_BYTES + _TOP_BYTES * sampling.logprobs)
+        check_fits("The output", size, model_devices(model), "Lower the batch, n, max_new_tokens or logprobs.")
+    sizes = program.Sizes(layout, new, int(num_speculative_tokens), budget, report)
+    key, drafter = beside_model(model, (_as_key(key), drafter))
+    _warn_if_seeded(sampling)
+    return model, program.Prompts(tokens, lengths, key, sampling, drafter), sizes, width
+
+
+def _warn_if_seeded(sampling: PackedSampling) -> None:
+    if is_traced(sampling.seed):
+        return
+    draws = True if is_traced(sampling.temperature) else sampling.temperature > 0
+    if ((sampling.seed >= 0) & draws).any():
+        warnings.warn(
+            "The key is not used for rows whose SamplingParams has a seed, so they draw the same noise in every call. "
+            "Leave the seed out to draw from the key.",
+            stacklevel=5,
+        )
+
+
+def _default_new_tokens(model: Model, sampling: Any, batch: int) -> int:
+    if not isinstance(sampling, PackedSampling):
+        limits = [params.max_tokens or 0 for params in one_per_prompt(sampling, batch)]
+    elif is_traced(sampling.max_tokens):
+        raise ValueError("Give max_new_tokens when the sampling settings are traced: it sets the size of the output.")
+    else:
+        limits = [limit for limit in np.ravel(sampling.max_tokens).tolist() if limit < NO_LIMIT]
+    return max(DEFAULT_NEW_TOKENS, min(max(limits, default=0), model.config.max_model_len))
+
+
+def _as_key(key: Any) -> jax.Array:
+    if isinstance(key, jax.Array | np.ndarray):
+        if key.dtype == np.uint32 and key.ndim == 1:
+            return jax.random.wrap_key_data(jnp.asarray(key))
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
+            return jnp.asarray(key)
+    raise ValueError(f"key must be one JAX random key, such as jax.random.key(0), not {quoted(key)}.")
+
+
+def _no_rows(model: Model, width: int, top: int, sizes: program.Sizes) -> GenerateOutput:
+    new = sizes.max_new_tokens
+
+    def empty(dtype: Any, *shape: int) -> jax.Array:
+        return jnp.zeros((0, *shape), dtype)
+
+    return GenerateOutput(
+        tokens=empty(jnp.int32, new),
+        logprobs=empty(jnp.float32, new),
+        lengths=empty(jnp.int32),
+        top_tokens=empty(jnp.int32, new, top),
+        top_logprobs=empty(jnp.float32, new, top),
+        sequences=empty(jnp.int32, width + new),
+        completion_mask=empty(bool, width + new),
+        stopped=empty(bool),
+        status=empty(jnp.int32),
+        num_drafted=empty(jnp.int32),
+        num_accepted=empty(jnp.int32),
+        accepted_mask=empty(bool, new),
+        drafted_by_position=empty(jnp.int32, sizes.num_drafts),
+        accepted_by_position=empty(jnp.int32, sizes.num_drafts),
+        tokens_per_expert=no_load(model),
+        kernels=sizes.kernels,
+    )

@@ -1,0 +1,288 @@
+"""`LLM`: text in, text out."""
+
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+from jax.sharding import Mesh
+
+from jaxinfer.api.request_builder import Intake, Params, TemplateArguments
+from jaxinfer.cache.occupancy import Occupancy
+from jaxinfer.cache.options import PAGE_SIZE
+from jaxinfer.checkpoint.loader import load_source
+from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
+from jaxinfer.checkpoint.origins import likely_origins, own_tokenizer
+from jaxinfer.checkpoint.source import Source
+from jaxinfer.checkpoint.tokenizer import (
+    has_vocabulary,
+    load_tokenizer,
+    make_tokenizer,
+    tokenizer_files,
+)
+from jaxinfer.core import display
+from jaxinfer.core.devices import explicit_dtype, format_bytes
+from jaxinfer.core.kernel_report import KernelReport, KernelRequest, kernel_table
+from jaxinfer.core.limits import MAX_ROWS, bounded_list
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import check_count
+from jaxinfer.decoding.cache_setup import step_options
+from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
+from jaxinfer.decoding.kernel_selection import select_kernels
+from jaxinfer.engine import calls
+from jaxinfer.engine.config import Settings
+from jaxinfer.engine.core import Core
+from jaxinfer.engine.request import Pace, Sample, Scoring
+from jaxinfer.engine.results import Completion, Likelihood, Results, Stats
+from jaxinfer.engine.sizing import SizeRequest, engine_layout
+from jaxinfer.engine.weights import Weights
+from jaxinfer.models.decoder import Model, check_not_donated
+from jaxinfer.models.resharding import reshard
+from jaxinfer.models.spmd import check_one_host
+from jaxinfer.sampling.params import SamplingParams, check_seed
+from jaxinfer.speculation.drafter import Drafter
+from jaxinfer.speculation.mtp import MTPDrafter
+from jaxinfer.speculation.selection import check_num_drafts
+from jaxinfer.text.tokenizer import Tokenizer
+
+
+class LLM:
+    """Runs any number of prompts through a model, as many at once as its cache allows.
+
+    `model` is a Hub id, a folder or a loaded Model. `tokenizer` defaults to the checkpoint's.
+    A loaded Model stays on its own mesh unless `mesh` is another. `seed` makes a series of calls repeatable. The sizes
+    left as None are chosen to fit the device. A checkpoint's MTP head is loaded only if it is to draft.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Model,
+        *,
+        tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
+        revision: str | None = None,
+        dtype: Any = "auto",
+        mesh: Mesh | None = None,
+        kernels: KernelRequest = "auto",
+        seed: int | None = None,
+        num_speculative_tokens: int = 0,
+        drafter: str | os.PathLike[str] | Drafter = "auto",
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        page_size: int = PAGE_SIZE,
+        num_pages: int | None = None,
+        dcp_interleave: int = 1,
+        enable_prefix_caching: bool = True,
+        snapshot_interval: int = 1024,
+        num_snapshots: int | None = None,
+        max_dispatch_tokens_per_rank: int | None = None,
+    ) -> None:
+        check_seed(seed)
+        num_drafts = check_num_drafts(num_speculative_tokens)
+        snapshot_interval = check_count("snapshot_interval", snapshot_interval)
+        num_snapshots = None if num_snapshots is None else check_count("num_snapshots", num_snapshots)
+        if not isinstance(enable_prefix_caching, bool):
+            raise ValueError(f"enable_prefix_caching={quoted(enable_prefix_caching)} must be True or False.")
+        needs_head = isinstance(drafter, str) and (drafter == "mtp" or (drafter == "auto" and num_drafts > 0))
+        loaded, self._tokenizer = _open(model, tokenizer, revision, dtype, mesh, needs_head)
+        loaded, chosen = with_drafter(loaded, drafter, num_drafts)
+        uses_head = isinstance(chosen, MTPDrafter)
+
+        options = step_options(loaded, page_size, dcp_interleave)
+        sizes = SizeRequest(max_model_len, max_num_seqs, num_pages, num_snapshots if enable_prefix_caching else 0)
+        layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model))
+        check_decode_capacity(loaded.config, options, layout.num_seqs, max_dispatch_tokens_per_rank, num_drafts)
+        settings = Settings(
+            layout=layout,
+            kernels=select_kernels(loaded, kernels=kernels, page_size=page_size),
+            budget=chunk_budget(loaded.config, options, max_num_batched_tokens, max_dispatch_tokens_per_rank),
+            drafter=chosen,
+            num_drafts=num_drafts,
+            lookahead=num_drafts - 1 if uses_head else 0,
+            caching=enable_prefix_caching,
+            snapshot_interval=snapshot_interval,
+        )
+        self._core = Core(Weights.of(loaded, uses_head=uses_head, own_head=names_a_folder(drafter)), settings)
+        config = dataclasses.replace(loaded.config, origin=likely_origins(loaded)[0])
+        self._intake = Intake(config, self._tokenizer, layout.max_model_len, seed)
+        self._stepper = calls.Stepper(self._core)
+        self._interrupted: Sequence[Sample | Scoring] = ()
+
+    @property
+    def model(self) -> Model:
+        return self._core.weights.model
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer
+
+    @property
+    def kernels(self) -> KernelReport:
+        """Which back end runs each hot op, and why."""
+        return self._core.settings.kernels
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens in a prompt and its completion together."""
+        return self._core.settings.layout.max_model_len
+
+    @property
+    def default_sampling_params(self) -> SamplingParams:
+        """What a call with no `sampling_params` uses: the checkpoint's settings, or else temperature 1."""
+        return self._intake.default_params()
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, progress: bool | None = None
+    ) -> list[Completion]:
+        """Continues a string or a list of token ids, or a list of those. Returns `n` completions a prompt, in order.
+
+        With no `sampling_params`, the checkpoint's generation config applies.
+        """
+        encoded = self._intake.prompts(prompts)
+        return self._run(self._intake.samples(encoded, sampling_params, {}, Pace.END), progress)
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: TemplateArguments = None,
+        progress: bool | None = None,
+    ) -> list[Completion]:
+        """Answers one conversation, a list of {"role": ..., "content": ...}, or a list of conversations."""
+        prompts = self._intake.chats(messages, chat_template_kwargs)
+        return self._run(self._intake.samples(prompts, sampling_params, {}, Pace.END), progress)
+
+    def stream(
+        self,
+        prompt_or_messages: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: TemplateArguments = None,
+    ) -> Iterator[Completion]:
+        """Yields completions that hold only what is new. Leaving the loop, or `close()`, aborts the request."""
+        prompts = self._intake.single(prompt_or_messages, chat_template_kwargs)
+        return calls.Stream(self._core, self._intake.samples(prompts, sampling_params, {}, Pace.STREAM))
+
+    def loglikelihood(self, contexts: Any, continuations: Any, *, progress: bool | None = None) -> list[Likelihood]:
+        """Scores each continuation after its context, or all of them after one.
+
+        Both are like `generate`'s prompts, and a context may also be a conversation. Two texts are scored as one text.
+        """
+        return self._run(self._intake.scorings(contexts, continuations, {}), progress)
+
+    @property
+    def partial_results(self) -> list[Any]:
+        """What had finished in the last `generate`, `chat` or `loglikelihood` that was interrupted or failed."""
+        return self._core.read(lambda: Results(each.result() for each in self._interrupted if each.ended != "abort"))
+
+    def add_request(
+        self,
+        prompt_or_messages: Any,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: TemplateArguments = None,
+    ) -> int:
+        """Queues one prompt for `step`, and returns the `request_id` that its completions will have."""
+        prompts = self._intake.single(prompt_or_messages, chat_template_kwargs)
+        return self._stepper.add(self._intake.samples(prompts, sampling_params, self._stepper.inbox, Pace.STEP))
+
+    def step(self) -> list[Completion]:
+        """Prefills a chunk and decodes a few tokens. Returns all so far of each added request that has advanced."""
+        return self._stepper.step()
+
+    def abort(self, request_id: int) -> list[Completion]:
+        """Ends a request now. Returns those of its samples whose end `step` has not reported."""
+        return self._stepper.abort(request_id)
+
+    def has_unfinished_requests(self) -> bool:
+        """Whether `step` has more to report."""
+        return bool(self._stepper.open)
+
+    def update_weights(self, model: Model) -> None:
+        """Takes the weights of a model of the same architecture, in any dtype and on any mesh, and compiles nothing.
+
+        The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new weights.
+        """
+        self._core.replace_weights(self._core.weights.updated(model))
+
+    def warm_up(self, batch_sizes: Iterable[int] | None = None) -> None:
+        """Compiles now what generating would compile when it got there: for these numbers of sequences, or for all."""
+        if batch_sizes is not None and not isinstance(batch_sizes, Iterable):
+            raise ValueError(f"batch_sizes={quoted(batch_sizes)} must be a list of integers.")
+        if batch_sizes is not None:
+            sizes = bounded_list("batch_sizes", batch_sizes, MAX_ROWS, "entries")
+            batch_sizes = {check_count("A batch size", size): None for size in sizes}
+        self._core.warm_up(batch_sizes)
+
+    def stats(self) -> Stats:
+        return self._core.stats()
+
+    def record(self) -> AbstractContextManager[list[Stats]]:
+        """`with llm.record() as history:` collects the stats after each program that runs in the block."""
+        return self._core.recording()
+
+    def close(self) -> None:
+        """Aborts all requests and frees the cache. The weights go when nothing refers to them or to this LLM."""
+        self._core.close()
+        self._stepper.open.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"LLM({self.model!r}, max_model_len={self.max_model_len})"
+
+    def _repr_html_(self) -> str:
+        settings = self._core.settings
+        layout, pages = settings.layout, f"{settings.layout.num_pages:,} pages of {settings.layout.options.page_size}"
+        facts = {
+            "model": self.model,
+            "tokenizer": self._tokenizer or "none: token ids only",
+            "maximum length": f"{self.max_model_len:,}",
+            "sequences at once": layout.num_seqs,
+            "cache": f"{pages} tokens, {format_bytes(layout.device_bytes)} on each device",
+            "prefix cache": "on" if settings.caching else "off",
+            "drafts": f"{settings.num_drafts} from {type(settings.drafter).__name__}" if settings.drafter else "none",
+        }
+        return display.card("LLM", facts, kernel_table(self.kernels))
+
+    def _run(self, requests: Sequence[Sample | Scoring], progress: bool | None) -> list[Any]:
+        try:
+            calls.wait_for_all(self._core, requests, progress)
+            return Results(request.result() for request in requests)
+        except BaseException:
+            self._interrupted = requests
+            self._core.abandon(requests)
+            raise
+
+
+def engine_occupancy(llm: LLM) -> list[Occupancy]:
+    return llm._core.occupancy()
+
+
+def _open(
+    model: Any, tokenizer: Any, revision: str | None, dtype: Any, mesh: Mesh | None, mtp: bool
+) -> tuple[Model, Tokenizer | None]:
+    if revision is not None and isinstance(model, Model):
+        raise ValueError(
+            f"revision={quoted(revision)} applies to a Hub id, and this Model is loaded. Give it to ji.load."
+        )
+    if mesh is None and isinstance(model, Model):
+        mesh = model.mesh
+    check_one_host(mesh, "LLM schedules")
+    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+        tokenizer = load_tokenizer(tokenizer, revision=revision if tokenizer == model else None)
+    if not isinstance(model, Model):
+        source = Source(model, revision)
+        if tokenizer is None and has_vocabulary(files := tokenizer_files(source)):
+            tokenizer = make_tokenizer(files, source.name)
+        return load_source(source, dtype, mesh, mtp), tokenizer
+    check_not_donated(model)
+    if dtype != "auto" and explicit_dtype(dtype) != model.dtype:
+        raise ValueError(f"dtype={quoted(dtype)}, but this Model is {model.dtype.name}. Give the dtype to ji.load.")
+    return (model if mesh == model.mesh else reshard(model, mesh)), tokenizer or own_tokenizer(model)

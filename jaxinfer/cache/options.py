@@ -1,0 +1,30 @@
+"""The settings from which a layer works out its cache group and its kernels."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from jaxinfer.core.limits import MAX_PAGE_SIZE
+from jaxinfer.core.validation import check_count
+from jaxinfer.parallel.rules import MeshShape, divisors
+
+PAGE_SIZE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class StepOptions:
+    hidden_size: int
+    dtype: jnp.dtype
+    platform: str
+    mesh: MeshShape
+    page_size: int = PAGE_SIZE
+    dcp_interleave: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("page_size", "dcp_interleave"):
+            object.__setattr__(self, name, check_count(name, getattr(self, name), maximum=MAX_PAGE_SIZE))
+        if self.page_size % self.dcp_interleave:
+            raise ValueError(
+                f"dcp_interleave={self.dcp_interleave} does not divide page_size={self.page_size}. "
+                f"It can be {divisors(self.page_size)}."
+            )

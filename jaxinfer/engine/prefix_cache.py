@@ -1,0 +1,197 @@
+"""Finds the blocks that earlier requests left behind for a prefix.
+
+It is a tree with a node for each full page. A node is filed in its parent's dict under its tokens, so a lookup is a
+chain of hashes that also compares the tokens, and a collision confuses nothing. Under a node hang its ends: points
+within the next page where a sequence can resume, each with the partly filled page and a snapshot of recurrent state.
+"""
+
+import collections
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+from jaxinfer.cache.groups import CacheLayout
+from jaxinfer.engine.block_pool import Ledgers
+from jaxinfer.text.pairs import common_length
+
+Key = tuple[int, ...]
+BRANCHES_COMPARED = 16  # the newest of a node's; a root may have thousands
+PAGELESS_NODES = 2**14  # with no attention, no pool bounds the tree
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Entry:
+    """A node or an end."""
+
+    filed_in: dict[Key, "Entry"]
+    key: Key  # the tokens since the parent, and those after them that the blocks depend on
+    length: int
+    blocks: dict[str, int]  # by group name
+    children: dict[Key, "Entry"] = dataclasses.field(default_factory=dict)
+    ends: dict[Key, "Entry"] = dataclasses.field(default_factory=dict)
+    users: int = 0  # running sequences whose path it is on
+
+
+class Hit(NamedTuple):
+    length: int
+    path: list[Entry]
+    end: Entry | None
+    seen: int  # how far earlier sequences agree with this one, whether or not it can resume there
+
+
+@dataclasses.dataclass
+class Claim:
+    """A running sequence's part of the index."""
+
+    row: int
+    path: list[Entry]
+    ends: list[Entry] = dataclasses.field(default_factory=list)
+
+
+class PrefixIndex:
+    def __init__(self, ledgers: Ledgers, layout: CacheLayout) -> None:
+        self._ledgers = ledgers
+        self._paged = {name: ledger for name, ledger in ledgers.items() if ledger.spec.block_tokens}
+        self._recurrent = {name: ledger for name, ledger in ledgers.items() if name not in self._paged}
+        self._span = layout.options.page_size * layout.options.mesh.dcp
+        self._max_snapshots = layout.num_snapshots
+        self.next_tokens = max(spec.next_tokens for spec in layout.layer_specs)
+        self._root = Entry({}, (), 0, {})
+        # Least recently used first. An entry is always older than its parent, so the tree shrinks from its leaves.
+        self._evictable: collections.OrderedDict[Entry, None] = collections.OrderedDict()
+        self._snapshots: collections.OrderedDict[Entry, None] = collections.OrderedDict()
+
+    @property
+    def needs_snapshots(self) -> bool:
+        """If so, an end can only be made at the length that the sequence has now."""
+        return bool(self._recurrent)
+
+    def match(self, tokens: list[int], limit: int) -> Hit:
+        """The longest prefix, of at most `limit` tokens, that every group can serve."""
+        nodes = [self._root]
+        while (stop := nodes[-1].length + self._span) <= limit:
+            if (child := nodes[-1].children.get(self._key(tokens, nodes[-1], stop))) is None:
+                break
+            nodes.append(child)
+        seen = min(self._agreement(tokens, nodes[-1]), limit)
+        for depth, node in reversed(list(enumerate(nodes))):
+            lengths = range(min(node.length + self._span - 1, limit), node.length - 1, -1) if node.ends else ()
+            for length in lengths:
+                if end := node.ends.get(self._key(tokens, node, length)):
+                    return Hit(length, nodes[1 : depth + 1], end, seen)
+            if not self.needs_snapshots:
+                return Hit(node.length, nodes[1:], None, seen)
+        return Hit(0, [], None, seen)
+
+    def claim(self, row: int, hit: Hit) -> Claim:
+        """Gives a row the hit's full pages to share, and its own copy of each block that it will write to."""
+        for node in hit.path:
+            self._use(node)
+        for name, ledger in self._paged.items():
+            ledger.append(row, [node.blocks[name] for node in hit.path])
+        if hit.end is None:
+            return Claim(row, list(hit.path))
+        self._touch(hit.end)
+        # This may evict the end itself. Its blocks keep their contents until the copies are made.
+        self.make_room(dict.fromkeys(hit.end.blocks, 1))
+        for name, block in hit.end.blocks.items():
+            self._ledgers[name].append(row, [self._ledgers[name].copy_of(block)])
+        return Claim(row, list(hit.path), [hit.end])
+
+    def add_pages(self, claim: Claim, tokens: list[int], length: int) -> None:
+        """Files the row's full pages up to `length`. Where one is filed already, the row gives up its own for that."""
+        for column in range(len(claim.path), length // self._span):
+            parent = claim.path[-1] if claim.path else self._root
+            key = self._key(tokens, parent, parent.length + self._span)
+            if node := parent.children.get(key):
+                for name, block in node.blocks.items():
+                    self._ledgers[name].exchange(claim.row, column, block)
+            else:
+                node = self._file(parent.children, key, parent.length + self._span, self._pages(claim, column))
+            self._use(node)
+            claim.path.append(node)
+
+    def add_end(self, claim: Claim, tokens: list[int], length: int, *, leaving: bool = False) -> None:
+        """Makes `length` a point to resume from. A row that is `leaving` hands over its state, and others copy it."""
+        column, filled = divmod(length, self._span)
+        if not length or not (filled or self.needs_snapshots):
+            return
+        parent = claim.path[column - 1] if column else self._root
+        key = self._key(tokens, parent, length)
+        if key not in parent.ends:
+            # The row may go on writing to its page: nobody reads past `length`, and nobody else writes to it.
+            blocks = self._pages(claim, column) if filled else {}
+            if self.needs_snapshots and len(self._snapshots) == self._max_snapshots:
+                self._remove(next(iter(self._snapshots)))
+            for name, ledger in self._recurrent.items():
+                slot = int(ledger.table[claim.row, 0])
+                blocks[name] = slot if leaving else ledger.copy_of(slot)
+            self._file(parent.ends, key, length, blocks)
+        self._touch(parent.ends[key])
+        claim.ends.append(parent.ends[key])
+
+    def release(self, claim: Claim) -> None:
+        for ledger in self._ledgers.values():
+            ledger.release(claim.row)
+        for end in claim.ends:
+            if end in self._evictable:
+                self._evictable.move_to_end(end)
+        for node in reversed(claim.path):
+            node.users -= 1
+            if not node.users:
+                self._evictable[node] = None
+        while not self._paged and len(self._evictable) > PAGELESS_NODES:
+            self._remove(next(iter(self._evictable)))
+
+    def make_room(self, counts: dict[str, int]) -> None:
+        """Evicts until each group has that many free blocks. The scheduler has seen to it that they are available."""
+        for _ in range(len(self._evictable)):
+            if all(self._ledgers[name].num_free >= count for name, count in counts.items()):
+                return
+            oldest = next(iter(self._evictable))
+            if any(ledger.holders[oldest.blocks[name]] for name, ledger in self._paged.items()):
+                self._evictable.move_to_end(oldest)  # an end on the page of a running row would free nothing
+            else:
+                self._remove(oldest)
+            if not self._evictable:
+                return
+
+    def _key(self, tokens: list[int], parent: Entry, length: int) -> Key:
+        return tuple(tokens[parent.length : length + self.next_tokens])
+
+    def _agreement(self, tokens: list[int], node: Entry) -> int:
+        own = self._key(tokens, node, node.length + self._span)
+        keys = [
+            key for each in (node.children, node.ends) for key in itertools.islice(reversed(each), BRANCHES_COMPARED)
+        ]
+        return node.length + max([0, *(common_length(own, key) - self.next_tokens for key in keys)])
+
+    def _pages(self, claim: Claim, column: int) -> dict[str, int]:
+        return {name: int(ledger.table[claim.row, column]) for name, ledger in self._paged.items()}
+
+    def _file(self, where: dict[Key, Entry], key: Key, length: int, blocks: dict[str, int]) -> Entry:
+        for name, block in blocks.items():
+            self._ledgers[name].pins[block] += 1
+        where[key] = Entry(where, key, length, blocks)
+        return where[key]
+
+    def _use(self, node: Entry) -> None:
+        node.users += 1
+        self._evictable.pop(node, None)
+
+    def _touch(self, end: Entry) -> None:
+        for queue, groups in ((self._evictable, self._paged), (self._snapshots, self._recurrent)):
+            if groups.keys() & end.blocks.keys():
+                queue[end] = None
+                queue.move_to_end(end)
+
+    def _remove(self, entry: Entry) -> None:
+        """With all that hangs under it."""
+        del entry.filed_in[entry.key]
+        doomed = [entry]
+        for each in doomed:
+            doomed += [*each.children.values(), *each.ends.values()]
+            self._evictable.pop(each, None)
+            self._snapshots.pop(each, None)
+            for name, block in each.blocks.items():
+                self._ledgers[name].pins[block] -= 1

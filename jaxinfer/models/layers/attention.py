@@ -1,0 +1,171 @@
+"""Full attention with grouped queries."""
+
+import dataclasses
+import functools
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxinfer.cache.options import StepOptions
+from jaxinfer.cache.specs import PagedAttentionSpec
+from jaxinfer.cache.view import LayerCache
+from jaxinfer.core.kernel_report import KernelSelectors
+from jaxinfer.models.layers.linear import InputProjection, NormConfig, OutputProjection, RMSNorm
+from jaxinfer.models.layers.rotary import Rotary
+from jaxinfer.models.weights import Site
+from jaxinfer.parallel.dcp import merge_ranks
+from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
+from kernels_pallas import paged_attention
+from kernels_pallas.numerics import product
+
+QUERY_BLOCK = 256  # queries whose scores exist at once when there is no cache
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionConfig:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary: Rotary
+    scale: float
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: bool = False
+    gated: bool = False  # each head's query is followed by a gate on its output
+
+    @property
+    def query_dim(self) -> int:
+        return self.head_dim * (2 if self.gated else 1)
+
+    def specs(self, layer: Site, norm: NormConfig) -> "Attention":
+        site, cached = layer.child("self_attn"), self._cached_heads(layer.mesh)
+        heads, kv_heads = (site.mesh.refine(split, "attention heads") for split in (cached.heads, cached.keys))
+        sections = {"q_proj": (self.heads * self.query_dim, heads)}
+        sections |= dict.fromkeys(["k_proj", "v_proj"], (self.kv_heads * self.head_dim, kv_heads))
+        return Attention(
+            qkv=InputProjection.specs(site, sections, bias=self.qkv_bias),
+            output=OutputProjection.specs(site, "o_proj", self.heads * self.head_dim, heads, bias=self.output_bias),
+            query_norm=norm.specs(site, "q_norm", self.head_dim) if self.qk_norm else None,
+            key_norm=norm.specs(site, "k_norm", self.head_dim) if self.qk_norm else None,
+            config=self,
+            cached=cached,
+            heads=heads.within(cached.heads),
+            kv_heads=kv_heads.within(cached.keys),
+        )
+
+    def cache_spec(self, options: StepOptions) -> PagedAttentionSpec:
+        return PagedAttentionSpec(self._cached_heads(options.mesh), self.head_dim, options, options.mesh.dcp)
+
+    def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
+        shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim}
+        cached = self._cached_heads(options.mesh)
+        own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
+        return {
+            "attention_inputs": functools.partial(paged_attention.select_inputs, own_heads=own_heads, **shapes),
+            "paged_attention": functools.partial(paged_attention.select, page_size=options.page_size, **shapes),
+        }
+
+    def _cached_heads(self, mesh: MeshShape) -> HeadSplit:
+        return mesh.split_heads("cached heads", self.heads, self.kv_heads)
+
+
+@struct.dataclass
+class Attention:
+    qkv: InputProjection
+    output: OutputProjection
+    query_norm: RMSNorm | None
+    key_norm: RMSNorm | None
+    config: AttentionConfig = struct.field(pytree_node=False)
+    # A group of DCP ranks attends with the `cached` heads. Where they divide, each rank projects a share of them.
+    cached: HeadSplit = struct.field(pytree_node=False)
+    heads: Split = struct.field(pytree_node=False)
+    kv_heads: Split = struct.field(pytree_node=False)
+
+    @property
+    def input(self) -> InputProjection:
+        return self.qkv
+
+    def __call__(
+        self, projected: jax.Array, positions: jax.Array, cache: LayerCache | None
+    ) -> tuple[jax.Array, LayerCache | None]:
+        if cache is None:
+            mixed = self.heads.own(_attend_whole(*self.split_heads(projected, positions), self.config.scale), axis=2)
+        else:
+            mixed, cache = self._attend_paged(projected, positions, cache)
+        return self.join_heads(mixed, projected), cache
+
+    def commit(self, cache: LayerCache) -> LayerCache:
+        """The rejected tokens lie past the sequence's length, where nothing reads them."""
+        return cache
+
+    def split_heads(self, projected: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The queries, keys and values of the `cached` heads."""
+        queries, _, keys, values = self._sections(projected)
+        if self.query_norm and self.key_norm:
+            queries, keys = self.query_norm(queries), self.key_norm(keys)
+        queries, keys = self.config.rotary(queries, positions), self.config.rotary(keys, positions)
+        keys, values = (self.cached.keys_in_use(self.kv_heads.gather(x, axis=2), axis=2) for x in (keys, values))
+        return self.heads.gather(queries, axis=2), keys, values
+
+    def join_heads(self, mixed: Float[Array, "tiles width heads dim"], projected: jax.Array) -> jax.Array:
+        if self.config.gated:
+            mixed = mixed * jax.nn.sigmoid(self._sections(projected)[1].astype(jnp.float32))
+        return mixed.reshape(*mixed.shape[:2], -1)
+
+    def _sections(self, projected: Float[Array, "tiles width outputs"]) -> tuple[jax.Array, ...]:
+        """This device's own queries, gates, keys and values, by head."""
+        config, tokens = self.config, projected.shape[:2]
+        queries, keys_values = jnp.split(projected, [self.heads.local * config.query_dim], axis=-1)
+        queries, gate = jnp.split(queries.reshape(*tokens, -1, config.query_dim), [config.head_dim], axis=-1)
+        return queries, gate, *jnp.split(keys_values.reshape(*tokens, -1, config.head_dim), 2, axis=-2)
+
+    def _attend_paged(
+        self, projected: jax.Array, positions: jax.Array, cache: LayerCache
+    ) -> tuple[jax.Array, LayerCache]:
+        spec, backend = cast(PagedAttentionSpec, cache.spec), cache.kernels["paged_attention"].backend
+        place: Any = {"split": spec.token_split, "rank": spec.ranks.index()}
+        # Writing before reading lets XLA update the pool in place.
+        if cache.tiles.chained or cache.kernels["attention_inputs"].backend == "plain":
+            queries, keys, values = self.split_heads(projected, positions)
+            pages = paged_attention.write_pages(cache.pool["pages"], keys, values, cache.table, positions, **place)
+        else:
+            queries, pages = self._prepare_in_one_kernel(projected, positions, cache)
+        mixed, lse = paged_attention.paged_attention(
+            queries, pages, cache.table, positions, scale=self.config.scale, backend=backend, **place
+        )
+        return merge_ranks(mixed, lse, spec.ranks, self.heads), cache.updated(pages=pages)
+
+    def _prepare_in_one_kernel(
+        self, projected: jax.Array, positions: jax.Array, cache: LayerCache
+    ) -> tuple[jax.Array, jax.Array]:
+        norms, settings = None, {"heads": self.heads.local, "backend": cache.kernels["attention_inputs"].backend}
+        if self.query_norm and self.key_norm:
+            norms = paged_attention.HeadNorms(self.query_norm.weight, self.key_norm.weight)
+            settings |= dataclasses.asdict(self.query_norm.config)
+        turn = self.config.rotary.turn(positions)
+        return paged_attention.prepare_heads(
+            projected, norms, turn, cache.pool["pages"], cache.table, positions, **settings
+        )
+
+
+def _attend_whole(
+    queries: Float[Array, "batch length heads dim"],
+    keys: Float[Array, "batch length kv_heads dim"],
+    values: Float[Array, "batch length kv_heads dim"],
+    scale: float,
+) -> Float[Array, "batch length heads dim"]:
+    batch, length, kv_heads, dim = keys.shape
+
+    @jax.checkpoint  # or the gradient would keep every score
+    def attend(query_at: tuple[jax.Array, jax.Array]) -> jax.Array:
+        query, position = query_at
+        scores = product("bhgd,bthd->bhgt", query.reshape(batch, kv_heads, -1, dim), keys) * scale
+        weights = jax.nn.softmax(jnp.where(jnp.arange(length) <= position, scores, -jnp.inf))
+        return product("bhgt,bthd->bhgd", weights.astype(values.dtype), values).reshape(query.shape)
+
+    mixed = lax.map(attend, (queries.swapaxes(0, 1), jnp.arange(length)), batch_size=min(QUERY_BLOCK, length))
+    return mixed.swapaxes(0, 1).astype(queries.dtype)

@@ -1,0 +1,127 @@
+"""Sampling settings as arrays with one entry per row, so that other values never recompile."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxinfer.core import display
+from jaxinfer.core.limits import MAX_ROWS, MAX_SAMPLES, MAX_TOKENS, check_limit
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import check_count, is_traced
+from jaxinfer.sampling.params import RANGES, SamplingParams, one_per_prompt
+
+NO_LIMIT = 2**30
+NO_TOKEN = -1
+_STOP_BUCKET = 16  # stop lists are padded to a multiple of this
+_DTYPES = {
+    **dict.fromkeys(RANGES, np.float32),
+    **dict.fromkeys(["top_k", "max_tokens", "stop_token_ids", "seed"], np.int32),
+    "ignore_eos": np.bool_,
+    "seed_high": np.uint32,
+}
+
+
+@struct.dataclass
+class PackedSampling:
+    """A pytree of the fields of SamplingParams. `.replace(temperature=x)` takes a traced scalar or one per prompt."""
+
+    temperature: Float[Array, " rows"]
+    top_k: Int[Array, " rows"]
+    top_p: Float[Array, " rows"]
+    min_p: Float[Array, " rows"]
+    repetition_penalty: Float[Array, " rows"]
+    presence_penalty: Float[Array, " rows"]
+    frequency_penalty: Float[Array, " rows"]
+    max_tokens: Int[Array, " rows"]
+    stop_token_ids: Int[Array, "rows stops"]  # padded with -1
+    ignore_eos: Bool[Array, " rows"]
+    seed: Int[Array, " rows"]  # its low 31 bits, or -1 for none
+    seed_high: UInt32[Array, " rows"]  # its other bits; private
+    n: int = struct.field(pytree_node=False)
+    logprobs: int = struct.field(pytree_node=False)
+
+    def __repr__(self) -> str:
+        return display.line(self, "temperature", "top_k", "top_p", "n", "logprobs")
+
+
+def pack_sampling(params: SamplingParams | Sequence[SamplingParams], *, batch: int | None = None) -> PackedSampling:
+    """Packs one SamplingParams for each prompt, or repeats one for `batch` prompts."""
+    if batch is None:
+        batch = len(params) if isinstance(params, Sequence) else 1
+    each = one_per_prompt(params, check_count("batch", batch, maximum=MAX_ROWS))
+    if any(one.stop for one in each):
+        raise ValueError("stop strings need a tokenizer: use ji.LLM, or give stop_token_ids.")
+    if len(counts := sorted({one.n for one in each})) > 1:
+        raise ValueError(f"n must be the same for every prompt, not {quoted(counts)}. ji.LLM can mix them.")
+
+    columns = stop_columns(each)
+    check_limit("The batch", len(each) * columns, MAX_TOKENS, "stop tokens", "Give fewer, or split it.")
+    stops = [list(one.stop_token_ids or ()) for one in each]
+    values: dict[str, Any] = {name: [getattr(one, name) for one in each] for name in (*RANGES, "ignore_eos")} | {
+        "top_k": [min(one.top_k, NO_LIMIT) for one in each],
+        "top_p": [max(one.top_p, 1e-30) for one in each],  # not to round to 0
+        "max_tokens": [min(one.max_tokens or NO_LIMIT, NO_LIMIT) for one in each],
+        "stop_token_ids": [ids + [NO_TOKEN] * (columns - len(ids)) for ids in stops],
+        "seed": [-1 if one.seed is None else one.seed % 2**31 for one in each],
+        "seed_high": [(one.seed or 0) // 2**31 for one in each],
+    }
+    arrays: dict[str, Any] = {name: np.array(values[name], dtype) for name, dtype in _DTYPES.items()}
+    return PackedSampling(**arrays, n=each[0].n, logprobs=max(one.logprobs or 0 for one in each))
+
+
+def stop_columns(params: Sequence[SamplingParams]) -> int:
+    longest = max(1, *(len(one.stop_token_ids or ()) for one in params))
+    return -(-longest // _STOP_BUCKET) * _STOP_BUCKET
+
+
+def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:
+    """Gives every field its dtype and a row per prompt, and checks the concrete ones."""
+    arrays: dict[str, Any] = {}
+    for name, dtype in _DTYPES.items():
+        value = getattr(sampling, name)
+        xp: Any = jnp if is_traced(value) else np
+        given = xp.asarray(value)
+        fits = np.can_cast(given.dtype, dtype, "same_kind") or (given.dtype.kind in "iu" and dtype is not np.bool_)
+        if given.size and (not fits or (xp is np and dtype is np.int32 and (given != given.astype(dtype)).any())):
+            raise ValueError(f"sampling.{name}={quoted(value)} does not fit {np.dtype(dtype).name}.")
+        array = given.astype(dtype)
+        if name == "stop_token_ids" and array.shape[-1:] == (0,):
+            array = np.full(1, NO_TOKEN, dtype)
+        shape = (batch, *(array.shape[-1:] or (1,))) if name == "stop_token_ids" else (batch,)
+        if array.shape not in (shape, (1, *shape[1:]), shape[1:]):
+            raise ValueError(f"sampling.{name} has shape {list(array.shape)}; these prompts need {list(shape)}.")
+        if xp is np and name in RANGES and not RANGES[name][0](array).all():
+            raise ValueError(f"{name}={quoted(array.tolist())} must be {RANGES[name][1]}.")
+        if xp is np and name == "max_tokens" and (array < 1).any():
+            raise ValueError(f"max_tokens={quoted(array.tolist())} must be at least 1.")
+        arrays[name] = xp.broadcast_to(array, shape)
+    n, logprobs = (
+        check_count("n", sampling.n, maximum=MAX_SAMPLES),
+        check_count("logprobs", sampling.logprobs or 0, minimum=0),
+    )
+    return dataclasses.replace(sampling, **arrays, n=n, logprobs=logprobs)
+
+
+def seed_words(sampling: PackedSampling) -> UInt32[Array, "rows 2"]:
+    return jnp.stack([sampling.seed_high, sampling.seed.astype(jnp.uint32)], axis=1)
+
+
+def check_against_vocabulary(stop_token_ids: Any, logprobs: int, vocab_size: int) -> None:
+    if not is_traced(stop_token_ids) and np.max(stop_token_ids, initial=0) >= vocab_size:
+        raise ValueError(f"stop_token_ids has {np.max(stop_token_ids)}, outside the vocabulary, 0 to {vocab_size - 1}.")
+    if logprobs > vocab_size:
+        raise ValueError(f"logprobs={logprobs} is more than the vocabulary's {vocab_size} tokens.")
+
+
+def out_of_range(sampling: PackedSampling, vocab_size: int) -> jax.Array:
+    """The same checks on the device, per row."""
+    bad = (sampling.max_tokens < 1) | (sampling.stop_token_ids >= vocab_size).any(axis=1)
+    for name, (holds, _) in RANGES.items():
+        bad |= ~holds(getattr(sampling, name))
+    return bad

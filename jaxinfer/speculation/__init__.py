@@ -1,0 +1,1 @@
+"""Drafters, which guess the next few tokens, and the acceptance of their guesses."""

@@ -1,0 +1,82 @@
+"""Decides how much of a verification to keep.
+
+The sampler draws a token at every verified position, with the noise that plain decoding would use there, and a draft
+is accepted if it is that token. So the output is plain decoding's, token for token, whatever the drafter does.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxinfer.core.kernel_report import KernelReport
+from jaxinfer.core.status import Status, first_failure
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.sampling.packing import NO_TOKEN
+from jaxinfer.sampling.row_state import Emitted, Rows, put_runs
+from jaxinfer.sampling.sampler import Ahead
+
+
+def accept(
+    config: ModelConfig,
+    rows: Rows,
+    logits: Float[Array, "rows K+1 vocab"],
+    num_offered: Int[Array, " rows"],
+    kernels: KernelReport,
+) -> tuple[Rows, Emitted, Int[Array, " rows"], Bool[Array, " rows"]]:
+    """Returns the rows with their new tokens, those tokens, their count, and which rows met non-finite logits."""
+    history, place = rows.history, jnp.arange(logits.shape[1], dtype=jnp.int32)
+    tokens = rows.sample(logits, Ahead(rows.drafts, place), kernels)
+    emitted, finite = _with_logprobs(tokens, logits, rows.sampling.logprobs)
+    stops = _is_stop(config, rows, tokens)
+
+    agrees = (tokens[:, :-1] == rows.drafts) & (place[:-1] < num_offered[:, None])
+    reached = rows.running[:, None] & jnp.pad(agrees & ~stops[:, :-1], ((0, 0), (1, 0)), constant_values=True)
+    counts, num_reached = count_leading(reached & finite), count_leading(reached)
+    kept, spoiled = place < counts[:, None], counts < num_reached
+    stopped = (stops & kept).any(axis=1)
+
+    speculation = rows.speculation
+    if speculation is not None:
+        drafted = place[:-1] < jnp.where(stopped, jnp.minimum(num_offered, counts), num_offered)[:, None]
+        speculation = dataclasses.replace(
+            speculation, drafted=speculation.drafted + drafted, accepted=speculation.accepted + (agrees & kept[:, :-1])
+        )
+        trials = jnp.broadcast_arrays(place, num_offered[:, None], jnp.pad(agrees, ((0, 0), (0, 1))))
+        emitted = dataclasses.replace(emitted, trials=jnp.stack(trials, axis=2, dtype=jnp.int32))
+    # A draft may be what spoiled the positions before it, so only a step without drafts can fail a row.
+    rows = rows.with_failures(first_failure((spoiled & (num_offered == 0), Status.NON_FINITE_LOGITS)))
+    rows = dataclasses.replace(
+        rows,
+        history=dataclasses.replace(
+            history, tokens=put_runs(history.tokens, history.lengths, counts, tokens), lengths=history.lengths + counts
+        ),
+        running=rows.running & ~stopped & (counts < rows.room),
+        stopped=rows.stopped | stopped,
+        speculation=speculation,
+    )
+    return rows, emitted, counts, spoiled
+
+
+def count_leading(mask: Bool[Array, "rows width"]) -> Int[Array, " rows"]:
+    width = mask.shape[1]
+    return jnp.where(mask, width, jnp.arange(width, dtype=jnp.int32)).min(axis=1, initial=width)
+
+
+def _with_logprobs(tokens: jax.Array, logits: jax.Array, num_top: int) -> tuple[Emitted, jax.Array]:
+    """Also returns where the logits are finite."""
+    normaliser = jax.nn.logsumexp(logits, axis=2, keepdims=True)
+    top_logits, top_tokens = lax.top_k(logits, num_top) if num_top else (logits[..., :0], tokens[..., None][..., :0])
+    chosen = jnp.take_along_axis(logits, tokens[..., None], axis=2, mode="clip") - normaliser
+    return Emitted(tokens, chosen[..., 0], top_tokens, top_logits - normaliser), jnp.isfinite(normaliser[..., 0])
+
+
+def _is_stop(config: ModelConfig, rows: Rows, tokens: Int[Array, "rows width"]) -> Bool[Array, "rows width"]:
+    own = [token for token in config.stop_token_ids if 0 <= token < config.vocab_size]
+    # Never an empty array: as an input of shard_map, that crashes the compiler of JAX 0.11.
+    is_eos = (tokens[..., None] == np.array([[[*own, NO_TOKEN]]], np.int32)).any(axis=2)
+    is_given = (tokens[..., None] == rows.sampling.stop_token_ids[:, None]).any(axis=2)
+    return (is_eos & ~rows.sampling.ignore_eos[:, None]) | is_given
