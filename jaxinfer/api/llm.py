@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from jax.sharding import Mesh
 
-from jaxinfer.api.request_builder import Intake, Params, TemplateArguments
+from jaxinfer.api.request_builder import Params, RequestBuilder, TemplateArguments
 from jaxinfer.cache.occupancy import Occupancy
 from jaxinfer.cache.options import PAGE_SIZE
 from jaxinfer.checkpoint.loader import load_source
@@ -31,9 +31,9 @@ from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.engine import calls
-from jaxinfer.engine.config import Settings
-from jaxinfer.engine.core import Core
-from jaxinfer.engine.request import Pace, Sample, Scoring
+from jaxinfer.engine.config import EngineConfig
+from jaxinfer.engine.core import EngineCore
+from jaxinfer.engine.request import GenerateRequest, OutputMode, ScoreRequest
 from jaxinfer.engine.results import Completion, Likelihood, Results, Stats
 from jaxinfer.engine.sizing import SizeRequest, engine_layout
 from jaxinfer.engine.weights import Weights
@@ -93,7 +93,7 @@ class LLM:
         sizes = SizeRequest(max_model_len, max_num_seqs, num_pages, num_snapshots if enable_prefix_caching else 0)
         layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model))
         check_decode_capacity(loaded.config, options, layout.num_seqs, max_dispatch_tokens_per_rank, num_drafts)
-        settings = Settings(
+        settings = EngineConfig(
             layout=layout,
             kernels=select_kernels(loaded, kernels=kernels, page_size=page_size),
             budget=chunk_budget(loaded.config, options, max_num_batched_tokens, max_dispatch_tokens_per_rank),
@@ -103,11 +103,11 @@ class LLM:
             caching=enable_prefix_caching,
             snapshot_interval=snapshot_interval,
         )
-        self._core = Core(Weights.of(loaded, uses_head=uses_head, own_head=names_a_folder(drafter)), settings)
+        self._core = EngineCore(Weights.of(loaded, uses_head=uses_head, own_head=names_a_folder(drafter)), settings)
         config = dataclasses.replace(loaded.config, origin=likely_origins(loaded)[0])
-        self._intake = Intake(config, self._tokenizer, layout.max_model_len, seed)
+        self._builder = RequestBuilder(config, self._tokenizer, layout.max_model_len, seed)
         self._stepper = calls.Stepper(self._core)
-        self._interrupted: Sequence[Sample | Scoring] = ()
+        self._interrupted: Sequence[GenerateRequest | ScoreRequest] = ()
 
     @property
     def model(self) -> Model:
@@ -130,7 +130,7 @@ class LLM:
     @property
     def default_sampling_params(self) -> SamplingParams:
         """What a call with no `sampling_params` uses: the checkpoint's settings, or else temperature 1."""
-        return self._intake.default_params()
+        return self._builder.default_params()
 
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, progress: bool | None = None
@@ -139,8 +139,8 @@ class LLM:
 
         With no `sampling_params`, the checkpoint's generation config applies.
         """
-        encoded = self._intake.prompts(prompts)
-        return self._run(self._intake.samples(encoded, sampling_params, {}, Pace.END), progress)
+        encoded = self._builder.prompts(prompts)
+        return self._run(self._builder.samples(encoded, sampling_params, {}, OutputMode.END), progress)
 
     def chat(
         self,
@@ -151,8 +151,8 @@ class LLM:
         progress: bool | None = None,
     ) -> list[Completion]:
         """Answers one conversation, a list of {"role": ..., "content": ...}, or a list of conversations."""
-        prompts = self._intake.chats(messages, chat_template_kwargs)
-        return self._run(self._intake.samples(prompts, sampling_params, {}, Pace.END), progress)
+        prompts = self._builder.chats(messages, chat_template_kwargs)
+        return self._run(self._builder.samples(prompts, sampling_params, {}, OutputMode.END), progress)
 
     def stream(
         self,
@@ -162,15 +162,15 @@ class LLM:
         chat_template_kwargs: TemplateArguments = None,
     ) -> Iterator[Completion]:
         """Yields completions that hold only what is new. Leaving the loop, or `close()`, aborts the request."""
-        prompts = self._intake.single(prompt_or_messages, chat_template_kwargs)
-        return calls.Stream(self._core, self._intake.samples(prompts, sampling_params, {}, Pace.STREAM))
+        prompts = self._builder.single(prompt_or_messages, chat_template_kwargs)
+        return calls.Stream(self._core, self._builder.samples(prompts, sampling_params, {}, OutputMode.STREAM))
 
     def loglikelihood(self, contexts: Any, continuations: Any, *, progress: bool | None = None) -> list[Likelihood]:
         """Scores each continuation after its context, or all of them after one.
 
         Both are like `generate`'s prompts, and a context may also be a conversation. Two texts are scored as one text.
         """
-        return self._run(self._intake.scorings(contexts, continuations, {}), progress)
+        return self._run(self._builder.scorings(contexts, continuations, {}), progress)
 
     @property
     def partial_results(self) -> list[Any]:
@@ -185,8 +185,8 @@ class LLM:
         chat_template_kwargs: TemplateArguments = None,
     ) -> int:
         """Queues one prompt for `step`, and returns the `request_id` that its completions will have."""
-        prompts = self._intake.single(prompt_or_messages, chat_template_kwargs)
-        return self._stepper.add(self._intake.samples(prompts, sampling_params, self._stepper.inbox, Pace.STEP))
+        prompts = self._builder.single(prompt_or_messages, chat_template_kwargs)
+        return self._stepper.add(self._builder.samples(prompts, sampling_params, self._stepper.inbox, OutputMode.STEP))
 
     def step(self) -> list[Completion]:
         """Prefills a chunk and decodes a few tokens. Returns all so far of each added request that has advanced."""
@@ -251,7 +251,7 @@ class LLM:
         }
         return display.card("LLM", facts, kernel_table(self.kernels))
 
-    def _run(self, requests: Sequence[Sample | Scoring], progress: bool | None) -> list[Any]:
+    def _run(self, requests: Sequence[GenerateRequest | ScoreRequest], progress: bool | None) -> list[Any]:
         try:
             calls.wait_for_all(self._core, requests, progress)
             return Results(request.result() for request in requests)

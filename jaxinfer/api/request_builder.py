@@ -20,7 +20,7 @@ from jaxinfer.api.prompts import (
 from jaxinfer.checkpoint.generation_config import checkpoint_params
 from jaxinfer.core.limits import MAX_CALL_TOKENS, MAX_REQUESTS, check_limit
 from jaxinfer.core.quoting import quoted
-from jaxinfer.engine.request import Inbox, Pace, Sample, Scoring
+from jaxinfer.engine.request import GenerateRequest, Inbox, OutputMode, ScoreRequest
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.sampling.packing import check_against_vocabulary
 from jaxinfer.sampling.params import SamplingParams, one_per_prompt
@@ -39,7 +39,7 @@ class Prompt(NamedTuple):
     next_turn_at: int = 0
 
 
-class Intake:
+class RequestBuilder:
     def __init__(self, config: ModelConfig, tokenizer: Tokenizer | None, max_model_len: int, seed: int | None) -> None:
         self._config, self._tokenizer, self._max_model_len = config, tokenizer, max_model_len
         self._seeds = random.Random(None if seed is None else int(seed))
@@ -78,7 +78,9 @@ class Intake:
             raise ValueError("chat_template_kwargs needs a conversation: a list of {'role': ..., 'content': ...}.")
         return self.prompts([prompt])
 
-    def samples(self, prompts: list[Prompt], params: Params, inbox: Inbox, pace: Pace) -> list[Sample]:
+    def samples(
+        self, prompts: list[Prompt], params: Params, inbox: Inbox, output_mode: OutputMode
+    ) -> list[GenerateRequest]:
         config = self._config
         each = one_per_prompt(self.default_params() if params is None else params, len(prompts))
         check_limit("The call", sum(one.n for one in each), MAX_REQUESTS, "samples", "Split it, or lower n.")
@@ -93,7 +95,7 @@ class Intake:
             request_id, for_device = next(self._ids), self._for_device(one)
             detokenizer = Detokenizer.after(tokens, self._tokenizer, tuple(one.stop or ())) if self._tokenizer else None
             samples += [
-                Sample(
+                GenerateRequest(
                     tokens=list(tokens),
                     prompt_length=len(tokens),
                     max_length=min(self._max_model_len, len(tokens) + (one.max_tokens or self._max_model_len)),
@@ -105,13 +107,13 @@ class Intake:
                     sample_index=sample_index,
                     has_siblings=one.n > 1,
                     detokenizer=detokenizer,
-                    pace=Pace.CHECK if one.stop and pace == Pace.END else pace,
+                    output_mode=OutputMode.CHECK if one.stop and output_mode == OutputMode.END else output_mode,
                 )
                 for sample_index in range(one.n)
             ]
         return samples
 
-    def scorings(self, contexts: Any, continuations: Any, inbox: Inbox) -> list[Scoring]:
+    def scorings(self, contexts: Any, continuations: Any, inbox: Inbox) -> list[ScoreRequest]:
         requests = []
         pairs = encode_pairs(contexts, continuations, self._tokenizer, self._max_model_len)
         for index, (context, continuation) in enumerate(within_a_call(pairs, lambda pair: sum(map(len, pair)))):
@@ -126,7 +128,7 @@ class Intake:
             check_vocabulary(tokens, f"Context {index} or its continuation", self._config.vocab_size)
             lengths: dict[str, Any] = {"prompt_length": len(context), "max_length": len(tokens)}
             ended: Any = None if continuation else "length"
-            requests.append(Scoring(tokens=tokens, prompt_index=index, inbox=inbox, ended=ended, **lengths))
+            requests.append(ScoreRequest(tokens=tokens, prompt_index=index, inbox=inbox, ended=ended, **lengths))
         return requests
 
     def _check(self, params: SamplingParams) -> None:

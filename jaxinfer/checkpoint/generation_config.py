@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.core.quoting import quoted
-from jaxinfer.models.families.entries import SAMPLING_KEYS
+from jaxinfer.models.families.reader import SAMPLING_KEYS
 from jaxinfer.models.origin import Origin
 from jaxinfer.sampling.params import SamplingParams
 

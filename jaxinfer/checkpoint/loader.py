@@ -25,8 +25,8 @@ from jaxinfer.core.quoting import excerpt
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import read_config
-from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
+from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.spmd import local_devices, placed_specs
 from jaxinfer.models.weights import device_bytes
 
@@ -100,7 +100,7 @@ def _read_configs(source: Source) -> ModelConfig:
     except NotDownloaded:
         tokenizer = {}
     of_tokenizer = {token for token in stop_tokens_of_tokenizer(tokenizer, source.name) if token < config.vocab_size}
-    stops = {*config.stop_token_ids, *Entries(generation or {}).items("eos_token_id", int), *of_tokenizer}
+    stops = {*config.stop_token_ids, *ConfigReader(generation or {}).items("eos_token_id", int), *of_tokenizer}
     return dataclasses.replace(
         config,
         stop_token_ids=tuple(sorted(stops)),

@@ -13,7 +13,7 @@ from jaxinfer.checkpoint import tokenizer_classes
 from jaxinfer.checkpoint.source import TEMPLATES_FOLDER, TOKENIZER_FILES, VOCABULARY_FILES, Source, parse_object
 from jaxinfer.checkpoint.staging import CONFIG
 from jaxinfer.core.quoting import excerpt, quoted
-from jaxinfer.models.families.entries import Entries
+from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.text.tokenizer import Tokenizer
 
 Files = Mapping[str, str]  # text by path, within a checkpoint
@@ -117,7 +117,7 @@ def _special_tokens(settings: Mapping[str, Any]) -> list[Any]:
 def _listed_tokens(files: Files, settings: Mapping[str, Any], checkpoint: str) -> dict[int, tokenizers.AddedToken]:
     """The added tokens by id, from the lists outside tokenizer.json."""
     if "added_tokens_decoder" in settings:
-        entries = Entries(settings).section("added_tokens_decoder").items()
+        entries = ConfigReader(settings).section("added_tokens_decoder").items()
         return {int(index): _added_token(token) for index, token in entries if index.isdecimal() and _content(token)}
     special = set(map(_content, _special_tokens(settings)))
     return {

@@ -14,25 +14,25 @@ from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.decoding.passes import Runs, append_runs, commit, reserve, run_tiles
 from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits, no_load
 from jaxinfer.sampling.packing import NO_TOKEN
-from jaxinfer.sampling.row_state import Emitted, Rows, put_runs, where_rows
+from jaxinfer.sampling.row_state import Emitted, RowState, put_runs, where_rows
 from jaxinfer.speculation.acceptance import accept, count_leading
 from jaxinfer.speculation.drafter import DraftContext, Drafter
 from jaxinfer.speculation.mtp import MTPDrafter, lookahead_by_group, run_head
 
-_Progress = tuple[jax.Array, Cache, Rows, Emitted, ExpertLoad]
+_Progress = tuple[jax.Array, Cache, RowState, Emitted, ExpertLoad]
 
 
-def catch_up(
+def prefill_rows(
     model: Model,
     cache: Cache,
-    rows: Rows,
+    rows: RowState,
     drafter: Drafter | None,
     counts: Int[Array, " rows"],
     *,
     max_count: int,
     budget: int,
     kernels: KernelReport,
-) -> tuple[Cache, Rows, ExpertLoad]:
+) -> tuple[Cache, RowState, ExpertLoad]:
     """Prefills the next `counts` tokens of each row's history, but never its last.
 
     That one is left to the first decode step, so prefill needs no logits, there is one sampler, and an MTP head always
@@ -55,13 +55,13 @@ def keep_drafter_up(model: Model, cache: Cache, drafter: Drafter | None, chunk: 
 def decode(
     model: Model,
     cache: Cache,
-    rows: Rows,
+    rows: RowState,
     drafter: Drafter | None,
     emitted: Emitted,
     origin: Int[Array, " rows"],
     max_steps: Any,
     kernels: KernelReport,
-) -> tuple[Cache, Rows, Emitted, ExpertLoad]:
+) -> tuple[Cache, RowState, Emitted, ExpertLoad]:
     """Steps until no row is running. The token at position `origin` goes to the first column of `emitted`."""
 
     def step(carry: _Progress) -> _Progress:
@@ -75,7 +75,7 @@ def decode(
     return lax.while_loop(lambda carry: (carry[0] < max_steps) & carry[2].running.any(), step, start)[1:]
 
 
-def next_writes(rows: Rows, drafter: Drafter | None) -> tuple[Int[Array, " rows"], Any]:
+def next_writes(rows: RowState, drafter: Drafter | None) -> tuple[Int[Array, " rows"], Any]:
     """The tokens that the next step verifies, and the lookahead that its drafter writes after them."""
     # The token after the drafts must fit too.
     counts = jnp.where(rows.running, jnp.minimum(1 + count_leading(rows.drafts != NO_TOKEN), rows.room), 0)
@@ -85,8 +85,8 @@ def next_writes(rows: Rows, drafter: Drafter | None) -> tuple[Int[Array, " rows"
 
 
 def _advance(
-    model: Model, cache: Cache, rows: Rows, drafter: Drafter | None, kernels: KernelReport
-) -> tuple[Cache, Rows, Emitted, ExpertLoad]:
+    model: Model, cache: Cache, rows: RowState, drafter: Drafter | None, kernels: KernelReport
+) -> tuple[Cache, RowState, Emitted, ExpertLoad]:
     """Plans and allocates, verifies the drafts, commits the accepted ones, and drafts again."""
     history, most = rows.history, rows.drafts.shape[1]
     last = history.tokens[jnp.arange(len(rows.running)), jnp.maximum(history.lengths - 1, 0)]
@@ -97,14 +97,14 @@ def _advance(
     done = run_tiles(model, cache, jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles, kernels)
     logits = compute_logits(model, done.hidden, kernels)
     num_offered = jnp.maximum(counts - 1, 0)
-    rows, emitted, kept, spoiled = accept(model.config, rows.with_failures(status), logits, num_offered, kernels)
+    rows, emitted, kept, non_finite = accept(model.config, rows.with_failures(status), logits, num_offered, kernels)
     cache = commit(model, cache, done, kept)
     if drafter is not None:
-        cache, rows = _draft(drafter, DraftContext(done.hidden, kept, rows, model, kernels), cache, spoiled)
+        cache, rows = _draft(drafter, DraftContext(done.hidden, kept, rows, model, kernels), cache, non_finite)
     return cache, rows, emitted, done.load
 
 
-def _draft(drafter: Drafter, context: DraftContext, cache: Cache, spoiled: jax.Array) -> tuple[Cache, Rows]:
+def _draft(drafter: Drafter, context: DraftContext, cache: Cache, non_finite: jax.Array) -> tuple[Cache, RowState]:
     rows, advanced = context._rows, context.num_new > 0
     assert rows.speculation is not None
     state = rows.speculation.drafter_state
@@ -114,12 +114,12 @@ def _draft(drafter: Drafter, context: DraftContext, cache: Cache, spoiled: jax.A
         drafts, new_state = _checked_proposal(drafter.propose(context, state), rows)
         state = where_rows(advanced, new_state, state)
     drafts = where_rows(advanced, drafts, rows.drafts)
-    usable = (drafts >= 0) & (drafts < context._model.config.vocab_size) & ~spoiled[:, None]
+    usable = (drafts >= 0) & (drafts < context._model.config.vocab_size) & ~non_finite[:, None]
     speculation = dataclasses.replace(rows.speculation, drafts=jnp.where(usable, drafts, NO_TOKEN), drafter_state=state)
     return cache, dataclasses.replace(rows, speculation=speculation)
 
 
-def _checked_proposal(proposal: Any, rows: Rows) -> tuple[jax.Array, Any]:
+def _checked_proposal(proposal: Any, rows: RowState) -> tuple[jax.Array, Any]:
     if not isinstance(proposal, tuple) or len(proposal) != 2:
         raise ValueError(f"A drafter's propose must return (drafts, state), not a {type(proposal).__name__}.")
     drafts, state = jnp.asarray(proposal[0]), proposal[1]

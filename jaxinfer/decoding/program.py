@@ -20,7 +20,7 @@ from jaxinfer.decoding.passes import token_status
 from jaxinfer.models.decoder import ExpertLoad, Model
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.sampling.packing import NO_LIMIT, PackedSampling, out_of_range, seed_words
-from jaxinfer.sampling.row_state import Emitted, Rows, Speculation
+from jaxinfer.sampling.row_state import Emitted, RowState, Speculation
 from jaxinfer.sampling.sampler import History, sample_keys
 from jaxinfer.speculation.drafter import Drafter
 
@@ -48,7 +48,7 @@ class Sizes:
 class Progress:
     """All of a generation but its cache."""
 
-    rows: Rows
+    rows: RowState
     drafter: Drafter | None
     emitted: Emitted
     load: ExpertLoad
@@ -97,7 +97,7 @@ def _start(model: Model, cache: Cache, prompts: Prompts, *, sizes: Sizes) -> tup
     model, prompts = lax.stop_gradient((model, prompts))
     rows, drafter = _start_rows(model, prompts, sizes), prompts.drafter
     counts = jnp.where(rows.running, rows.history.lengths - 1, 0)
-    cache, rows, load = loop.catch_up(
+    cache, rows, load = loop.prefill_rows(
         model,
         cache,
         rows,
@@ -122,7 +122,7 @@ start = jax.jit(on_mesh(_start), static_argnames="sizes")
 run = jax.jit(on_mesh(_run), static_argnames="max_steps")
 
 
-def _start_rows(model: Model, prompts: Prompts, sizes: Sizes) -> Rows:
+def _start_rows(model: Model, prompts: Prompts, sizes: Sizes) -> RowState:
     tokens, lengths, key, sampling, drafter = prompts
     (batch, width), max_model_len = tokens.shape, sizes.layout.max_model_len
     status = token_status(model, tokens, lengths)
@@ -137,7 +137,7 @@ def _start_rows(model: Model, prompts: Prompts, sizes: Sizes) -> Rows:
     drawn = lax.map(lambda row: jax.random.bits(jax.random.fold_in(key, row), (2,), jnp.uint32), jnp.arange(batch))
     seeds = jnp.where(sampling.seed[:, None] >= 0, seed_words(sampling), drawn)
     sampling = dataclasses.replace(sampling, max_tokens=jnp.minimum(sampling.max_tokens, sizes.max_new_tokens))
-    rows = Rows(History(tokens, lengths, lengths), sampling, seeds, lengths > 0, jnp.zeros(batch, bool), status)
+    rows = RowState(History(tokens, lengths, lengths), sampling, seeds, lengths > 0, jnp.zeros(batch, bool), status)
     rows = jax.tree.map(lambda x: jnp.repeat(x, sampling.n, axis=0), rows)
     num_rows = batch * sampling.n
     return dataclasses.replace(

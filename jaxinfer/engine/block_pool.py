@@ -20,7 +20,7 @@ class PoolUse:
     free: int
 
 
-class Ledger:
+class BlockPool:
     def __init__(self, spec: GroupSpec, layout: CacheLayout) -> None:
         self.spec = spec
         rows = layout.num_seqs + 1  # the last stays empty, and pads a batch
@@ -87,8 +87,8 @@ class Ledger:
         return np.flatnonzero((self.holders | self.pins) == 0)
 
 
-Ledgers = dict[str, Ledger]  # by group name
+BlockPools = dict[str, BlockPool]  # by group name
 
 
-def new_ledgers(layout: CacheLayout) -> Ledgers:
-    return {spec.name: Ledger(spec, layout) for spec in dict.fromkeys(layout.layer_specs)}
+def new_pools(layout: CacheLayout) -> BlockPools:
+    return {spec.name: BlockPool(spec, layout) for spec in dict.fromkeys(layout.layer_specs)}

@@ -8,14 +8,14 @@ from typing import Any
 from jaxinfer.core.progress import ProgressBar, shows_bar
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import is_integer
-from jaxinfer.engine.core import Core
-from jaxinfer.engine.request import Inbox, Request, Sample
+from jaxinfer.engine.core import EngineCore
+from jaxinfer.engine.request import GenerateRequest, Inbox, Request
 from jaxinfer.engine.results import Completion
 
 PROGRESS_DELAY = 2  # seconds before a bar appears
 
 
-def finished(core: Core, requests: Sequence[Request]) -> Iterator[Any]:
+def finished(core: EngineCore, requests: Sequence[Request]) -> Iterator[Any]:
     """Yields the requests as they end. Leaving early aborts the rest."""
     pending = [request for request in requests if not request.ended]
     yield from (request for request in requests if request.ended)
@@ -30,7 +30,7 @@ def finished(core: Core, requests: Sequence[Request]) -> Iterator[Any]:
         core.abandon(pending)
 
 
-def wait_for_all(core: Core, requests: Sequence[Request], progress: bool | None) -> None:
+def wait_for_all(core: EngineCore, requests: Sequence[Request], progress: bool | None) -> None:
     several = bool(requests) and requests[-1].prompt_index > 0
     shown = several and shows_bar(progress)
     ending: Any = finished(core, requests)
@@ -45,7 +45,7 @@ def wait_for_all(core: Core, requests: Sequence[Request], progress: bool | None)
 class Stream(Generator[Completion, None, None]):
     """The pieces of some samples. Unlike a generator function's, it can be closed while another thread waits in it."""
 
-    def __init__(self, core: Core, samples: list[Sample]) -> None:
+    def __init__(self, core: EngineCore, samples: list[GenerateRequest]) -> None:
         self._core, self._samples = core, samples
         self._sent = dict.fromkeys(samples, (0, 0))  # tokens and characters, of those that have not ended
         self._ready: collections.deque[Completion] = collections.deque()
@@ -77,7 +77,7 @@ class Stream(Generator[Completion, None, None]):
 
     __del__ = close
 
-    def _read(self, sample: Sample) -> Completion:
+    def _read(self, sample: GenerateRequest) -> Completion:
         tokens, characters = self._sent.pop(sample)
         piece = sample.result(tokens, characters)
         if not sample.ended:
@@ -88,14 +88,14 @@ class Stream(Generator[Completion, None, None]):
 class Stepper:
     """The requests of `add_request`, until their ends have been reported."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: EngineCore) -> None:
         self.inbox: Inbox = {}
-        self.open: set[Sample] = set()
-        self._known: dict[int, list[weakref.ref[Sample]]] = {}  # by request; `open` keeps them alive
+        self.open: set[GenerateRequest] = set()
+        self._known: dict[int, list[weakref.ref[GenerateRequest]]] = {}  # by request; `open` keeps them alive
         self._core = core
         self._reporting = False  # still set after a step that was interrupted
 
-    def add(self, samples: list[Sample]) -> int:
+    def add(self, samples: list[GenerateRequest]) -> int:
         try:
             self._known[samples[0].request_id] = list(map(weakref.ref, samples))
             self.open.update(samples)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from jaxinfer.engine.config import Settings
+from jaxinfer.engine.config import EngineConfig
 
 CHUNK_GROWTH = 4
 MIN_TOP = 8
@@ -29,7 +29,7 @@ Size = TypeVar("Size", DecodeSize, PrefillSize)
 
 
 class CompiledSizes:
-    def __init__(self, settings: Settings, vocab_size: int) -> None:
+    def __init__(self, settings: EngineConfig, vocab_size: int) -> None:
         self.used: set[DecodeSize | PrefillSize] = set()
         self.row_counts = _ladder(1, 2, settings.layout.num_seqs)
         self.chunks = _ladder(

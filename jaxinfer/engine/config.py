@@ -11,7 +11,7 @@ from jaxinfer.speculation.drafter import Drafter
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Settings:
+class EngineConfig:
     layout: CacheLayout
     kernels: KernelReport
     budget: int  # tokens prefilled in a step

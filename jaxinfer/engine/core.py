@@ -17,10 +17,10 @@ import numpy as np
 from jaxinfer.cache.occupancy import Occupancy
 from jaxinfer.core.interrupts import interruptible
 from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize, PrefillSize
-from jaxinfer.engine.config import Counters, Settings
-from jaxinfer.engine.request import Inbox, Request, Sample, Scoring
+from jaxinfer.engine.config import Counters, EngineConfig
+from jaxinfer.engine.request import GenerateRequest, Inbox, Request, ScoreRequest
 from jaxinfer.engine.results import Stats
-from jaxinfer.engine.runner import Batch
+from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.weights import Weights
 from jaxinfer.sampling.packing import stop_columns
@@ -29,15 +29,15 @@ from jaxinfer.sampling.params import SamplingParams
 Result = TypeVar("Result")
 
 
-class Core:
-    def __init__(self, weights: Weights, settings: Settings) -> None:
+class EngineCore:
+    def __init__(self, weights: Weights, settings: EngineConfig) -> None:
         self.weights, self.settings = weights, settings
         self._counters = Counters(*np.zeros((2, settings.num_drafts), np.int64))
         self._sizes = CompiledSizes(settings, weights.model.config.vocab_size)
         self._unfinished: dict[Request, None] = {}
         self._abandoned: collections.deque[Sequence[Request]] = collections.deque()
         self._scheduler = Scheduler(settings, self._counters, ())
-        self._batch: Batch | None = None
+        self._batch: Runner | None = None
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
         self._in_doubt = False  # set while the state changes, and so still set after an exception
         self._closed = False
@@ -80,13 +80,13 @@ class Core:
 
     def warm_up(self, row_counts: Iterable[int] | None) -> None:
         def run_idle() -> None:
-            batch, model, ledgers = self._ready_batch(), self.weights.placed, self._scheduler.ledgers
-            batch.edit(model, ledgers, even_if_idle=True)
+            batch, model, pools = self._ready_batch(), self.weights.placed, self._scheduler.pools
+            batch.edit(model, pools, even_if_idle=True)
             for chunk in self._sizes.chunks:
-                batch.prefill(model, ledgers, {}, PrefillSize(chunk, False))
+                batch.prefill(model, pools, {}, PrefillSize(chunk, False))
                 self._sizes.used.add(PrefillSize(chunk, False))
             for rows in self._sizes.row_counts if row_counts is None else map(self._sizes.rows_for, row_counts):
-                batch.decode(model, ledgers, {}, 0, size := DecodeSize(rows, 0, stop_columns([SamplingParams()])))
+                batch.decode(model, pools, {}, 0, size := DecodeSize(rows, 0, stop_columns([SamplingParams()])))
                 self._sizes.used.add(size)
 
         self._exclusively(run_idle, computes=True)
@@ -145,7 +145,7 @@ class Core:
     def _stats(self) -> Stats:
         counters, scheduler = self._counters, self._scheduler
         return Stats(
-            pools={name: ledger.use for name, ledger in scheduler.ledgers.items()},
+            pools={name: pool.use for name, pool in scheduler.pools.items()},
             num_running=len(scheduler.seats),
             num_waiting=len(scheduler.waiting),
             num_prompt_tokens=counters.prompt_tokens,
@@ -173,16 +173,16 @@ class Core:
         self._unfinished = {request: None for request in self._unfinished if not request.ended}
         self._scheduler = Scheduler(self.settings, self._counters, self._unfinished)
 
-    def _ready_batch(self) -> Batch:
+    def _ready_batch(self) -> Runner:
         if self._batch is None:
-            self._batch = Batch(self.weights.placed, self.settings)
+            self._batch = Runner(self.weights.placed, self.settings)
         return self._batch
 
     def _step(self) -> None:
         if not self._unfinished:
             return
         batch = self._ready_batch()
-        batch.edit(self.weights.placed, self._scheduler.ledgers, self._scheduler.admit())
+        batch.edit(self.weights.placed, self._scheduler.pools, self._scheduler.admit())
         # Not before the edit: a program respells the cache's shardings, and decode would compile for both spellings.
         with self._first_decode_compiling(batch):
             advanced = self._prefill(batch)
@@ -193,46 +193,48 @@ class Core:
         self._record()
 
     @contextlib.contextmanager
-    def _first_decode_compiling(self, batch: Batch) -> Iterator[None]:
+    def _first_decode_compiling(self, batch: Runner) -> Iterator[None]:
         """Beside the first prefill, which has to compile too. A GPU's compiler times kernels, so it runs alone."""
-        samples = [] if self._sizes.used else [each for each in self._scheduler.seats if isinstance(each, Sample)]
+        samples = (
+            [] if self._sizes.used else [each for each in self._scheduler.seats if isinstance(each, GenerateRequest)]
+        )
         if not samples or not self.settings.on_cpu:
             yield
             return
         size = self._sizes.for_decode(_size_for(samples), 1, len(self._unfinished))
-        compiling = batch.start_compiling_decode(self.weights.placed, self._scheduler.ledgers, size)
+        compiling = batch.start_compiling_decode(self.weights.placed, self._scheduler.pools, size)
         yield
         compiling.join()
         self._sizes.used.add(size)
 
-    def _prefill(self, batch: Batch) -> list[Request]:
+    def _prefill(self, batch: Runner) -> list[Request]:
         scheduler, settings = self._scheduler, self.settings
         if not (runs := scheduler.plan_prefill()):
             return []
         tiles = sum(map(settings.tiles_for, runs.values()))
         expected = [seat.to_prefill for seat in runs]
         expected += [len(each.tokens) for each in itertools.islice(scheduler.waiting, settings.layout.num_seqs)]
-        scoring = any(isinstance(seat.request, Scoring) for seat in runs)
+        scoring = any(isinstance(seat.request, ScoreRequest) for seat in runs)
         expected_tokens = min(settings.budget, settings.tile_width * sum(map(settings.tiles_for, expected)))
         size = self._sizes.for_prefill(tiles * settings.tile_width, scoring, expected_tokens)
-        scores, spoiled = batch.prefill(self.weights.placed, scheduler.ledgers, runs, size)
+        scores, non_finite = batch.prefill(self.weights.placed, scheduler.pools, runs, size)
         for request, new in scores.items():
             request.extend(*new)
         self._sizes.used.add(size)
         self._record()  # before those that have ended give their blocks back
         for seat, count in runs.items():
             # A NaN may have spread to the earlier tokens of its chunk, and other prompts must not inherit it.
-            seat.shares = seat.shares and not spoiled[seat.row]
+            seat.shares = seat.shares and not non_finite[seat.row]
             scheduler.settle(seat, seat.cached + count)
         return [seat.request for seat in runs]
 
-    def _decode(self, batch: Batch) -> list[Sample]:
+    def _decode(self, batch: Runner) -> list[GenerateRequest]:
         scheduler, counters = self._scheduler, self._counters
         ready, steps = scheduler.plan_decode()
-        if not (seats := {seat.request: seat for seat in ready if isinstance(seat.request, Sample)}):
+        if not (seats := {seat.request: seat for seat in ready if isinstance(seat.request, GenerateRequest)}):
             return []
         size = self._sizes.for_decode(_size_for(seats), steps, len(self._unfinished))
-        produced = batch.decode(self.weights.placed, scheduler.ledgers, seats, steps, size)
+        produced = batch.decode(self.weights.placed, scheduler.pools, seats, steps, size)
         self._sizes.used.add(size)
         self._record()
         for (sample, seat), new in zip(seats.items(), produced, strict=True):
@@ -245,6 +247,6 @@ class Core:
         return list(seats)
 
 
-def _size_for(samples: Iterable[Sample]) -> DecodeSize:
+def _size_for(samples: Iterable[GenerateRequest]) -> DecodeSize:
     params = [sample.params for sample in samples]
     return DecodeSize(len(params), max(each.logprobs or 0 for each in params), stop_columns(params))

@@ -11,7 +11,7 @@ import itertools
 from typing import NamedTuple
 
 from jaxinfer.cache.groups import CacheLayout
-from jaxinfer.engine.block_pool import Ledgers
+from jaxinfer.engine.block_pool import BlockPools
 from jaxinfer.text.pairs import common_length
 
 Key = tuple[int, ...]
@@ -28,7 +28,7 @@ class Entry:
     length: int
     blocks: dict[str, int]  # by group name
     children: dict[Key, "Entry"] = dataclasses.field(default_factory=dict)
-    ends: dict[Key, "Entry"] = dataclasses.field(default_factory=dict)
+    resume_points: dict[Key, "Entry"] = dataclasses.field(default_factory=dict)
     users: int = 0  # running sequences whose path it is on
 
 
@@ -40,19 +40,19 @@ class Hit(NamedTuple):
 
 
 @dataclasses.dataclass
-class Claim:
+class PrefixLease:
     """A running sequence's part of the index."""
 
     row: int
     path: list[Entry]
-    ends: list[Entry] = dataclasses.field(default_factory=list)
+    resume_points: list[Entry] = dataclasses.field(default_factory=list)
 
 
-class PrefixIndex:
-    def __init__(self, ledgers: Ledgers, layout: CacheLayout) -> None:
-        self._ledgers = ledgers
-        self._paged = {name: ledger for name, ledger in ledgers.items() if ledger.spec.block_tokens}
-        self._recurrent = {name: ledger for name, ledger in ledgers.items() if name not in self._paged}
+class PrefixCache:
+    def __init__(self, pools: BlockPools, layout: CacheLayout) -> None:
+        self._pools = pools
+        self._paged = {name: pool for name, pool in pools.items() if pool.spec.block_tokens}
+        self._recurrent = {name: pool for name, pool in pools.items() if name not in self._paged}
         self._span = layout.options.page_size * layout.options.mesh.dcp
         self._max_snapshots = layout.num_snapshots
         self.next_tokens = max(spec.next_tokens for spec in layout.layer_specs)
@@ -75,68 +75,68 @@ class PrefixIndex:
             nodes.append(child)
         seen = min(self._agreement(tokens, nodes[-1]), limit)
         for depth, node in reversed(list(enumerate(nodes))):
-            lengths = range(min(node.length + self._span - 1, limit), node.length - 1, -1) if node.ends else ()
+            lengths = range(min(node.length + self._span - 1, limit), node.length - 1, -1) if node.resume_points else ()
             for length in lengths:
-                if end := node.ends.get(self._key(tokens, node, length)):
+                if end := node.resume_points.get(self._key(tokens, node, length)):
                     return Hit(length, nodes[1 : depth + 1], end, seen)
             if not self.needs_snapshots:
                 return Hit(node.length, nodes[1:], None, seen)
         return Hit(0, [], None, seen)
 
-    def claim(self, row: int, hit: Hit) -> Claim:
+    def lease(self, row: int, hit: Hit) -> PrefixLease:
         """Gives a row the hit's full pages to share, and its own copy of each block that it will write to."""
         for node in hit.path:
             self._use(node)
-        for name, ledger in self._paged.items():
-            ledger.append(row, [node.blocks[name] for node in hit.path])
+        for name, pool in self._paged.items():
+            pool.append(row, [node.blocks[name] for node in hit.path])
         if hit.end is None:
-            return Claim(row, list(hit.path))
+            return PrefixLease(row, list(hit.path))
         self._touch(hit.end)
         # This may evict the end itself. Its blocks keep their contents until the copies are made.
         self.make_room(dict.fromkeys(hit.end.blocks, 1))
         for name, block in hit.end.blocks.items():
-            self._ledgers[name].append(row, [self._ledgers[name].copy_of(block)])
-        return Claim(row, list(hit.path), [hit.end])
+            self._pools[name].append(row, [self._pools[name].copy_of(block)])
+        return PrefixLease(row, list(hit.path), [hit.end])
 
-    def add_pages(self, claim: Claim, tokens: list[int], length: int) -> None:
+    def add_pages(self, lease: PrefixLease, tokens: list[int], length: int) -> None:
         """Files the row's full pages up to `length`. Where one is filed already, the row gives up its own for that."""
-        for column in range(len(claim.path), length // self._span):
-            parent = claim.path[-1] if claim.path else self._root
+        for column in range(len(lease.path), length // self._span):
+            parent = lease.path[-1] if lease.path else self._root
             key = self._key(tokens, parent, parent.length + self._span)
             if node := parent.children.get(key):
                 for name, block in node.blocks.items():
-                    self._ledgers[name].exchange(claim.row, column, block)
+                    self._pools[name].exchange(lease.row, column, block)
             else:
-                node = self._file(parent.children, key, parent.length + self._span, self._pages(claim, column))
+                node = self._file(parent.children, key, parent.length + self._span, self._pages(lease, column))
             self._use(node)
-            claim.path.append(node)
+            lease.path.append(node)
 
-    def add_end(self, claim: Claim, tokens: list[int], length: int, *, leaving: bool = False) -> None:
+    def add_resume_point(self, lease: PrefixLease, tokens: list[int], length: int, *, leaving: bool = False) -> None:
         """Makes `length` a point to resume from. A row that is `leaving` hands over its state, and others copy it."""
         column, filled = divmod(length, self._span)
         if not length or not (filled or self.needs_snapshots):
             return
-        parent = claim.path[column - 1] if column else self._root
+        parent = lease.path[column - 1] if column else self._root
         key = self._key(tokens, parent, length)
-        if key not in parent.ends:
+        if key not in parent.resume_points:
             # The row may go on writing to its page: nobody reads past `length`, and nobody else writes to it.
-            blocks = self._pages(claim, column) if filled else {}
+            blocks = self._pages(lease, column) if filled else {}
             if self.needs_snapshots and len(self._snapshots) == self._max_snapshots:
                 self._remove(next(iter(self._snapshots)))
-            for name, ledger in self._recurrent.items():
-                slot = int(ledger.table[claim.row, 0])
-                blocks[name] = slot if leaving else ledger.copy_of(slot)
-            self._file(parent.ends, key, length, blocks)
-        self._touch(parent.ends[key])
-        claim.ends.append(parent.ends[key])
+            for name, pool in self._recurrent.items():
+                slot = int(pool.table[lease.row, 0])
+                blocks[name] = slot if leaving else pool.copy_of(slot)
+            self._file(parent.resume_points, key, length, blocks)
+        self._touch(parent.resume_points[key])
+        lease.resume_points.append(parent.resume_points[key])
 
-    def release(self, claim: Claim) -> None:
-        for ledger in self._ledgers.values():
-            ledger.release(claim.row)
-        for end in claim.ends:
+    def release(self, lease: PrefixLease) -> None:
+        for pool in self._pools.values():
+            pool.release(lease.row)
+        for end in lease.resume_points:
             if end in self._evictable:
                 self._evictable.move_to_end(end)
-        for node in reversed(claim.path):
+        for node in reversed(lease.path):
             node.users -= 1
             if not node.users:
                 self._evictable[node] = None
@@ -146,10 +146,10 @@ class PrefixIndex:
     def make_room(self, counts: dict[str, int]) -> None:
         """Evicts until each group has that many free blocks. The scheduler has seen to it that they are available."""
         for _ in range(len(self._evictable)):
-            if all(self._ledgers[name].num_free >= count for name, count in counts.items()):
+            if all(self._pools[name].num_free >= count for name, count in counts.items()):
                 return
             oldest = next(iter(self._evictable))
-            if any(ledger.holders[oldest.blocks[name]] for name, ledger in self._paged.items()):
+            if any(pool.holders[oldest.blocks[name]] for name, pool in self._paged.items()):
                 self._evictable.move_to_end(oldest)  # an end on the page of a running row would free nothing
             else:
                 self._remove(oldest)
@@ -162,16 +162,18 @@ class PrefixIndex:
     def _agreement(self, tokens: list[int], node: Entry) -> int:
         own = self._key(tokens, node, node.length + self._span)
         keys = [
-            key for each in (node.children, node.ends) for key in itertools.islice(reversed(each), BRANCHES_COMPARED)
+            key
+            for each in (node.children, node.resume_points)
+            for key in itertools.islice(reversed(each), BRANCHES_COMPARED)
         ]
         return node.length + max([0, *(common_length(own, key) - self.next_tokens for key in keys)])
 
-    def _pages(self, claim: Claim, column: int) -> dict[str, int]:
-        return {name: int(ledger.table[claim.row, column]) for name, ledger in self._paged.items()}
+    def _pages(self, lease: PrefixLease, column: int) -> dict[str, int]:
+        return {name: int(pool.table[lease.row, column]) for name, pool in self._paged.items()}
 
     def _file(self, where: dict[Key, Entry], key: Key, length: int, blocks: dict[str, int]) -> Entry:
         for name, block in blocks.items():
-            self._ledgers[name].pins[block] += 1
+            self._pools[name].pins[block] += 1
         where[key] = Entry(where, key, length, blocks)
         return where[key]
 
@@ -190,8 +192,8 @@ class PrefixIndex:
         del entry.filed_in[entry.key]
         doomed = [entry]
         for each in doomed:
-            doomed += [*each.children.values(), *each.ends.values()]
+            doomed += [*each.children.values(), *each.resume_points.values()]
             self._evictable.pop(each, None)
             self._snapshots.pop(each, None)
             for name, block in each.blocks.items():
-                self._ledgers[name].pins[block] -= 1
+                self._pools[name].pins[block] -= 1

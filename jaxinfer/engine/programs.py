@@ -17,7 +17,7 @@ from jaxinfer.decoding.passes import Runs, append_runs
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.sampling.packing import NO_TOKEN, PackedSampling, seed_words
-from jaxinfer.sampling.row_state import Emitted, Rows, Speculation, where_rows
+from jaxinfer.sampling.row_state import Emitted, RowState, Speculation, where_rows
 from jaxinfer.sampling.sampler import History, sample_keys
 from jaxinfer.speculation.drafter import Drafter
 
@@ -101,15 +101,15 @@ def prefill(
     ends = cache.lengths + counts
 
     def visit(cache: Cache, done: Chunk, notes: _Notes) -> tuple[Cache, _Notes]:
-        (scores, spoiled), seat, positions = notes, done.tiles.seq[:, None], done.tiles.positions
+        (scores, non_finite), seat, positions = notes, done.tiles.seq[:, None], done.tiles.positions
         if scores is not None and num_scored is not None:
             scored = (positions >= 0) & (positions >= (ends - num_scored)[seat])
             places = jnp.where(scored, (jnp.cumsum(num_scored) - ends)[seat] + positions, budget)
             scores = _score(model, done, places, scores)
-        spoiled = spoiled.at[seat].add(
+        non_finite = non_finite.at[seat].add(
             ((positions >= 0) & ~jnp.isfinite(done.hidden).all(axis=2)).sum(1, keepdims=True)
         )
-        return loop.keep_drafter_up(model, cache, drafter, done, kernels), (scores, spoiled)
+        return loop.keep_drafter_up(model, cache, drafter, done, kernels), (scores, non_finite)
 
     blank = None if num_scored is None else Scores(jnp.zeros(budget, jnp.float32), jnp.zeros(budget, bool))
     runs, start = Runs(tokens, cache.lengths, counts, budget), (blank, jnp.zeros(len(counts), int))
@@ -154,7 +154,7 @@ def decode(
         speculation = Speculation(own.drafts, own.drafter_state, *jnp.zeros((2, *own.drafts.shape), jnp.int32))
     history = History(own.tokens, jnp.where(running, cache.lengths + 1, 0), prompt_lengths)
     keys = sample_keys(seed_words(sampling), sample_indices)
-    rows = Rows(history, sampling, keys, running, jnp.zeros_like(running), jnp.zeros_like(seats), speculation)
+    rows = RowState(history, sampling, keys, running, jnp.zeros_like(running), jnp.zeros_like(seats), speculation)
 
     emitted = Emitted.nothing(rows, max_steps * (rows.drafts.shape[1] + 1))
     cache, rows, emitted, _ = loop.decode(model, cache, rows, drafter, emitted, history.lengths, steps, kernels)

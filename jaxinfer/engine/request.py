@@ -42,7 +42,7 @@ class Request:
 
 
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)
-class Scoring(Request):
+class ScoreRequest(Request):
     """Its tokens are all given, so prefill finishes it."""
 
     is_greedy: bool = True
@@ -67,7 +67,7 @@ class Scoring(Request):
         )
 
 
-class Pace(enum.Enum):
+class OutputMode(enum.Enum):
     """How soon the host wants to see a sample's tokens."""
 
     STREAM = enum.auto()
@@ -87,7 +87,7 @@ class Produced(NamedTuple):
 
 
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)
-class Sample(Request):
+class GenerateRequest(Request):
     """One sample of one prompt."""
 
     params: SamplingParams  # with no stop strings, and with a seed, so that a recomputation draws the same tokens
@@ -95,7 +95,7 @@ class Sample(Request):
     sample_index: int
     has_siblings: bool
     detokenizer: Detokenizer | None  # may lag behind the tokens when there are no stop strings to look for
-    pace: Pace
+    output_mode: OutputMode
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
     accepted_mask: list[bool] = dataclasses.field(default_factory=list)  # an interrupt may leave it too long
     num_drafted: int = 0

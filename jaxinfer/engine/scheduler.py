@@ -9,30 +9,40 @@ import dataclasses
 from collections.abc import Iterable
 
 from jaxinfer.cache.occupancy import Occupancy, Owner
-from jaxinfer.engine.block_pool import new_ledgers
-from jaxinfer.engine.config import Counters, Settings
-from jaxinfer.engine.prefix_cache import Claim, Hit, PrefixIndex
-from jaxinfer.engine.request import Pace, Request, Sample, Scoring
+from jaxinfer.engine.block_pool import new_pools
+from jaxinfer.engine.config import Counters, EngineConfig
+from jaxinfer.engine.prefix_cache import Hit, PrefixCache, PrefixLease
+from jaxinfer.engine.request import GenerateRequest, OutputMode, Request, ScoreRequest
 from jaxinfer.text.pairs import common_length
 
 # Decode steps in a round trip to the host, which on an accelerator costs about as much as a step.
 ROUND_STEPS = 16
-CPU_STEPS = {Pace.STREAM: 1, Pace.STEP: ROUND_STEPS, Pace.CHECK: ROUND_STEPS, Pace.END: ROUND_STEPS}
-ACCELERATOR_STEPS = {Pace.STREAM: 4, Pace.STEP: ROUND_STEPS, Pace.CHECK: ROUND_STEPS, Pace.END: 64}
+CPU_STEPS = {
+    OutputMode.STREAM: 1,
+    OutputMode.STEP: ROUND_STEPS,
+    OutputMode.CHECK: ROUND_STEPS,
+    OutputMode.END: ROUND_STEPS,
+}
+ACCELERATOR_STEPS = {
+    OutputMode.STREAM: 4,
+    OutputMode.STEP: ROUND_STEPS,
+    OutputMode.CHECK: ROUND_STEPS,
+    OutputMode.END: 64,
+}
 MAX_STEPS = max(ACCELERATOR_STEPS.values())
 
 
 @dataclasses.dataclass(eq=False)
-class Seat:
+class RunningRequest:
     request: Request
-    claim: Claim
+    lease: PrefixLease
     cached: int
-    marks: set[int]  # lengths still ahead that others are likely to resume from
+    resume_points: set[int]  # lengths still ahead that others are likely to resume from
     shares: bool  # whether what it computes goes into the prefix cache
 
     @property
     def row(self) -> int:
-        return self.claim.row
+        return self.lease.row
 
     @property
     def to_prefill(self) -> int:
@@ -40,18 +50,20 @@ class Seat:
 
 
 class Scheduler:
-    def __init__(self, settings: Settings, counters: Counters, requests: Iterable[Request]) -> None:
-        self.ledgers = new_ledgers(settings.layout)
+    def __init__(self, settings: EngineConfig, counters: Counters, requests: Iterable[Request]) -> None:
+        self.pools = new_pools(settings.layout)
         self.waiting = collections.OrderedDict.fromkeys(requests)
-        self.seats: dict[Request, Seat] = {}  # oldest first
-        self._index = PrefixIndex(self.ledgers, settings.layout)
+        self.seats: dict[Request, RunningRequest] = {}  # oldest first
+        self._index = PrefixCache(self.pools, settings.layout)
         self._settings, self._counters = settings, counters
         self._budget_tiles = settings.budget // settings.tile_width
         self._free_rows = list(reversed(range(settings.layout.num_seqs)))
-        self._awaited: dict[Request, tuple[Seat, int]] = {}  # whose prefill a request waits for, and up to where
+        self._awaited: dict[
+            Request, tuple[RunningRequest, int]
+        ] = {}  # whose prefill a request waits for, and up to where
         self._held_back: list[Request] = []  # some that wait only for other prompts to be prefilled
 
-    def admit(self) -> list[Seat]:
+    def admit(self) -> list[RunningRequest]:
         """Preempts until all can take a step, then seats those that fit. Returns the new seats."""
         while not self._fits(self._needs(self.seats.values(), 1)):  # one request always fits
             self.preempt_newest()
@@ -59,7 +71,7 @@ class Scheduler:
         # Those that run are promised a whole round, or a newcomer would be preempted as soon as it was prefilled.
         promised = self._needs(self.seats.values(), ROUND_STEPS)
         prefilling = [seat for seat in self.seats.values() if seat.to_prefill]
-        admitted: list[Seat] = []
+        admitted: list[RunningRequest] = []
         self._held_back, open_rows = [], len(self._free_rows)
         for request, _ in zip(self.waiting, range(open_rows), strict=False):
             leader, shared = self._awaited.get(request, (None, 0))
@@ -84,7 +96,7 @@ class Scheduler:
             del self.waiting[seat.request]
         return admitted
 
-    def plan_prefill(self) -> dict[Seat, int]:
+    def plan_prefill(self) -> dict[RunningRequest, int]:
         """How many tokens each seat prefills now. Their blocks are free."""
         runs, tiles = {}, self._budget_tiles
         for seat in self.seats.values():
@@ -94,7 +106,7 @@ class Scheduler:
         self._index.make_room(self._missing((seat, seat.cached + count) for seat, count in runs.items()))
         return runs
 
-    def plan_decode(self) -> tuple[list[Seat], int]:
+    def plan_decode(self) -> tuple[list[RunningRequest], int]:
         """Who decodes, and for how many steps. The blocks of them all are free, drafts and lookahead included."""
         seats = [seat for seat in self.seats.values() if not seat.to_prefill]
         prefilling = self._held_back + [seat.request for seat in self.seats.values() if seat.to_prefill]
@@ -104,23 +116,23 @@ class Scheduler:
             return [], 0
         steps = 1 if prefilling else ROUND_STEPS if self.waiting else MAX_STEPS
         by_pace = CPU_STEPS if self._settings.on_cpu else ACCELERATOR_STEPS
-        for sample in (seat.request for seat in seats if isinstance(seat.request, Sample)):
-            awaits_first = sample.pace == Pace.STREAM and not sample.logprobs
-            steps = min(steps, 1 if awaits_first else by_pace[sample.pace])
+        for sample in (seat.request for seat in seats if isinstance(seat.request, GenerateRequest)):
+            awaits_first = sample.output_mode == OutputMode.STREAM and not sample.logprobs
+            steps = min(steps, 1 if awaits_first else by_pace[sample.output_mode])
         while steps > 1 and not self._fits(self._needs(seats, steps)):
             steps -= 1
         self._index.make_room(self._needs(seats, steps))
         return seats, steps
 
-    def settle(self, seat: Seat, cached: int) -> None:
+    def settle(self, seat: RunningRequest, cached: int) -> None:
         """Takes note that a program has brought the seat's cache to that length."""
         seat.cached, request = cached, seat.request
-        passed = sorted(mark for mark in seat.marks if mark <= cached)
-        seat.marks.difference_update(passed)
+        passed = sorted(mark for mark in seat.resume_points if mark <= cached)
+        seat.resume_points.difference_update(passed)
         if seat.shares:
-            self._index.add_pages(seat.claim, request.tokens, min(cached, len(request.tokens) - 1))
+            self._index.add_pages(seat.lease, request.tokens, min(cached, len(request.tokens) - 1))
             for mark in passed:
-                self._index.add_end(seat.claim, request.tokens, mark)
+                self._index.add_resume_point(seat.lease, request.tokens, mark)
         if request.ended:
             self.remove(request)
 
@@ -138,29 +150,35 @@ class Scheduler:
         if seat := self.seats.pop(request, None):
             length = min(seat.cached, len(request.tokens) - 1)  # a stop string may have cut the tokens short
             resumable = length == seat.cached or not self._index.needs_snapshots
-            dead_end = request.ended == "error" or (request.ended and isinstance(request, Scoring))
+            dead_end = request.ended == "error" or (request.ended and isinstance(request, ScoreRequest))
             if seat.shares and resumable and not dead_end:
-                self._index.add_end(seat.claim, request.tokens, length, leaving=True)
-            self._index.release(seat.claim)
+                self._index.add_resume_point(seat.lease, request.tokens, length, leaving=True)
+            self._index.release(seat.lease)
             self._free_rows.append(seat.row)
 
     def occupancy(self) -> list[Occupancy]:
         return [
             Occupancy(
-                ledger.spec,
-                [Owner(request.label, seat.cached, ledger.held(seat.row)) for request, seat in self.seats.items()],
-                ledger.pins > 0,
+                pool.spec,
+                [Owner(request.label, seat.cached, pool.held(seat.row)) for request, seat in self.seats.items()],
+                pool.pins > 0,
             )
-            for ledger in self.ledgers.values()
+            for pool in self.pools.values()
         ]
 
-    def _seat(self, request: Request, hit: Hit) -> Seat:
-        marks = {request.prompt_length - 1, request.next_turn_at - self._index.next_tokens, self._whole_pages(hit.seen)}
+    def _seat(self, request: Request, hit: Hit) -> RunningRequest:
+        resume_points = {
+            request.prompt_length - 1,
+            request.next_turn_at - self._index.next_tokens,
+            self._whole_pages(hit.seen),
+        }
         if self._index.needs_snapshots:
-            marks.update(range(0, request.reusable, self._settings.snapshot_interval))
-        marks = {mark for mark in marks if hit.length < mark < len(request.tokens) and self._settings.caching}
-        self.seats[request] = Seat(
-            request, self._index.claim(self._free_rows.pop(), hit), hit.length, marks, self._settings.caching
+            resume_points.update(range(0, request.reusable, self._settings.snapshot_interval))
+        resume_points = {
+            mark for mark in resume_points if hit.length < mark < len(request.tokens) and self._settings.caching
+        }
+        self.seats[request] = RunningRequest(
+            request, self._index.lease(self._free_rows.pop(), hit), hit.length, resume_points, self._settings.caching
         )
         if request.num_cached_tokens is None:
             request.num_cached_tokens = hit.length
@@ -168,7 +186,7 @@ class Scheduler:
             self._counters.cached_tokens += hit.length
         return self.seats[request]
 
-    def _follows_another(self, request: Request, hit: Hit, prefilling: list[Seat]) -> bool:
+    def _follows_another(self, request: Request, hit: Hit, prefilling: list[RunningRequest]) -> bool:
         """Whether one of those is about to cache more of this request's prompt. If so, it is asked to keep that."""
         ahead = self._index.next_tokens
         least = min(self._whole_pages(hit.length) + self._settings.layout.options.page_size, request.reusable)
@@ -180,7 +198,7 @@ class Scheduler:
                 shared = min(common_length(seat.request.tokens, request.tokens) - ahead, len(seat.request.tokens) - 1)
                 shared = request.reusable if shared >= request.reusable else self._whole_pages(shared)
                 if shared > max(hit.length, seat.cached):
-                    seat.marks.add(shared)
+                    seat.resume_points.add(shared)
                     self._awaited[request] = seat, shared
                     return True
         return False
@@ -189,35 +207,39 @@ class Scheduler:
         """In the pages of one rank, so that DCP does not move a snapshot."""
         return length - length % self._settings.layout.options.page_size
 
-    def _next_run(self, seat: Seat) -> int:
+    def _next_run(self, seat: RunningRequest) -> int:
         """A snapshot is taken between programs, so a run ends at the next mark."""
-        return min(seat.marks) - seat.cached if seat.marks and self._index.needs_snapshots else seat.to_prefill
+        return (
+            min(seat.resume_points) - seat.cached
+            if seat.resume_points and self._index.needs_snapshots
+            else seat.to_prefill
+        )
 
     def _reach(self, request: Request, steps: int) -> int:
         """The length that its writes may reach in so many steps after prefill, whatever is cached or accepted."""
         growth = steps * (self._settings.num_drafts + 1) + self._settings.lookahead
         return min(len(request.tokens) + growth, request.max_length) - 1
 
-    def _needs(self, seats: Iterable[Seat], steps: int) -> collections.Counter[str]:
+    def _needs(self, seats: Iterable[RunningRequest], steps: int) -> collections.Counter[str]:
         return self._missing((seat, self._reach(seat.request, steps)) for seat in seats)
 
-    def _missing(self, lengths: Iterable[tuple[Seat, int]]) -> collections.Counter[str]:
+    def _missing(self, lengths: Iterable[tuple[RunningRequest, int]]) -> collections.Counter[str]:
         counts: collections.Counter[str] = collections.Counter()
         for seat, length in lengths:
-            for name, ledger in self.ledgers.items():
-                counts[name] += ledger.missing(seat.row, length)
+            for name, pool in self.pools.items():
+                counts[name] += pool.missing(seat.row, length)
         return counts
 
     def _needs_to_start(self, request: Request, hit: Hit) -> collections.Counter[str]:
         """Only the pages that a running sequence holds already come at no cost."""
         reach = self._reach(request, 1)
-        counts = collections.Counter({name: ledger.spec.blocks_for(reach) for name, ledger in self.ledgers.items()})
+        counts = collections.Counter({name: pool.spec.blocks_for(reach) for name, pool in self.pools.items()})
         counts.subtract(name for node in hit.path if node.users for name in node.blocks)
         return counts
 
     def _fits(self, counts: collections.Counter[str]) -> bool:
-        return all(count <= self.ledgers[name].num_available for name, count in counts.items())
+        return all(count <= self.pools[name].num_available for name, count in counts.items())
 
 
-def _is_patient(seat: Seat) -> bool:
-    return isinstance(seat.request, Sample) and seat.request.pace in (Pace.CHECK, Pace.END)
+def _is_patient(seat: RunningRequest) -> bool:
+    return isinstance(seat.request, GenerateRequest) and seat.request.output_mode in (OutputMode.CHECK, OutputMode.END)

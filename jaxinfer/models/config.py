@@ -14,7 +14,7 @@ from jaxinfer.models.layers.linear import InputProjection, NormConfig, OutputPro
 from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.origin import Origin
-from jaxinfer.models.weights import Site
+from jaxinfer.models.weights import WeightScope
 
 
 class Mixer(Protocol):
@@ -39,7 +39,7 @@ class Mixer(Protocol):
 
 
 class MixerConfig(Protocol):
-    def specs(self, layer: Site, norm: NormConfig) -> Mixer:
+    def specs(self, layer: WeightScope, norm: NormConfig) -> Mixer:
         """Its weights, with a WeightSpec in the place of each array."""
 
     def cache_spec(self, options: StepOptions) -> GroupSpec:

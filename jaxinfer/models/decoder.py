@@ -23,7 +23,7 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers.decoder_layer import Layer
 from jaxinfer.models.layers.linear import Residual, RMSNorm, embed
 from jaxinfer.models.layers.mtp import MTPHead
-from jaxinfer.models.weights import Site, count_parameters, tensor
+from jaxinfer.models.weights import WeightScope, count_parameters, tensor
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.parallel.rules import MeshShape, Split
 from kernels_pallas.projection import MAX_NARROW_ROWS, linear
@@ -111,19 +111,19 @@ def model_specs(config: ModelConfig, mesh: MeshShape, stored: Collection[str] = 
     """The model with a WeightSpec in the place of each array. `stored` names a checkpoint's tensors."""
     hidden, norm = config.hidden_size, config.norm
     nested = "model.language_model.embed_tokens.weight" in stored
-    root = Site("model.language_model" if nested else "model", hidden, mesh, stored)
+    root = WeightScope("model.language_model" if nested else "model", hidden, mesh, stored)
     vocab = mesh.split("vocabulary entries", config.vocab_size)
 
     def layer(index: int) -> Layer:
         return Layer.specs(root.child(f"layers.{index}"), config.mixers[index], config.feed_forwards[index], norm)
 
-    mtp_site = Site("model.mtp" if "model.mtp.fc.weight" in stored else "mtp", hidden, mesh, stored)
+    mtp_scope = WeightScope("model.mtp" if "model.mtp.fc.weight" in stored else "mtp", hidden, mesh, stored)
     return Model(
         embedding=root.tensor("embed_tokens.weight", config.vocab_size, hidden).split(0, vocab),
         layers=tuple(map(layer, range(len(config.mixers)))),
         final_norm=norm.specs(root, "norm", hidden),
         head=None if config.tied_head else tensor("lm_head.weight", config.vocab_size, hidden).split(0, vocab),
-        mtp=MTPHead.specs(mtp_site, config.mtp, config) if config.mtp else None,
+        mtp=MTPHead.specs(mtp_scope, config.mtp, config) if config.mtp else None,
         config=config,
         vocab=vocab,
     )

@@ -10,7 +10,7 @@ from jaxinfer.core.devices import check_fits
 from jaxinfer.core.validation import is_traced
 from jaxinfer.models.decoder import Model, check_model, check_not_donated
 from jaxinfer.models.spmd import check_one_host, check_weights, local_devices, placed_specs, sharding_on
-from jaxinfer.models.weights import Sections, device_bytes
+from jaxinfer.models.weights import FusedWeights, device_bytes
 
 
 def reshard(model: Model, mesh: Mesh | None) -> Model:
@@ -30,14 +30,14 @@ def reshard(model: Model, mesh: Mesh | None) -> Model:
     )
 
     def is_sections(node: Any) -> bool:
-        return isinstance(node, Sections)
+        return isinstance(node, FusedWeights)
 
     def move(weight: Any, spec: Any) -> Any:
         if not is_sections(spec):
             return jax.device_put(np.asarray(weight), sharding_on(mesh, spec.partition))
         whole = np.concatenate(jax.device_get(weight.arrays), spec.axis)
         parts = np.split(whole, np.cumsum([part.shape[spec.axis] for part in spec.arrays[:-1]], dtype=int), spec.axis)
-        return Sections(tuple(map(move, parts, spec.arrays)), spec.axis)
+        return FusedWeights(tuple(map(move, parts, spec.arrays)), spec.axis)
 
     targets, structure = jax.tree.flatten(specs, is_leaf=is_sections)
     return jax.tree.unflatten(structure, list(map(move, jax.tree.leaves(model, is_leaf=is_sections), targets)))

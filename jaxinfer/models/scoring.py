@@ -58,7 +58,7 @@ def hidden_states(model: Model, tokens: Int[Array, "batch length"]) -> Float[Arr
     return run_decoder(model, tokens, positions, [None] * len(model.layers))[0]
 
 
-def spoiled(model: Model, tokens: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
+def after_invalid_token(model: Model, tokens: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
     return jnp.cumsum((tokens < 0) | (tokens >= model.config.vocab_size), axis=1) > 0
 
 
@@ -66,7 +66,9 @@ def spoiled(model: Model, tokens: Int[Array, "batch length"]) -> Bool[Array, "ba
 @on_mesh
 def _forward(model: Model, tokens: jax.Array) -> jax.Array:
     return jnp.where(
-        spoiled(model, tokens)[..., None], jnp.nan, compute_logits(model, hidden_states(model, tokens), None)
+        after_invalid_token(model, tokens)[..., None],
+        jnp.nan,
+        compute_logits(model, hidden_states(model, tokens), None),
     )
 
 
@@ -81,4 +83,4 @@ def _token_logprobs(model: Model, tokens: jax.Array) -> jax.Array:
 
     pairs = hidden_states(model, tokens).reshape(tokens.size, -1), jnp.roll(tokens, -1, axis=1).reshape(-1)
     of_next = lax.map(score, pairs, batch_size=min(LOGIT_ROWS, tokens.size)).reshape(tokens.shape)
-    return jnp.where(spoiled(model, tokens), jnp.nan, jnp.pad(of_next[:, :-1], ((0, 0), (1, 0))))
+    return jnp.where(after_invalid_token(model, tokens), jnp.nan, jnp.pad(of_next[:, :-1], ((0, 0), (1, 0))))

@@ -18,7 +18,7 @@ from jaxinfer.parallel.rules import MeshShape, Split, partition
 Shape = tuple[int, ...]
 
 
-class Piece(NamedTuple):
+class TensorSlice(NamedTuple):
     """A box of a weight that is copied from a box of a tensor. A tensor may lack the weight's first axis."""
 
     tensor: str
@@ -42,7 +42,7 @@ class WeightSpec:
     """Stands in for an array until the model is loaded, which is why what makes one is typed as Any."""
 
     shape: Shape
-    pieces: tuple[Piece, ...]
+    pieces: tuple[TensorSlice, ...]
     splits: tuple[Split | None, ...]
     float32: bool = False  # whatever the model's dtype
     random_mean: float = 0.0
@@ -72,7 +72,7 @@ class WeightSpec:
             if low < high:
                 tensor_start = _with(piece.tensor_start, axis, piece.tensor_start[axis] + low - piece.start[axis])
                 box = _with(piece.start, axis, low - start), _with(piece.shape, axis, high - low)
-                pieces.append(Piece(piece.tensor, piece.tensor_shape, tensor_start, *box, piece.transposed))
+                pieces.append(TensorSlice(piece.tensor, piece.tensor_shape, tensor_start, *box, piece.transposed))
         return dataclasses.replace(self, shape=_with(self.shape, axis, size), pieces=tuple(pieces))
 
     def cut(self, axis: int, sizes: Sequence[int]) -> list[Any]:
@@ -81,7 +81,9 @@ class WeightSpec:
 
 def tensor(name: str, *shape: int, float32: bool = False, random_mean: float = 0.0) -> Any:
     origin = (0,) * len(shape)
-    return WeightSpec(shape, (Piece(name, shape, origin, origin, shape),), (None,) * len(shape), float32, random_mean)
+    return WeightSpec(
+        shape, (TensorSlice(name, shape, origin, origin, shape),), (None,) * len(shape), float32, random_mean
+    )
 
 
 def transposed(name: str, *shape: int, **options: Any) -> Any:
@@ -101,12 +103,14 @@ def concatenate(specs: Sequence[WeightSpec], axis: int = 0) -> Any:
 def stacked(names: Sequence[str], *shape: int) -> Any:
     """Tensors of one shape, along a new first axis."""
     origin = (0,) * len(shape)
-    pieces = tuple(Piece(name, shape, (0, *origin), (index, *origin), (1, *shape)) for index, name in enumerate(names))
+    pieces = tuple(
+        TensorSlice(name, shape, (0, *origin), (index, *origin), (1, *shape)) for index, name in enumerate(names)
+    )
     return WeightSpec((len(names), *shape), pieces, (None,) * (1 + len(shape)))
 
 
 @struct.dataclass
-class Sections:
+class FusedWeights:
     """Weights that lie side by side, such as those of q, k and v.
 
     Where the axis is whole they are one array, because one large product streams faster than several small ones.
@@ -117,9 +121,9 @@ class Sections:
     axis: int = struct.field(pytree_node=False)
 
     @staticmethod
-    def of(specs: Sequence[Any], axis: int = 0) -> "Sections":
+    def of(specs: Sequence[Any], axis: int = 0) -> "FusedWeights":
         is_split = any(spec.splits[axis] and spec.splits[axis].axes for spec in specs)
-        return Sections(tuple(specs) if is_split else (concatenate(specs, axis),), axis)
+        return FusedWeights(tuple(specs) if is_split else (concatenate(specs, axis),), axis)
 
     def map(self, function: Callable[[jax.Array], jax.Array], axis: int = -1) -> jax.Array:
         return jnp.concatenate([function(array) for array in self.arrays], axis)
@@ -129,7 +133,7 @@ class Sections:
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class WeightScope:
     """Where a layer's weights come from, and what they are split over."""
 
     name: str  # the prefix of its tensors
@@ -143,7 +147,7 @@ class Site:
     def tensor(self, name: str, *shape: int, **options: Any) -> Any:
         return tensor(f"{self.name}.{name}", *shape, **options)
 
-    def child(self, name: str) -> "Site":
+    def child(self, name: str) -> "WeightScope":
         return dataclasses.replace(self, name=f"{self.name}.{name}")
 
 

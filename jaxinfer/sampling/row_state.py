@@ -28,7 +28,7 @@ class Speculation:
 
 
 @struct.dataclass
-class Rows:
+class RowState:
     """Once a running row is prefilled, the cache holds all of its history but the last token."""
 
     history: History
@@ -55,7 +55,7 @@ class Rows:
         backend = kernels["truncation"].backend
         return sample(logits, self.sampling, self.history, ahead, self.keys, self.running, backend)
 
-    def with_failures(self, status: Int[Array, " rows"]) -> "Rows":
+    def with_failures(self, status: Int[Array, " rows"]) -> "RowState":
         failed = self.running & (status != Status.OK)
         return dataclasses.replace(self, running=self.running & ~failed, status=jnp.where(failed, status, self.status))
 
@@ -72,7 +72,7 @@ class Emitted:
     trials: Int[Array, "rows width 3"] | None = None
 
     @staticmethod
-    def nothing(rows: Rows, width: int) -> "Emitted":
+    def nothing(rows: RowState, width: int) -> "Emitted":
         top = (len(rows.running), width, rows.sampling.logprobs)
         trials = None if rows.speculation is None else jnp.zeros((*top[:2], 3), jnp.int32)
         tokens, top_tokens = jnp.zeros(top[:2], jnp.int32), jnp.zeros(top, jnp.int32)

@@ -16,17 +16,17 @@ from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.core.status import Status, first_failure
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.sampling.packing import NO_TOKEN
-from jaxinfer.sampling.row_state import Emitted, Rows, put_runs
+from jaxinfer.sampling.row_state import Emitted, RowState, put_runs
 from jaxinfer.sampling.sampler import Ahead
 
 
 def accept(
     config: ModelConfig,
-    rows: Rows,
+    rows: RowState,
     logits: Float[Array, "rows K+1 vocab"],
     num_offered: Int[Array, " rows"],
     kernels: KernelReport,
-) -> tuple[Rows, Emitted, Int[Array, " rows"], Bool[Array, " rows"]]:
+) -> tuple[RowState, Emitted, Int[Array, " rows"], Bool[Array, " rows"]]:
     """Returns the rows with their new tokens, those tokens, their count, and which rows met non-finite logits."""
     history, place = rows.history, jnp.arange(logits.shape[1], dtype=jnp.int32)
     tokens = rows.sample(logits, Ahead(rows.drafts, place), kernels)
@@ -36,7 +36,7 @@ def accept(
     agrees = (tokens[:, :-1] == rows.drafts) & (place[:-1] < num_offered[:, None])
     reached = rows.running[:, None] & jnp.pad(agrees & ~stops[:, :-1], ((0, 0), (1, 0)), constant_values=True)
     counts, num_reached = count_leading(reached & finite), count_leading(reached)
-    kept, spoiled = place < counts[:, None], counts < num_reached
+    kept, non_finite = place < counts[:, None], counts < num_reached
     stopped = (stops & kept).any(axis=1)
 
     speculation = rows.speculation
@@ -48,7 +48,7 @@ def accept(
         trials = jnp.broadcast_arrays(place, num_offered[:, None], jnp.pad(agrees, ((0, 0), (0, 1))))
         emitted = dataclasses.replace(emitted, trials=jnp.stack(trials, axis=2, dtype=jnp.int32))
     # A draft may be what spoiled the positions before it, so only a step without drafts can fail a row.
-    rows = rows.with_failures(first_failure((spoiled & (num_offered == 0), Status.NON_FINITE_LOGITS)))
+    rows = rows.with_failures(first_failure((non_finite & (num_offered == 0), Status.NON_FINITE_LOGITS)))
     rows = dataclasses.replace(
         rows,
         history=dataclasses.replace(
@@ -58,7 +58,7 @@ def accept(
         stopped=rows.stopped | stopped,
         speculation=speculation,
     )
-    return rows, emitted, counts, spoiled
+    return rows, emitted, counts, non_finite
 
 
 def count_leading(mask: Bool[Array, "rows width"]) -> Int[Array, " rows"]:
@@ -74,7 +74,7 @@ def _with_logprobs(tokens: jax.Array, logits: jax.Array, num_top: int) -> tuple[
     return Emitted(tokens, chosen[..., 0], top_tokens, top_logits - normaliser), jnp.isfinite(normaliser[..., 0])
 
 
-def _is_stop(config: ModelConfig, rows: Rows, tokens: Int[Array, "rows width"]) -> Bool[Array, "rows width"]:
+def _is_stop(config: ModelConfig, rows: RowState, tokens: Int[Array, "rows width"]) -> Bool[Array, "rows width"]:
     own = [token for token in config.stop_token_ids if 0 <= token < config.vocab_size]
     # Never an empty array: as an input of shard_map, that crashes the compiler of JAX 0.11.
     is_eos = (tokens[..., None] == np.array([[[*own, NO_TOKEN]]], np.int32)).any(axis=2)

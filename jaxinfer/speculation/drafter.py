@@ -12,7 +12,7 @@ from jaxinfer.core import display
 from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers.linear import embed
-from jaxinfer.sampling.row_state import Rows
+from jaxinfer.sampling.row_state import RowState
 from jaxinfer.sampling.sampler import Ahead
 
 MAX_DRAFTS = 8
@@ -24,7 +24,7 @@ class DraftContext:
 
     hidden: Float[Array, "rows K+1 hidden"]  # the first `num_new` are the states that predicted the new tokens
     num_new: Int[Array, " rows"]  # tokens that this step added; the drafts of a row with none are ignored
-    _rows: Rows
+    _rows: RowState
     _model: Model
     _kernels: KernelReport
 

@@ -13,7 +13,7 @@ from jaxinfer.core.validation import check_count
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers.attention import Attention
 from jaxinfer.models.layers.linear import InputProjection, OutputProjection, embed
-from jaxinfer.models.scoring import checked_tokens, hidden_states, spoiled
+from jaxinfer.models.scoring import after_invalid_token, checked_tokens, hidden_states
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.speculation.drafter import MAX_DRAFTS
 from kernels_pallas.numerics import product
@@ -56,7 +56,7 @@ def unroll_head(
 def _head_logits(model: Model, tokens: jax.Array, *, steps: int) -> jax.Array:
     logits = compute_logits(model, jnp.stack(unroll_head(model, tokens, hidden_states(model, tokens), steps)), None)
     last_read = jnp.arange(tokens.shape[1]) + jnp.arange(1, steps + 1)[:, None]  # [steps, length]
-    bad = spoiled(model, tokens).at[:, last_read].get(mode="clip").swapaxes(0, 1)
+    bad = after_invalid_token(model, tokens).at[:, last_read].get(mode="clip").swapaxes(0, 1)
     return jnp.where((last_read < tokens.shape[1])[:, None, :, None], jnp.where(bad[..., None], jnp.nan, logits), 0)
 
 

@@ -48,7 +48,7 @@ def entries(llm):
     for tokens, node in found:
         found += [
             (tokens[: node.length] + list(key), each)
-            for kind in (node.children, node.ends)
+            for kind in (node.children, node.resume_points)
             for key, each in kind.items()
         ]
     return found[1:]
@@ -57,27 +57,27 @@ def entries(llm):
 def audit(llm):
     """Counts every block's holders afresh, and checks that no two sequences can write to one."""
     stats, scheduler = llm.stats(), llm._core._scheduler
-    for name, ledger in scheduler.ledgers.items():
+    for name, pool in scheduler.pools.items():
         held, pinned = collections.Counter(), {entry.blocks[name] for _, entry in entries(llm) if name in entry.blocks}
-        rows = {seat: ledger.table[seat.row, : ledger.num_held[seat.row]].tolist() for seat in scheduler.seats.values()}
+        rows = {seat: pool.table[seat.row, : pool.num_held[seat.row]].tolist() for seat in scheduler.seats.values()}
         for blocks in rows.values():
             held.update(blocks)
-        assert (ledger.table >= 0).sum() == held.total()
-        assert dict(held) == {block: count for block, count in enumerate(ledger.holders.tolist()) if count}
+        assert (pool.table >= 0).sum() == held.total()
+        assert dict(held) == {block: count for block, count in enumerate(pool.holders.tolist()) if count}
         use = stats.pools[name]
         assert (use.in_use, use.cached) == (len(held), len(pinned - held.keys()))
-        assert use.free + use.cached + use.in_use == use.total == len(ledger.holders)
+        assert use.free + use.cached + use.in_use == use.total == len(pool.holders)
         for seat, blocks in rows.items():
-            assert len(blocks) >= ledger.spec.blocks_for(seat.cached)
-            writable = blocks[seat.cached // ledger.spec.block_tokens :] if ledger.spec.block_tokens else blocks
+            assert len(blocks) >= pool.spec.blocks_for(seat.cached)
+            writable = blocks[seat.cached // pool.spec.block_tokens :] if pool.spec.block_tokens else blocks
             assert all(held[block] == 1 for block in writable)
-            assert ledger.spec.block_tokens or not pinned & set(writable)
+            assert pool.spec.block_tokens or not pinned & set(writable)
 
 
 def assert_snapshots_are_states(llm, model):
     """Every snapshot equals the state of a fresh prefill of its tokens. Returns their lengths."""
     core, lengths = llm._core, []
-    core._batch.edit(core.weights.placed, core._scheduler.ledgers)
+    core._batch.edit(core.weights.placed, core._scheduler.pools)
     pools = core._batch.cache.groups["recurrent"].pools
     for tokens, entry in entries(llm):
         if "recurrent" in entry.blocks:

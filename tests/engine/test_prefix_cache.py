@@ -124,8 +124,8 @@ def test_equal_hashes_confuse_nothing(engine, drafting, monkeypatch):
         def __hash__(self):
             return 0
 
-    key = prefix_cache.PrefixIndex._key
-    monkeypatch.setattr(prefix_cache.PrefixIndex, "_key", lambda *arguments: Colliding(key(*arguments)))
+    key = prefix_cache.PrefixCache._key
+    monkeypatch.setattr(prefix_cache.PrefixCache, "_key", lambda *arguments: Colliding(key(*arguments)))
     llm = engine()
     assert [hit(llm, drafting, prompt[:10]) for prompt in (X, Y, X)] == [0, 0, 9]
 

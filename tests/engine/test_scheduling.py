@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 import jaxinfer as ji
 from jaxinfer.engine import runner
 from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize
-from jaxinfer.engine.prefix_cache import PrefixIndex
+from jaxinfer.engine.prefix_cache import PrefixCache
 from tests.engine.audit import LENGTH, SIZES, audit, drain, greedy, ids, solo
 from tests.speculation.scripted import scripted
 from tests.tiny import random_tokens
@@ -102,8 +102,8 @@ def test_an_aborted_request_is_not_reported_again(engine):
 
 
 def test_followers_of_a_long_prompt_are_not_matched_at_every_step(engine, monkeypatch):
-    llm, match, calls = engine(), PrefixIndex.match, []
-    monkeypatch.setattr(PrefixIndex, "match", lambda *arguments: calls.append(None) or match(*arguments))
+    llm, match, calls = engine(), PrefixCache.match, []
+    monkeypatch.setattr(PrefixCache, "match", lambda *arguments: calls.append(None) or match(*arguments))
     assert [each.num_cached_tokens for each in llm.generate(X, greedy(1, n=4))] == [0, 39, 39, 39]
     assert len(calls) == 1 + 2 * 3
 

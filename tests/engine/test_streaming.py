@@ -6,9 +6,9 @@ import pytest
 import tokenizers
 
 import jaxinfer as ji
-from jaxinfer.api.request_builder import Intake
+from jaxinfer.api.request_builder import RequestBuilder
 from jaxinfer.engine.calls import Stream
-from jaxinfer.engine.request import Pace, Produced
+from jaxinfer.engine.request import OutputMode, Produced
 from tests.engine.audit import greedy, ids, solo
 
 HOT = ji.SamplingParams(temperature=4, seed=0, max_tokens=40, ignore_eos=True, logprobs=2)
@@ -93,9 +93,9 @@ def test_no_half_character_and_no_part_of_a_stop_string_is_shown(drafting, make,
     backend = make()
     backend.add_special_tokens(["<|t|>"])
     tokenizer = ji.Tokenizer(backend, {}, None)
-    intake = Intake(dataclasses.replace(drafting.config, vocab_size=300), tokenizer, 99, 0)
+    builder = RequestBuilder(dataclasses.replace(drafting.config, vocab_size=300), tokenizer, 99, 0)
     for seed in range(20):
-        samples = intake.samples(intake.prompts("x"), ji.SamplingParams(stop=stop), {}, Pace.STREAM)
+        samples = builder.samples(builder.prompts("x"), ji.SamplingParams(stop=stop), {}, OutputMode.STREAM)
         streamed = list(Stream(Dictation(tokenizer.encode(written), random.Random(seed)), samples))
         assert "".join(piece.text for piece in streamed) == shown
         assert [token for piece in streamed for token in piece.token_ids] == tokenizer.encode(consumed)

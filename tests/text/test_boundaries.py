@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
-from jaxinfer.api.request_builder import Intake
+from jaxinfer.api.request_builder import RequestBuilder
 from jaxinfer.engine.calls import Stream
-from jaxinfer.engine.request import Pace
+from jaxinfer.engine.request import OutputMode
 from tests.engine.test_streaming import Dictation
 from tests.text.designs import DESIGNS, VOCAB, random_text, their_chat, their_tokenizer, user
 from tests.tiny import CONFIGS
@@ -30,8 +30,8 @@ def llm(model, design):
 
 def stream(model, tokenizer, prompt, answer, rng, stop=()):
     """The pieces of a stream in which the model writes `answer`, in rounds of random lengths."""
-    intake = Intake(model.config, tokenizer, 999, 0)
-    samples = intake.samples(intake.prompts(prompt), ji.SamplingParams(stop=stop), {}, Pace.STREAM)
+    builder = RequestBuilder(model.config, tokenizer, 999, 0)
+    samples = builder.samples(builder.prompts(prompt), ji.SamplingParams(stop=stop), {}, OutputMode.STREAM)
     return list(Stream(Dictation(answer, rng), samples))
 
 

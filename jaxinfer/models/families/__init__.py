@@ -9,11 +9,11 @@ from jaxinfer.core.limits import MAX_TOKENS, check_depth
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families import granite, llama, qwen, qwen3_5
-from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.quantisation import read_fp8_block
+from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.origin import Origin
 
-FAMILIES: dict[str, Callable[[Entries], ModelConfig]] = {
+FAMILIES: dict[str, Callable[[ConfigReader], ModelConfig]] = {
     "llama": llama.read,
     "qwen2": qwen.read_qwen2,
     "qwen3": qwen.read_qwen3,
@@ -30,25 +30,25 @@ FAMILIES: dict[str, Callable[[Entries], ModelConfig]] = {
 
 def read_config(raw: Mapping[str, Any]) -> ModelConfig:
     check_depth("The config", dict(raw))
-    entries = Entries(raw)
-    model_type = entries.take("model_type")
+    reader = ConfigReader(raw)
+    model_type = reader.take("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise ValueError(f"The architecture {quoted(model_type)} is not supported. These are: {', '.join(FAMILIES)}.")
     stem = model_type.removesuffix("_text").replace("_", "")
-    for name in entries.items("architectures", str):
+    for name in reader.items("architectures", str):
         spelled = name.lower().replace("_", "").removeprefix("fsdp")  # training with FSDP renames the class
         if spelled not in (f"{stem}forcausallm", f"{stem}forconditionalgeneration"):
             raise ValueError(
                 f"The architecture {excerpt(name)} is not supported. The causal language models of these types are: "
                 f"{', '.join(FAMILIES)}."
             )
-    if any(name.startswith("AutoModel") for name in entries.section("auto_map")):
+    if any(name.startswith("AutoModel") for name in reader.section("auto_map")):
         raise ValueError("The config's auto_map names model code of its own, which jaxinfer does not run.")
-    config = FAMILIES[model_type](entries)
-    fp8_block = read_fp8_block(entries)
-    has_head = entries.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors
-    entries.account_for_the_rest()
-    origin = Origin(copy.deepcopy(entries.explicit), fp8_block)
+    config = FAMILIES[model_type](reader)
+    fp8_block = read_fp8_block(reader)
+    has_head = reader.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors
+    reader.account_for_the_rest()
+    origin = Origin(copy.deepcopy(reader.explicit), fp8_block)
     # Some configs write a huge number for "no limit".
     config = dataclasses.replace(config, origin=origin, max_model_len=min(config.max_model_len, MAX_TOKENS))
     return config.with_mtp() if has_head else config

@@ -6,7 +6,7 @@ from typing import Any
 from jaxinfer.core.limits import MAX_EXPERTS, MAX_HEADS, MAX_LAYERS
 from jaxinfer.core.validation import is_integer
 from jaxinfer.models.config import MixerConfig, ModelConfig
-from jaxinfer.models.families.entries import Entries, not_implemented
+from jaxinfer.models.families.reader import ConfigReader, not_implemented
 from jaxinfer.models.families.rope import read_rope
 from jaxinfer.models.layers.attention import AttentionConfig
 from jaxinfer.models.layers.linear import NormConfig
@@ -15,7 +15,7 @@ from jaxinfer.models.layers.moe import MoEConfig
 
 
 def read_attention(
-    entries: Entries,
+    reader: ConfigReader,
     *,
     head_dim: int | None = None,
     partial_rotary: float | None = None,
@@ -23,27 +23,27 @@ def read_attention(
     **features: bool,
 ) -> tuple[AttentionConfig, int]:
     """Returns the attention and the longest sequence. `head_dim` is the family's default, if it has one."""
-    heads = entries.count("num_attention_heads", maximum=MAX_HEADS)
-    kv_heads = entries.count("num_key_value_heads", heads)
+    heads = reader.count("num_attention_heads", maximum=MAX_HEADS)
+    kv_heads = reader.count("num_key_value_heads", heads)
     check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)
-    head_dim = entries.count("head_dim", head_dim or entries.count("hidden_size") // heads, maximum=MAX_HEADS)
-    rotary, max_model_len = read_rope(entries, head_dim, partial=partial_rotary)
+    head_dim = reader.count("head_dim", head_dim or reader.count("hidden_size") // heads, maximum=MAX_HEADS)
+    rotary, max_model_len = read_rope(reader, head_dim, partial=partial_rotary)
     attention = AttentionConfig(heads, kv_heads, head_dim, rotary, scale or head_dim**-0.5, **features)
     for key in ("use_qk_norm", "qk_norm"):
-        entries.restates(key, attention.qk_norm)
+        reader.restates(key, attention.qk_norm)
     for key in ("attention_bias", "qkv_bias"):
-        entries.restates(key, attention.qkv_bias)
-    entries.restates("attn_output_gate", attention.gated)
-    entries.restates("attention_multiplier", attention.scale)
-    _refuse_windows(entries, max_model_len)
+        reader.restates(key, attention.qkv_bias)
+    reader.restates("attn_output_gate", attention.gated)
+    reader.restates("attention_multiplier", attention.scale)
+    _refuse_windows(reader, max_model_len)
     return attention, max_model_len
 
 
-def _refuse_windows(entries: Entries, max_model_len: int) -> None:
+def _refuse_windows(reader: ConfigReader, max_model_len: int) -> None:
     """Where `layer_types` is absent, transformers' cache keeps only a window, in any family that is given one."""
-    unread = entries.unread()
+    unread = reader.unread()
     for key in sorted(unread.keys() & {"sliding_window", "attention_chunk_size"}):
-        size = entries.take(key)
+        size = reader.take(key)
         is_off = (
             not size
             or "layer_types" in unread
@@ -51,11 +51,11 @@ def _refuse_windows(entries: Entries, max_model_len: int) -> None:
         )
         if not is_off and not (is_integer(size) and size >= max_model_len):
             raise not_implemented(key, size)
-        entries.explicit[key] = None
+        reader.explicit[key] = None
 
 
-def count_layers(entries: Entries) -> int:
-    return entries.count("num_hidden_layers", maximum=MAX_LAYERS)
+def count_layers(reader: ConfigReader) -> int:
+    return reader.count("num_hidden_layers", maximum=MAX_LAYERS)
 
 
 def check_divides(part_name: str, part: int, whole_name: str, whole: int) -> None:
@@ -63,10 +63,12 @@ def check_divides(part_name: str, part: int, whole_name: str, whole: int) -> Non
         raise ValueError(f"The config's {part_name}, {part}, must divide its {whole_name}, {whole}.")
 
 
-def read_mixers(entries: Entries, mixers: dict[str, MixerConfig], pattern: Sequence[str]) -> tuple[MixerConfig, ...]:
+def read_mixers(
+    reader: ConfigReader, mixers: dict[str, MixerConfig], pattern: Sequence[str]
+) -> tuple[MixerConfig, ...]:
     """Each layer's mixer, from `layer_types` or else by repeating `pattern`."""
-    count = count_layers(entries)
-    kinds = entries.items("layer_types", str) or [pattern[layer % len(pattern)] for layer in range(count)]
+    count = count_layers(reader)
+    kinds = reader.items("layer_types", str) or [pattern[layer % len(pattern)] for layer in range(count)]
     if len(kinds) != count:
         raise ValueError(f"The config's layer_types has {len(kinds)} entries, and its num_hidden_layers is {count}.")
     for kind in kinds:
@@ -75,21 +77,21 @@ def read_mixers(entries: Entries, mixers: dict[str, MixerConfig], pattern: Seque
     return tuple(mixers[kind] for kind in kinds)
 
 
-def read_mlp(entries: Entries, *, bias: bool = False) -> MLPConfig:
-    return MLPConfig(entries.count("intermediate_size"), bias)
+def read_mlp(reader: ConfigReader, *, bias: bool = False) -> MLPConfig:
+    return MLPConfig(reader.count("intermediate_size"), bias)
 
 
-def read_moe(entries: Entries, count_key: str, size_key: str, **features: Any) -> MoEConfig:
-    entries.rename("num_experts" if count_key == "num_local_experts" else "num_local_experts", count_key)
-    num_experts = entries.count(count_key, maximum=MAX_EXPERTS)
-    top_k = entries.count("num_experts_per_tok")
+def read_moe(reader: ConfigReader, count_key: str, size_key: str, **features: Any) -> MoEConfig:
+    reader.rename("num_experts" if count_key == "num_local_experts" else "num_local_experts", count_key)
+    num_experts = reader.count(count_key, maximum=MAX_EXPERTS)
+    top_k = reader.count("num_experts_per_tok")
     if top_k > num_experts:
         raise ValueError(f"The config's num_experts_per_tok, {top_k}, is more than its {num_experts} experts.")
-    return MoEConfig(num_experts, top_k, entries.count(size_key), **features)
+    return MoEConfig(num_experts, top_k, reader.count(size_key), **features)
 
 
 def read_decoder(
-    entries: Entries,
+    reader: ConfigReader,
     family: str,
     mixers: tuple[MixerConfig, ...],
     max_model_len: int,
@@ -99,16 +101,16 @@ def read_decoder(
 ) -> ModelConfig:
     return ModelConfig(
         family=family,
-        vocab_size=entries.count("vocab_size"),
-        hidden_size=entries.count("hidden_size"),
+        vocab_size=reader.count("vocab_size"),
+        hidden_size=reader.count("hidden_size"),
         max_model_len=max_model_len,
         mixers=mixers,
-        feed_forwards=tuple(feed_forwards or [read_mlp(entries)] * len(mixers)),
-        norm=NormConfig(entries.number("rms_norm_eps", 1e-6), norm_offset),
-        tied_head=entries.flag("tie_word_embeddings"),
-        stop_token_ids=tuple(sorted(set(entries.items("eos_token_id", int)))),
+        feed_forwards=tuple(feed_forwards or [read_mlp(reader)] * len(mixers)),
+        norm=NormConfig(reader.number("rms_norm_eps", 1e-6), norm_offset),
+        tied_head=reader.flag("tie_word_embeddings"),
+        stop_token_ids=tuple(sorted(set(reader.items("eos_token_id", int)))),
     )
 
 
-def attention_everywhere(entries: Entries, attention: AttentionConfig) -> tuple[MixerConfig, ...]:
-    return read_mixers(entries, {"full_attention": attention}, ["full_attention"])
+def attention_everywhere(reader: ConfigReader, attention: AttentionConfig) -> tuple[MixerConfig, ...]:
+    return read_mixers(reader, {"full_attention": attention}, ["full_attention"])

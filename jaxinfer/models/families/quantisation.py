@@ -1,20 +1,20 @@
 """Reads how a checkpoint's weights are quantised. Block FP8 is the one scheme that loads."""
 
 from jaxinfer.core.quoting import excerpt, quoted
-from jaxinfer.models.families.entries import Entries
+from jaxinfer.models.families.reader import ConfigReader
 
 USE_THE_ORIGINAL = "Use the model that it was made from, in float32, bfloat16, float16 or block FP8."
 _NAMES = {"awq": "AWQ", "gptq": "GPTQ", "fp8": "FP8 without blocks"}
 
 
-def read_fp8_block(entries: Entries) -> tuple[int, int] | None:
+def read_fp8_block(reader: ConfigReader) -> tuple[int, int] | None:
     """The rows and columns that share a scale, or None if nothing is quantised."""
-    if "bits" in entries.section("quantization"):
+    if "bits" in reader.section("quantization"):
         raise ValueError(f"This checkpoint is quantised for MLX, which is not supported. {USE_THE_ORIGINAL}")
-    entries.require("quantization", {})
-    if not (section := entries.section("quantization_config")):
+    reader.require("quantization", {})
+    if not (section := reader.section("quantization_config")):
         return None
-    scheme = Entries(section)
+    scheme = ConfigReader(section)
     method, block = str(scheme.take("quant_method", "an unnamed method")), scheme.items("weight_block_size", int)
     if method != "fp8" or not block:
         raise ValueError(

@@ -11,54 +11,54 @@ from jaxinfer.models.families.common import (
     read_mixers,
     read_moe,
 )
-from jaxinfer.models.families.entries import Entries
 from jaxinfer.models.families.qwen import read_sparse_layers
+from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.layers.gated_delta_net import GatedDeltaConfig
 
 
-def read_dense(entries: Entries) -> ModelConfig:
-    entries.lift("text_config")
-    return read_decoder(entries, "qwen3_5", *_read_mixers(entries), norm_offset=1.0)
+def read_dense(reader: ConfigReader) -> ModelConfig:
+    reader.lift("text_config")
+    return read_decoder(reader, "qwen3_5", *_read_mixers(reader), norm_offset=1.0)
 
 
-def read_with_experts(entries: Entries) -> ModelConfig:
+def read_with_experts(reader: ConfigReader) -> ModelConfig:
     """Unlike Qwen3-Next, it has experts in every layer."""
-    entries.lift("text_config")
-    entries.restates("norm_topk_prob", True)
-    entries.restates("decoder_sparse_step", 1)
-    entries.passes_over("intermediate_size")
-    shared_size = entries.count("shared_expert_intermediate_size")
-    moe = read_moe(entries, "num_experts", "moe_intermediate_size", renormalise=True, shared_size=shared_size)
-    feed_forwards = [moe] * count_layers(entries)
-    return read_decoder(entries, "qwen3_5_moe", *_read_mixers(entries), feed_forwards=feed_forwards, norm_offset=1.0)
+    reader.lift("text_config")
+    reader.restates("norm_topk_prob", True)
+    reader.restates("decoder_sparse_step", 1)
+    reader.passes_over("intermediate_size")
+    shared_size = reader.count("shared_expert_intermediate_size")
+    moe = read_moe(reader, "num_experts", "moe_intermediate_size", renormalise=True, shared_size=shared_size)
+    feed_forwards = [moe] * count_layers(reader)
+    return read_decoder(reader, "qwen3_5_moe", *_read_mixers(reader), feed_forwards=feed_forwards, norm_offset=1.0)
 
 
-def read_next(entries: Entries) -> ModelConfig:
-    renormalise, shared_size = entries.flag("norm_topk_prob", True), entries.count("shared_expert_intermediate_size")
-    feed_forwards = read_sparse_layers(entries, renormalise=renormalise, shared_size=shared_size)
-    return read_decoder(entries, "qwen3_next", *_read_mixers(entries), feed_forwards=feed_forwards, norm_offset=1.0)
+def read_next(reader: ConfigReader) -> ModelConfig:
+    renormalise, shared_size = reader.flag("norm_topk_prob", True), reader.count("shared_expert_intermediate_size")
+    feed_forwards = read_sparse_layers(reader, renormalise=renormalise, shared_size=shared_size)
+    return read_decoder(reader, "qwen3_next", *_read_mixers(reader), feed_forwards=feed_forwards, norm_offset=1.0)
 
 
-def _read_mixers(entries: Entries) -> tuple[tuple[MixerConfig, ...], int]:
-    entries.restates("output_gate_type", "swish", "silu")  # DeltaNet's gate; attention's is always a sigmoid
-    entries.take("mamba_ssm_dtype")  # the state is kept in float32, whatever would suffice
+def _read_mixers(reader: ConfigReader) -> tuple[tuple[MixerConfig, ...], int]:
+    reader.restates("output_gate_type", "swish", "silu")  # DeltaNet's gate; attention's is always a sigmoid
+    reader.take("mamba_ssm_dtype")  # the state is kept in float32, whatever would suffice
 
-    bias = entries.flag("attention_bias")
+    bias = reader.flag("attention_bias")
     attention, max_model_len = read_attention(
-        entries, head_dim=256, partial_rotary=0.25, qkv_bias=bias, output_bias=bias, qk_norm=True, gated=True
+        reader, head_dim=256, partial_rotary=0.25, qkv_bias=bias, output_bias=bias, qk_norm=True, gated=True
     )
     delta = GatedDeltaConfig(
-        heads=entries.count("linear_num_value_heads", 32, maximum=MAX_HEADS),
-        key_heads=entries.count("linear_num_key_heads", 16),
-        key_dim=entries.count("linear_key_head_dim", 128),
-        value_dim=entries.count("linear_value_head_dim", 128),
-        conv_taps=entries.count("linear_conv_kernel_dim", 4),
+        heads=reader.count("linear_num_value_heads", 32, maximum=MAX_HEADS),
+        key_heads=reader.count("linear_num_key_heads", 16),
+        key_dim=reader.count("linear_key_head_dim", 128),
+        value_dim=reader.count("linear_value_head_dim", 128),
+        conv_taps=reader.count("linear_conv_kernel_dim", 4),
     )
     check_divides("linear_num_key_heads", delta.key_heads, "linear_num_value_heads", delta.heads)
     if not 2 <= delta.conv_taps <= TILE_WIDTH:
         raise ValueError(f"The config's linear_conv_kernel_dim is {delta.conv_taps}; it must be 2 to {TILE_WIDTH}.")
 
-    pattern = ["linear_attention"] * (entries.count("full_attention_interval", 4, maximum=MAX_LAYERS) - 1) + [
+    pattern = ["linear_attention"] * (reader.count("full_attention_interval", 4, maximum=MAX_LAYERS) - 1) + [
         "full_attention"
     ]
-    return read_mixers(entries, {"linear_attention": delta, "full_attention": attention}, pattern), max_model_len
+    return read_mixers(reader, {"linear_attention": delta, "full_attention": attention}, pattern), max_model_len

@@ -3,23 +3,23 @@
 import math
 
 from jaxinfer.core.limits import MAX_INTEGER
-from jaxinfer.models.families.entries import Entries, not_implemented, warn_of_no_effect
+from jaxinfer.models.families.reader import ConfigReader, not_implemented, warn_of_no_effect
 from jaxinfer.models.layers import rotary
 from jaxinfer.models.layers.rotary import Rotary
 
 _TRAINED_LENGTH = "original_max_position_embeddings"
 
 
-def read_rope(entries: Entries, head_dim: int, *, partial: float | None = None) -> tuple[Rotary, int]:
+def read_rope(reader: ConfigReader, head_dim: int, *, partial: float | None = None) -> tuple[Rotary, int]:
     """Returns the rotation and the longest sequence. `partial` is the default share of a head that turns, in a family
     that allows one."""
-    outer = {key: value for key in ("rope_theta", "partial_rotary_factor") if (value := entries.take(key)) is not None}
-    current, legacy = entries.section("rope_parameters"), entries.section("rope_scaling")
+    outer = {key: value for key in ("rope_theta", "partial_rotary_factor") if (value := reader.take(key)) is not None}
+    current, legacy = reader.section("rope_parameters"), reader.section("rope_scaling")
     if legacy:  # often added by hand, to extend the context
         current = {key: value for key, value in current.items() if key in ("rope_theta", "partial_rotary_factor")}
-    rope = Entries(outer | current | legacy)
+    rope = ConfigReader(outer | current | legacy)
     kind = rope.explicit["rope_type"] = rope.take("rope_type", rope.take("type", "default"))
-    max_model_len = entries.count("max_position_embeddings")
+    max_model_len = reader.count("max_position_embeddings")
 
     theta = rope.number("rope_theta", 10000.0)
     if theta <= 1:
@@ -31,7 +31,7 @@ def read_rope(entries: Entries, head_dim: int, *, partial: float | None = None) 
         raise ValueError(f"The config's partial_rotary_factor turns {dim} of {head_dim} dimensions; it must be even.")
     frequencies, gain = rotary.base_frequencies(theta, dim), 1.0
     trained = rope.take(_TRAINED_LENGTH, max_model_len)
-    trained_length = Entries({_TRAINED_LENGTH: entries.take(_TRAINED_LENGTH, trained)}).count(_TRAINED_LENGTH)
+    trained_length = ConfigReader({_TRAINED_LENGTH: reader.take(_TRAINED_LENGTH, trained)}).count(_TRAINED_LENGTH)
     if kind in ("llama3", "yarn"):
         rope.explicit[_TRAINED_LENGTH] = trained_length
 
@@ -55,17 +55,17 @@ def read_rope(entries: Entries, head_dim: int, *, partial: float | None = None) 
     for key in ("mrope_section", "mrope_interleaved", "finetuned"):
         rope.take(key)  # for text, the three multimodal axes are equal
     warn_of_no_effect([f"rope_parameters.{key}" for key, value in rope.unread().items() if value != 1])
-    entries.explicit |= dict.fromkeys(["rope_parameters", *["rope_scaling"] * bool(legacy)], rope.explicit)
+    reader.explicit |= dict.fromkeys(["rope_parameters", *["rope_scaling"] * bool(legacy)], rope.explicit)
     return Rotary(tuple(frequencies.tolist()), gain), max_model_len
 
 
-def _yarn_gain(rope: Entries, factor: float) -> float:
+def _yarn_gain(rope: ConfigReader, factor: float) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     over, under = (rope.take(key) and rope.number(key) for key in ("mscale", "mscale_all_dim"))
     usual = gain(over) / gain(under) if over and under else gain(1)
     # `attn_factor` multiplies the gain, as in vLLM. transformers passes it over, so a saved config has the product.
-    factors = Entries({"attn_factor": rope.take("attn_factor")})
+    factors = ConfigReader({"attn_factor": rope.take("attn_factor")})
     rope.explicit.pop("attn_factor", None)
     return rope.number("attention_factor", usual * factors.number("attn_factor", 1))

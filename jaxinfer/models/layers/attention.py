@@ -16,7 +16,7 @@ from jaxinfer.cache.view import LayerCache
 from jaxinfer.core.kernel_report import KernelSelectors
 from jaxinfer.models.layers.linear import InputProjection, NormConfig, OutputProjection, RMSNorm
 from jaxinfer.models.layers.rotary import Rotary
-from jaxinfer.models.weights import Site
+from jaxinfer.models.weights import WeightScope
 from jaxinfer.parallel.dcp import merge_ranks
 from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas import paged_attention
@@ -41,16 +41,16 @@ class AttentionConfig:
     def query_dim(self) -> int:
         return self.head_dim * (2 if self.gated else 1)
 
-    def specs(self, layer: Site, norm: NormConfig) -> "Attention":
-        site, cached = layer.child("self_attn"), self._cached_heads(layer.mesh)
-        heads, kv_heads = (site.mesh.refine(split, "attention heads") for split in (cached.heads, cached.keys))
+    def specs(self, layer: WeightScope, norm: NormConfig) -> "Attention":
+        scope, cached = layer.child("self_attn"), self._cached_heads(layer.mesh)
+        heads, kv_heads = (scope.mesh.refine(split, "attention heads") for split in (cached.heads, cached.keys))
         sections = {"q_proj": (self.heads * self.query_dim, heads)}
         sections |= dict.fromkeys(["k_proj", "v_proj"], (self.kv_heads * self.head_dim, kv_heads))
         return Attention(
-            qkv=InputProjection.specs(site, sections, bias=self.qkv_bias),
-            output=OutputProjection.specs(site, "o_proj", self.heads * self.head_dim, heads, bias=self.output_bias),
-            query_norm=norm.specs(site, "q_norm", self.head_dim) if self.qk_norm else None,
-            key_norm=norm.specs(site, "k_norm", self.head_dim) if self.qk_norm else None,
+            qkv=InputProjection.specs(scope, sections, bias=self.qkv_bias),
+            output=OutputProjection.specs(scope, "o_proj", self.heads * self.head_dim, heads, bias=self.output_bias),
+            query_norm=norm.specs(scope, "q_norm", self.head_dim) if self.qk_norm else None,
+            key_norm=norm.specs(scope, "k_norm", self.head_dim) if self.qk_norm else None,
             config=self,
             cached=cached,
             heads=heads.within(cached.heads),

@@ -8,7 +8,7 @@ from jaxinfer.models.config import Mixer, MixerConfig
 from jaxinfer.models.layers.linear import NormConfig, Residual, RMSNorm
 from jaxinfer.models.layers.mlp import MLP, MLPConfig
 from jaxinfer.models.layers.moe import MoE, MoEConfig
-from jaxinfer.models.weights import Site
+from jaxinfer.models.weights import WeightScope
 
 
 @struct.dataclass
@@ -19,12 +19,12 @@ class Layer:
     feed_forward: MLP | MoE
 
     @staticmethod
-    def specs(site: Site, mixer: MixerConfig, feed_forward: MLPConfig | MoEConfig, norm: NormConfig) -> "Layer":
+    def specs(scope: WeightScope, mixer: MixerConfig, feed_forward: MLPConfig | MoEConfig, norm: NormConfig) -> "Layer":
         return Layer(
-            mixer_norm=norm.specs(site, "input_layernorm", site.hidden_size),
-            mixer=mixer.specs(site, norm),
-            feed_forward_norm=norm.specs(site, "post_attention_layernorm", site.hidden_size),
-            feed_forward=feed_forward.specs(site),
+            mixer_norm=norm.specs(scope, "input_layernorm", scope.hidden_size),
+            mixer=mixer.specs(scope, norm),
+            feed_forward_norm=norm.specs(scope, "post_attention_layernorm", scope.hidden_size),
+            feed_forward=feed_forward.specs(scope),
         )
 
     def __repr__(self) -> str:

@@ -16,7 +16,7 @@ from jaxinfer.cache.view import LayerCache, kernels_of
 from jaxinfer.core.kernel_report import KernelSelectors, backend_of
 from jaxinfer.models.layers.linear import InputProjection, NormConfig, OutputProjection, RMSNorm
 from jaxinfer.models.layers.recurrent import RecurrentMixer, fold, slide_window, zero_padding
-from jaxinfer.models.weights import Sections, Site, concatenate, transposed
+from jaxinfer.models.weights import FusedWeights, WeightScope, concatenate, transposed
 from jaxinfer.parallel.rules import HeadSplit, MeshShape
 from kernels_pallas import gated_delta
 
@@ -33,22 +33,22 @@ class GatedDeltaConfig:
         """The convolution's sections: all queries, then all keys, then all values."""
         return [key_heads * self.key_dim, key_heads * self.key_dim, heads * self.value_dim]
 
-    def specs(self, layer: Site, norm: NormConfig) -> "GatedDeltaNet":
-        site, split = layer.child("linear_attn"), self._split(layer.mesh)
+    def specs(self, layer: WeightScope, norm: NormConfig) -> "GatedDeltaNet":
+        scope, split = layer.child("linear_attn"), self._split(layer.mesh)
         channels = self.channels(self.heads, self.key_heads)
-        conv = transposed(f"{site.name}.conv1d.weight", sum(channels), 1, self.conv_taps, random_mean=0.25)
+        conv = transposed(f"{scope.name}.conv1d.weight", sum(channels), 1, self.conv_taps, random_mean=0.25)
 
-        def by_head(parts: list[Any], axis: int = 0) -> Sections:
+        def by_head(parts: list[Any], axis: int = 0) -> FusedWeights:
             splits = [split.keys] * 2 + [split.heads] * (len(parts) - 2)
-            return Sections.of([part.split(axis, each) for part, each in zip(parts, splits, strict=True)], axis)
+            return FusedWeights.of([part.split(axis, each) for part, each in zip(parts, splits, strict=True)], axis)
 
         return GatedDeltaNet(
-            input=InputProjection(by_head(self._stored_projections(site))),
+            input=InputProjection(by_head(self._stored_projections(scope))),
             conv=by_head(conv.cut(2, channels), axis=2),
-            log_rate=site.tensor("A_log", self.heads, float32=True, random_mean=-2.0).split(0, split.heads),
-            step_bias=site.tensor("dt_bias", self.heads, float32=True).split(0, split.heads),
-            norm=NormConfig(norm.eps).specs(site, "norm", self.value_dim),  # the one norm with no offset
-            output=OutputProjection.specs(site, "out_proj", channels[2], split.heads),
+            log_rate=scope.tensor("A_log", self.heads, float32=True, random_mean=-2.0).split(0, split.heads),
+            step_bias=scope.tensor("dt_bias", self.heads, float32=True).split(0, split.heads),
+            norm=NormConfig(norm.eps).specs(scope, "norm", self.value_dim),  # the one norm with no offset
+            output=OutputProjection.specs(scope, "out_proj", channels[2], split.heads),
             config=self,
             split=split,
         )
@@ -74,18 +74,18 @@ class GatedDeltaConfig:
     def _split(self, mesh: MeshShape) -> HeadSplit:
         return mesh.split_heads("recurrent heads", self.heads, self.key_heads)
 
-    def _stored_projections(self, site: Site) -> list[Any]:
+    def _stored_projections(self, scope: WeightScope) -> list[Any]:
         """Those of q, k, v, the gate z, the step size a and the strength b."""
         channels = self.channels(self.heads, self.key_heads)
 
         def projection(name: str, size: int) -> Any:
-            return site.tensor(f"in_proj_{name}.weight", size, site.hidden_size)
+            return scope.tensor(f"in_proj_{name}.weight", size, scope.hidden_size)
 
         def interleaved(name: str, sizes: list[int]) -> list[Any]:  # a slice of every section for each key head
             runs = projection(name, sum(sizes)).cut(0, [size // self.key_heads for size in sizes] * self.key_heads)
             return [concatenate(runs[section :: len(sizes)]) for section in range(len(sizes))]
 
-        if site.has("in_proj_qkvz.weight"):  # Qwen3-Next
+        if scope.has("in_proj_qkvz.weight"):  # Qwen3-Next
             return interleaved("qkvz", [*channels, channels[2]]) + interleaved("ba", [self.heads] * 2)[::-1]
         rest = [projection("z", channels[2]), projection("a", self.heads), projection("b", self.heads)]
         return projection("qkv", sum(channels)).cut(0, channels) + rest

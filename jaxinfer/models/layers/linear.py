@@ -10,7 +10,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.core.kernel_report import KernelReport, backend_of
-from jaxinfer.models.weights import Sections, Site
+from jaxinfer.models.weights import FusedWeights, WeightScope
 from jaxinfer.parallel.rules import Split
 from kernels_pallas.add_norm import add_norm, rms_norm
 from kernels_pallas.numerics import gather_rows, swiglu
@@ -21,18 +21,18 @@ from kernels_pallas.projection import AddNorm, add_norm_linear, linear, takes_no
 class InputProjection:
     """From the hidden state, which every device has, to this device's part of each section."""
 
-    weight: Sections  # [outputs, hidden], as checkpoints store it
-    bias: Sections | None = None
+    weight: FusedWeights  # [outputs, hidden], as checkpoints store it
+    bias: FusedWeights | None = None
 
     @staticmethod
-    def specs(site: Site, outputs: dict[str, tuple[int, Split]], *, bias: bool = False) -> "InputProjection":
-        def sections(kind: str, *shape: int) -> Sections:
+    def specs(scope: WeightScope, outputs: dict[str, tuple[int, Split]], *, bias: bool = False) -> "InputProjection":
+        def sections(kind: str, *shape: int) -> FusedWeights:
             parts = [
-                site.tensor(f"{name}.{kind}", size, *shape).split(0, split) for name, (size, split) in outputs.items()
+                scope.tensor(f"{name}.{kind}", size, *shape).split(0, split) for name, (size, split) in outputs.items()
             ]
-            return Sections.of(parts)
+            return FusedWeights.of(parts)
 
-        return InputProjection(sections("weight", site.hidden_size), sections("bias") if bias else None)
+        return InputProjection(sections("weight", scope.hidden_size), sections("bias") if bias else None)
 
     def __call__(self, x: jax.Array, kernels: KernelReport | None) -> jax.Array:
         dtype = x.dtype if self.bias is None else jnp.float32
@@ -64,9 +64,9 @@ class OutputProjection:
     inputs: Split = struct.field(pytree_node=False)
 
     @staticmethod
-    def specs(site: Site, name: str, size: int, split: Split, *, bias: bool = False) -> "OutputProjection":
-        weight = site.tensor(f"{name}.weight", site.hidden_size, size).split(1, split)
-        return OutputProjection(weight, site.tensor(f"{name}.bias", site.hidden_size) if bias else None, split)
+    def specs(scope: WeightScope, name: str, size: int, split: Split, *, bias: bool = False) -> "OutputProjection":
+        weight = scope.tensor(f"{name}.weight", scope.hidden_size, size).split(1, split)
+        return OutputProjection(weight, scope.tensor(f"{name}.bias", scope.hidden_size) if bias else None, split)
 
     def __call__(self, x: jax.Array, kernels: KernelReport | None, upcoming: jax.Array | None = None) -> jax.Array:
         dtype = self.weight.dtype if self.bias is None and not self.inputs.axes else jnp.float32
@@ -80,8 +80,8 @@ class NormConfig:
     eps: float
     offset: float = 0.0  # Qwen3.5 scales by 1 + weight
 
-    def specs(self, site: Site, name: str, size: int) -> "RMSNorm":
-        return RMSNorm(site.tensor(f"{name}.weight", size, float32=True, random_mean=1 - self.offset), self)
+    def specs(self, scope: WeightScope, name: str, size: int) -> "RMSNorm":
+        return RMSNorm(scope.tensor(f"{name}.weight", size, float32=True, random_mean=1 - self.offset), self)
 
 
 @struct.dataclass

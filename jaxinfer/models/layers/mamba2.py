@@ -16,7 +16,7 @@ from jaxinfer.cache.view import LayerCache
 from jaxinfer.core.kernel_report import KernelSelectors
 from jaxinfer.models.layers.linear import InputProjection, NormConfig, OutputProjection
 from jaxinfer.models.layers.recurrent import RecurrentMixer, fold, zero_padding
-from jaxinfer.models.weights import Sections, Site, transposed
+from jaxinfer.models.weights import FusedWeights, WeightScope, transposed
 from jaxinfer.parallel.rules import HeadSplit, MeshShape
 from kernels_pallas import gated_delta
 from kernels_pallas.backend import choose_if_suited
@@ -39,32 +39,32 @@ class Mamba2Config:
         """The convolution's sections: x, then B, then C."""
         return [heads * self.head_dim, groups * self.state_dim, groups * self.state_dim]
 
-    def specs(self, layer: Site, norm: NormConfig) -> "Mamba2":
-        site, split, channels = layer.child("mamba"), self._split(layer.mesh), self.channels(self.heads, self.groups)
+    def specs(self, layer: WeightScope, norm: NormConfig) -> "Mamba2":
+        scope, split, channels = layer.child("mamba"), self._split(layer.mesh), self.channels(self.heads, self.groups)
         convolved = list(zip(channels, (split.heads, split.keys, split.keys), strict=True))
         projected = [convolved[0], *convolved, (self.heads, split.heads)]  # the gate, then those, then the step size
 
-        def sections(spec: Any, parts: list[Any], axis: int = 0) -> Sections:
+        def sections(spec: Any, parts: list[Any], axis: int = 0) -> FusedWeights:
             runs = spec.cut(axis, [size for size, _ in parts])
-            return Sections.of([run.split(axis, ways) for run, (_, ways) in zip(runs, parts, strict=True)], axis)
+            return FusedWeights.of([run.split(axis, ways) for run, (_, ways) in zip(runs, parts, strict=True)], axis)
 
         def by_head(name: str, size: int = self.heads, random_mean: float = 0.0) -> Any:
-            return site.tensor(name, size, float32=True, random_mean=random_mean).split(0, split.heads)
+            return scope.tensor(name, size, float32=True, random_mean=random_mean).split(0, split.heads)
 
         outputs = sum(size for size, _ in projected)
-        conv = transposed(f"{site.name}.conv1d.weight", sum(channels), 1, self.conv_taps, random_mean=0.25)
+        conv = transposed(f"{scope.name}.conv1d.weight", sum(channels), 1, self.conv_taps, random_mean=0.25)
         return Mamba2(
             input=InputProjection(
-                sections(site.tensor("in_proj.weight", outputs, site.hidden_size), projected),
-                sections(site.tensor("in_proj.bias", outputs), projected) if self.projection_bias else None,
+                sections(scope.tensor("in_proj.weight", outputs, scope.hidden_size), projected),
+                sections(scope.tensor("in_proj.bias", outputs), projected) if self.projection_bias else None,
             ),
             conv=sections(conv, convolved, axis=2),
-            conv_bias=sections(site.tensor("conv1d.bias", sum(channels)), convolved) if self.conv_bias else None,
+            conv_bias=sections(scope.tensor("conv1d.bias", sum(channels)), convolved) if self.conv_bias else None,
             log_rate=by_head("A_log", random_mean=-2.0),
             step_bias=by_head("dt_bias"),
             skip=by_head("D", random_mean=1.0),
             norm=by_head("norm.weight", channels[0], random_mean=1.0),
-            output=OutputProjection.specs(site, "out_proj", channels[0], split.heads, bias=self.projection_bias),
+            output=OutputProjection.specs(scope, "out_proj", channels[0], split.heads, bias=self.projection_bias),
             config=self,
             eps=norm.eps,
             split=split,
@@ -84,7 +84,7 @@ class Mamba2Config:
 
 @struct.dataclass
 class Mamba2(RecurrentMixer):
-    conv_bias: Sections | None
+    conv_bias: FusedWeights | None
     log_rate: Float[Array, " heads"]
     step_bias: Float[Array, " heads"]
     skip: Float[Array, " heads"]

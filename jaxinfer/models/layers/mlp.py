@@ -8,7 +8,7 @@ from flax import struct
 from jaxinfer.cache.options import StepOptions
 from jaxinfer.core.kernel_report import KernelReport, KernelSelectors
 from jaxinfer.models.layers.linear import InputProjection, OutputProjection
-from jaxinfer.models.weights import Sections, Site
+from jaxinfer.models.weights import FusedWeights, WeightScope
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,16 +18,16 @@ class MLPConfig:
     name: str = "mlp"
     fused: bool = False  # whether gate and up are stored as one tensor, under Granite's names
 
-    def specs(self, layer: Site) -> "MLP":
-        site, units = layer.child(self.name), layer.mesh.split("MLP units", self.size)
+    def specs(self, layer: WeightScope) -> "MLP":
+        scope, units = layer.child(self.name), layer.mesh.split("MLP units", self.size)
         if self.fused:
-            halves = site.tensor("input_linear.weight", 2 * self.size, site.hidden_size).cut(0, [self.size] * 2)
-            gate_up = InputProjection(Sections.of([half.split(0, units) for half in halves]))
-            return MLP(gate_up, OutputProjection.specs(site, "output_linear", self.size, units))
+            halves = scope.tensor("input_linear.weight", 2 * self.size, scope.hidden_size).cut(0, [self.size] * 2)
+            gate_up = InputProjection(FusedWeights.of([half.split(0, units) for half in halves]))
+            return MLP(gate_up, OutputProjection.specs(scope, "output_linear", self.size, units))
         sections = dict.fromkeys(["gate_proj", "up_proj"], (self.size, units))
         return MLP(
-            gate_up=InputProjection.specs(site, sections, bias=self.bias),
-            down=OutputProjection.specs(site, "down_proj", self.size, units, bias=self.bias),
+            gate_up=InputProjection.specs(scope, sections, bias=self.bias),
+            down=OutputProjection.specs(scope, "down_proj", self.size, units, bias=self.bias),
         )
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:

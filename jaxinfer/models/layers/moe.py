@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxinfer.cache.options import StepOptions
 from jaxinfer.core.kernel_report import KernelReport, KernelSelectors, backend_of
 from jaxinfer.models.layers.mlp import MLP, MLPConfig
-from jaxinfer.models.weights import Sections, Site, stacked
+from jaxinfer.models.weights import FusedWeights, WeightScope, stacked
 from jaxinfer.parallel.experts import NO_EXPERT, capacity_for, combine, dispatch, experts_per_rank
 from jaxinfer.parallel.rules import Split
 from kernels_pallas import grouped_matmul
@@ -36,20 +36,20 @@ class MoEConfig:
     beside: MLPConfig | None = None  # or else one with no gate, which is a part of the layer in its own right
     name: str = "mlp"
 
-    def specs(self, layer: Site) -> "MoE":
-        site, hidden = layer.child(self.name), layer.hidden_size
-        experts_per_rank(self.num_experts, site.mesh.ep)
-        experts, units = site.mesh.split("experts", self.num_experts), site.mesh.split("expert units", self.size)
-        router, gate, up, down = self._stored_tensors(site)
+    def specs(self, layer: WeightScope) -> "MoE":
+        scope, hidden = layer.child(self.name), layer.hidden_size
+        experts_per_rank(self.num_experts, scope.mesh.ep)
+        experts, units = scope.mesh.split("experts", self.num_experts), scope.mesh.split("expert units", self.size)
+        router, gate, up, down = self._stored_tensors(scope)
         shared = self.beside.specs(layer) if self.beside else None
         if self.shared_size:
-            shared = MLPConfig(self.shared_size, name="shared_expert").specs(site)
+            shared = MLPConfig(self.shared_size, name="shared_expert").specs(scope)
         return MoE(
             router=router,
-            gate_up=Sections.of([part.split(0, experts).split(1, units) for part in (gate, up)], axis=1),
+            gate_up=FusedWeights.of([part.split(0, experts).split(1, units) for part in (gate, up)], axis=1),
             down=down.split(0, experts).split(2, units),
             shared=shared,
-            shared_gate=site.tensor("shared_expert_gate.weight", 1, hidden) if self.shared_size else None,
+            shared_gate=scope.tensor("shared_expert_gate.weight", 1, hidden) if self.shared_size else None,
             config=self,
             experts=experts,
             units=units,
@@ -60,18 +60,18 @@ class MoEConfig:
         shapes: Any = {"dtype": options.dtype, "inputs": options.hidden_size, "outputs": size}
         return {"grouped_matmul": functools.partial(grouped_matmul.select, **shapes)}
 
-    def _stored_tensors(self, site: Site) -> list[Any]:
+    def _stored_tensors(self, scope: WeightScope) -> list[Any]:
         """Experts are stored fused or one by one, and a checkpoint may mix the two."""
-        count, size, hidden = self.num_experts, self.size, site.hidden_size
-        router, gate_up, down = _GRANITE_NAMES if site.has(_GRANITE_NAMES[0]) else _NAMES
-        if site.has("router.weight"):
+        count, size, hidden = self.num_experts, self.size, scope.hidden_size
+        router, gate_up, down = _GRANITE_NAMES if scope.has(_GRANITE_NAMES[0]) else _NAMES
+        if scope.has("router.weight"):
             router = "router.weight"
-        if not (site.has("experts.0.gate_proj.weight") or site.has("experts.0.down_proj.weight")):
-            halves = site.tensor(gate_up, count, 2 * size, hidden).cut(1, [size, size])
-            return [site.tensor(router, count, hidden), *halves, site.tensor(down, count, hidden, size)]
+        if not (scope.has("experts.0.gate_proj.weight") or scope.has("experts.0.down_proj.weight")):
+            halves = scope.tensor(gate_up, count, 2 * size, hidden).cut(1, [size, size])
+            return [scope.tensor(router, count, hidden), *halves, scope.tensor(down, count, hidden, size)]
         shapes = {"gate": (size, hidden), "up": (size, hidden), "down": (hidden, size)}
-        return [site.tensor(router, count, hidden)] + [
-            stacked([f"{site.name}.experts.{expert}.{part}_proj.weight" for expert in range(count)], *shape)
+        return [scope.tensor(router, count, hidden)] + [
+            stacked([f"{scope.name}.experts.{expert}.{part}_proj.weight" for expert in range(count)], *shape)
             for part, shape in shapes.items()
         ]
 
@@ -79,7 +79,7 @@ class MoEConfig:
 @struct.dataclass
 class MoE:
     router: Float[Array, "experts hidden"]
-    gate_up: Sections  # [experts, units, hidden]
+    gate_up: FusedWeights  # [experts, units, hidden]
     down: Float[Array, "experts hidden units"]
     shared: MLP | None
     shared_gate: Float[Array, "1 hidden"] | None

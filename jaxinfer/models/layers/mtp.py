@@ -16,7 +16,7 @@ from jaxinfer.cache.specs import DraftAttentionSpec
 from jaxinfer.models.config import ModelConfig, MTPConfig
 from jaxinfer.models.layers.decoder_layer import Layer
 from jaxinfer.models.layers.linear import OutputProjection, Residual, RMSNorm
-from jaxinfer.models.weights import Site
+from jaxinfer.models.weights import WeightScope
 
 
 @struct.dataclass
@@ -29,14 +29,14 @@ class MTPHead:
     residual: float = struct.field(pytree_node=False)
 
     @staticmethod
-    def specs(site: Site, head: MTPConfig, model: ModelConfig) -> "MTPHead":
-        norm, size = model.norm, site.hidden_size
+    def specs(scope: WeightScope, head: MTPConfig, model: ModelConfig) -> "MTPHead":
+        norm, size = model.norm, scope.hidden_size
         return MTPHead(
-            embedding_norm=norm.specs(site, "pre_fc_norm_embedding", size),
-            hidden_norm=norm.specs(site, "pre_fc_norm_hidden", size),
-            join=OutputProjection.specs(site, "fc", 2 * size, site.mesh.split("draft inputs", 2 * size)),
-            layer=Layer.specs(site.child("layers.0"), head.attention, head.feed_forward, norm),
-            final_norm=norm.specs(site, "norm", size),
+            embedding_norm=norm.specs(scope, "pre_fc_norm_embedding", size),
+            hidden_norm=norm.specs(scope, "pre_fc_norm_hidden", size),
+            join=OutputProjection.specs(scope, "fc", 2 * size, scope.mesh.split("draft inputs", 2 * size)),
+            layer=Layer.specs(scope.child("layers.0"), head.attention, head.feed_forward, norm),
+            final_norm=norm.specs(scope, "norm", size),
             residual=model.multipliers.residual,
         )
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.cache.allocator import NO_BLOCK
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.models.layers.linear import InputProjection, OutputProjection
-from jaxinfer.models.weights import Sections
+from jaxinfer.models.weights import FusedWeights
 from jaxinfer.parallel.rules import HeadSplit
 from kernels_pallas import gated_delta
 
@@ -22,7 +22,7 @@ Tree = TypeVar("Tree")
 @struct.dataclass
 class RecurrentMixer:
     input: InputProjection
-    conv: Sections  # [taps, 1, channels]
+    conv: FusedWeights  # [taps, 1, channels]
     output: OutputProjection
     split: HeadSplit = struct.field(pytree_node=False)
 

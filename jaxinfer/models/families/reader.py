@@ -48,7 +48,7 @@ _IRRELEVANT = {
 }
 
 
-class Entries:
+class ConfigReader:
     """A null value counts as an absent one.
 
     `explicit` is the config as it was understood, with the defaults that were used and one spelling for each entry.
