@@ -17,6 +17,7 @@ from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.checkpoint.saver import save
 from jaxinfer.checkpoint.tokenizer import load_tokenizer
+from jaxinfer.core.errors import CheckpointError, EngineClosed, RequestError
 from jaxinfer.core.status import Status
 from jaxinfer.decoding.cache_setup import init_cache
 from jaxinfer.decoding.kernel_selection import select_kernels
@@ -38,16 +39,19 @@ __all__ = [
     "LLM",
     "BlockPlan",
     "Cache",
+    "CheckpointError",
     "Completion",
     "Dispatched",
     "DraftContext",
     "Drafter",
+    "EngineClosed",
     "GenerateOutput",
     "Generation",
     "Likelihood",
     "Model",
     "PackedSampling",
     "Placement",
+    "RequestError",
     "SamplingParams",
     "Stats",
     "Status",

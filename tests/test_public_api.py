@@ -29,6 +29,9 @@ def members(name, kind):
     if issubclass(kind, enum.Enum):
         yield from (f"{name}.{each.name} = {each.value}" for each in kind)
         return
+    if issubclass(kind, Exception):
+        yield f"{name}: a {kind.__base__.__name__}"
+        return
     yield from parameters(name, kind.__init__)
     fields = {each.name for each in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
     protocols = {"__enter__", "__exit__", "__getitem__", "__iter__", "__len__"}

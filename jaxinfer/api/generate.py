@@ -18,6 +18,7 @@ from jaxinfer.cache.planner import BlockPlan, checked_plan, grant
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
 from jaxinfer.core import display
 from jaxinfer.core.devices import check_fits
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.interrupts import interruptible
 from jaxinfer.core.kernel_report import KernelRequest
 from jaxinfer.core.limits import MAX_ROWS, MAX_TOKENS, check_limit
@@ -151,7 +152,7 @@ def start_generation(
 ) -> Generation:
     """Prefills the prompts, for `generation_step` to go on from. It takes the options of `generate`."""
     if names_a_folder(drafter):
-        raise ValueError(
+        raise RequestError(
             f"drafter={quoted(drafter)} must be 'auto', 'mtp', 'ngram' or a Drafter here. The steps need the head "
             "of a folder too, so first put it on the model with jaxinfer.training.load_head."
         )
@@ -171,7 +172,7 @@ def start_generation(
         kernels=kernels,
     )
     if not len(prompts.tokens):
-        raise ValueError("tokens has no rows.")
+        raise RequestError("tokens has no rows.")
     cache, progress = program.start(model, allocate_cache(model, sizes.layout), prompts, sizes=sizes)
     return Generation(cache, progress, width)
 
@@ -183,7 +184,7 @@ def generation_step(model: Model, generation: Generation, *, plan: BlockPlan | N
     `plan` takes the place of `generation.plan`. It may allocate more, and is refused if it allocates less.
     """
     if not isinstance(generation, Generation):
-        raise ValueError(f"Expected a Generation, as from ji.start_generation, not a {type(generation).__name__}.")
+        raise RequestError(f"Expected a Generation, as from ji.start_generation, not a {type(generation).__name__}.")
     check_cache_suits(model, generation.cache, generation._progress.drafter)
     cache = generation.cache
     if plan is not None:
@@ -254,7 +255,7 @@ def _default_new_tokens(model: Model, sampling: Any, batch: int) -> int:
     if not isinstance(sampling, PackedSampling):
         limits = [params.max_tokens or 0 for params in one_per_prompt(sampling, batch)]
     elif is_traced(sampling.max_tokens):
-        raise ValueError("Give max_new_tokens when the sampling settings are traced: it sets the size of the output.")
+        raise RequestError("Give max_new_tokens when the sampling settings are traced: it sets the size of the output.")
     else:
         limits = [limit for limit in np.ravel(sampling.max_tokens).tolist() if limit < NO_LIMIT]
     return max(DEFAULT_NEW_TOKENS, min(max(limits, default=0), model.config.max_model_len))
@@ -266,7 +267,7 @@ def _as_key(key: Any) -> jax.Array:
             return jax.random.wrap_key_data(jnp.asarray(key))
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
             return jnp.asarray(key)
-    raise ValueError(f"key must be one JAX random key, such as jax.random.key(0), not {quoted(key)}.")
+    raise RequestError(f"key must be one JAX random key, such as jax.random.key(0), not {quoted(key)}.")
 
 
 def _no_rows(model: Model, width: int, top: int, sizes: program.Sizes) -> GenerateOutput:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import (
     MAX_CALL_CHARACTERS,
     MAX_CALL_TOKENS,
@@ -40,7 +41,7 @@ def encode_pairs(
     if len(contexts) == 1:
         contexts *= len(continuations)
     if len(contexts) != len(continuations):
-        raise ValueError(
+        raise RequestError(
             f"There are {len(contexts)} contexts for {len(continuations)} continuations. Give one, or one each."
         )
     for index, (context, continuation) in enumerate(zip(contexts, continuations, strict=True)):
@@ -66,15 +67,15 @@ def refusing_if_long(what: str, max_tokens: int | None) -> Iterator[None]:
     try:
         yield
     except TooLong:
-        raise ValueError(f"{what} has far more tokens than max_model_len={max_tokens}. Shorten it.") from None
+        raise RequestError(f"{what} has far more tokens than max_model_len={max_tokens}. Shorten it.") from None
 
 
 def check_prompt(prompt: list[int], index: int, vocab_size: int, max_model_len: int, model_limit: int) -> None:
     if not prompt:
-        raise ValueError(f"Prompt {index} is empty. A model needs at least one token to continue from.")
+        raise RequestError(f"Prompt {index} is empty. A model needs at least one token to continue from.")
     if len(prompt) >= max_model_len:
         way_out = f", or raise max_model_len (up to {model_limit})" if len(prompt) < model_limit else ""
-        raise ValueError(
+        raise RequestError(
             f"Prompt {index} has {len(prompt)} tokens, which leaves no room to generate within "
             f"max_model_len={max_model_len}. Shorten it{way_out}."
         )
@@ -84,12 +85,14 @@ def check_prompt(prompt: list[int], index: int, vocab_size: int, max_model_len: 
 def check_vocabulary(tokens: list[int], what: str, vocab_size: int) -> None:
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocab_size:
-            raise ValueError(f"{what} has the token id {quoted(token)}, outside the vocabulary, 0 to {vocab_size - 1}.")
+            raise RequestError(
+                f"{what} has the token id {quoted(token)}, outside the vocabulary, 0 to {vocab_size - 1}."
+            )
 
 
 def require_tokenizer(tokenizer: Tokenizer | None, purpose: str) -> Tokenizer:
     if tokenizer is None:
-        raise ValueError(f"{purpose} needs a tokenizer. Pass tokenizer=..., or work with token ids.")
+        raise RequestError(f"{purpose} needs a tokenizer. Pass tokenizer=..., or work with token ids.")
     return tokenizer
 
 
@@ -162,4 +165,4 @@ def _token_ids(prompt: Any, what: str, advice_on_messages: str) -> list[int]:
         if all(map(is_integer, dict(zip(map(type, prompt), prompt, strict=True)).values())):
             return list(map(int, prompt))
     advice = advice_on_messages if is_message(prompt) or is_conversation(prompt) else ""
-    raise ValueError(f"{what} must be a string or a list of token ids, not {quoted(prompt)}.{advice}")
+    raise RequestError(f"{what} must be a string or a list of token ids, not {quoted(prompt)}.{advice}")

@@ -18,6 +18,7 @@ from jaxinfer.api.prompts import (
     within_a_call,
 )
 from jaxinfer.checkpoint.generation_config import checkpoint_params
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_CALL_TOKENS, MAX_REQUESTS, check_limit
 from jaxinfer.core.quoting import quoted
 from jaxinfer.engine.request import GenerateRequest, Inbox, OutputMode, ScoreRequest
@@ -60,7 +61,7 @@ class RequestBuilder:
         check_limit("The call", len(conversations), MAX_REQUESTS, "conversations", "Split it.")
         tokenizer = require_tokenizer(self._tokenizer, "chat")
         if not isinstance(arguments, Mapping | None) or not all(isinstance(name, str) for name in arguments or ()):
-            raise ValueError(f"chat_template_kwargs={quoted(arguments)} must be a dict with strings as keys.")
+            raise RequestError(f"chat_template_kwargs={quoted(arguments)} must be a dict with strings as keys.")
         arguments = plain_data("A template argument", arguments or {})  # an iterator among them can be read only once
         prompts = (self._chat(tokenizer, each, arguments, index) for index, each in enumerate(conversations))
         return within_a_call(prompts, lambda prompt: len(prompt.tokens))
@@ -70,12 +71,12 @@ class RequestBuilder:
         if is_conversation(prompt):
             return self.chats(prompt, arguments)
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], str | list | tuple):
-            raise ValueError(
+            raise RequestError(
                 "This call takes one prompt, which must be a string or a list of token ids or of messages. "
                 "For several, use `generate` or `chat`, or call `add_request` for each and watch them with `step`."
             )
         if arguments:
-            raise ValueError("chat_template_kwargs needs a conversation: a list of {'role': ..., 'content': ...}.")
+            raise RequestError("chat_template_kwargs needs a conversation: a list of {'role': ..., 'content': ...}.")
         return self.prompts([prompt])
 
     def samples(
@@ -119,9 +120,9 @@ class RequestBuilder:
         for index, (context, continuation) in enumerate(within_a_call(pairs, lambda pair: sum(map(len, pair)))):
             tokens = context + continuation
             if not context:
-                raise ValueError(f"Context {index} is empty. A model needs at least one token to predict from.")
+                raise RequestError(f"Context {index} is empty. A model needs at least one token to predict from.")
             if len(tokens) > self._max_model_len:
-                raise ValueError(
+                raise RequestError(
                     f"Context {index} and its continuation have {len(context)} + {len(continuation)} tokens, "
                     f"more than max_model_len={self._max_model_len}. Shorten them, or raise it."
                 )

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxinfer.cache.groups import Cache, sequence_mask
 from jaxinfer.cache.tiles import Chunk, one_tile_each
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.interrupts import interruptible
 from jaxinfer.core.kernel_report import KernelReport, KernelRequest
 from jaxinfer.core.status import Status
@@ -74,7 +75,7 @@ def _check_room(cache: Cache, counts: Any) -> None:
         return
     totals = np.asarray(cache.lengths) + counts
     if totals.max() > cache.max_model_len:
-        raise ValueError(
+        raise RequestError(
             f"Sequence {totals.argmax()} would reach {totals.max()} tokens, past max_model_len={cache.max_model_len}. "
             "Leave it out of the step, release it, or make a longer cache."
         )
@@ -82,7 +83,7 @@ def _check_room(cache: Cache, counts: Any) -> None:
 
 def _check_one_row_each(tokens: Any, cache: Cache) -> None:
     if len(tokens) != len(cache.lengths):
-        raise ValueError(f"tokens has {len(tokens)} rows, and the cache has {len(cache.lengths)} sequences.")
+        raise RequestError(f"tokens has {len(tokens)} rows, and the cache has {len(cache.lengths)} sequences.")
 
 
 @functools.partial(jax.jit, static_argnames=("budget", "kernels"))

@@ -3,6 +3,8 @@
 import fnmatch
 from collections.abc import Collection
 
+from jaxinfer.core.errors import CheckpointError
+
 _PICKLE = (
     "a PyTorch pickle, which can run code when it is read. Only safetensors can be loaded: "
     "if you trust it, load it in transformers and call save_pretrained."
@@ -23,4 +25,4 @@ def refuse_foreign_files(checkpoint: str, filenames: Collection[str]) -> None:
     for pattern, kind in _KINDS.items():
         for filename in sorted(filenames):
             if fnmatch.fnmatch(filename.lower(), pattern):
-                raise ValueError(f"{checkpoint} cannot be loaded: {filename} is {kind}")
+                raise CheckpointError(f"{checkpoint} cannot be loaded: {filename} is {kind}")

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import quoted
 from jaxinfer.models.families.reader import SAMPLING_KEYS
 from jaxinfer.models.origin import Origin
@@ -56,7 +57,7 @@ def default_params(entries: SamplingEntries | None) -> SamplingParams:
     try:
         for key, neutral in _REFUSED.items():
             if config.get(key, neutral) != neutral:
-                raise ValueError(f"{key}={quoted(config[key])} is not implemented.")
+                raise CheckpointError(f"{key}={quoted(config[key])} is not implemented.")
         settings = {key: config[key] for key in _PENALTIES if key in config}
         if config.get("do_sample"):
             settings |= {"top_k": _TRANSFORMERS_TOP_K} | {key: config[key] for key in _FILTERS if key in config}
@@ -64,6 +65,6 @@ def default_params(entries: SamplingEntries | None) -> SamplingParams:
             settings["temperature"] = 0
         return SamplingParams(**settings, max_tokens=config.get("max_new_tokens"), stop=config.get("stop_strings"))
     except ValueError as error:
-        raise ValueError(
+        raise CheckpointError(
             f"In the checkpoint's generation config, {error} Pass sampling settings of your own."
         ) from None

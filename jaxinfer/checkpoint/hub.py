@@ -7,11 +7,12 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.progress import ProgressBar
 from jaxinfer.core.quoting import excerpt, quoted
 
 
-class NotDownloaded(ValueError):
+class NotDownloaded(CheckpointError):
     """The Hub is out of reach. If the cache has other files of the revision, `snapshot` is their folder."""
 
     def __init__(self, message: str, snapshot: str | None = None) -> None:
@@ -34,13 +35,13 @@ def download(name: str, revision: str | None, patterns: Iterable[str], *, progre
         raise _explain(error, excerpt(name), revision) from error
 
 
-def _explain(error: Exception, name: str, revision: str | None) -> ValueError:
+def _explain(error: Exception, name: str, revision: str | None) -> CheckpointError:
     if isinstance(error, errors.RevisionNotFoundError):
-        return ValueError(f"{name} has no branch, tag or commit named {quoted(revision)}.")
+        return CheckpointError(f"{name} has no branch, tag or commit named {quoted(revision)}.")
     if isinstance(error, errors.GatedRepoError):
-        return ValueError(f"{name} is gated. Accept its terms on the Hub, and run `hf auth login`.")
+        return CheckpointError(f"{name} is gated. Accept its terms on the Hub, and run `hf auth login`.")
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return ValueError(
+        return CheckpointError(
             f"{name} is neither a folder nor a model on the Hugging Face Hub. "
             "Check its spelling; a private model needs `hf auth login`."
         )

@@ -1,6 +1,7 @@
 """`load`: from a checkpoint to a Model on the device."""
 
 import dataclasses
+import logging
 import os
 import re
 import warnings
@@ -20,7 +21,8 @@ from jaxinfer.checkpoint.shards import read_weight
 from jaxinfer.checkpoint.source import ADAPTER_CONFIG, GENERATION_CONFIG, Source
 from jaxinfer.checkpoint.staging import CONFIG
 from jaxinfer.checkpoint.tokenizer import stop_tokens_of_tokenizer, tokenizer_files
-from jaxinfer.core.devices import check_fits, resolve_dtype, warn_if_gpu_is_unused
+from jaxinfer.core.devices import check_fits, format_bytes, resolve_dtype, warn_if_gpu_is_unused
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
@@ -29,6 +31,8 @@ from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.spmd import local_devices, placed_specs
 from jaxinfer.models.weights import device_bytes
+
+logger = logging.getLogger(__name__)
 
 IMAGE_ENCODER = re.compile(r"(model\.)?(language_model\.)?visual\..*")
 # Tensors that text generation has no use for: those, and a buffer of old exports.
@@ -78,6 +82,9 @@ def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool) -> Mod
         embedding: Any = specs.embedding
         origin = dataclasses.replace(config.origin, fingerprint=stored_fingerprint(tensors[embedding.pieces[0].tensor]))
         specs = placed_specs(dataclasses.replace(config, origin=origin), mesh, tensors)
+        logger.info(
+            "Loading %s in %s: %s on each device.", source.name, dtype, format_bytes(device_bytes(specs, dtype))
+        )
         return jax.tree.map(lambda spec: read_weight(spec, tensors, dtype, mesh), specs)
 
 
@@ -114,9 +121,11 @@ def _read_configs(source: Source) -> ModelConfig:
 def _check_kind(source: Source, tensors: dict[str, StoredTensor]) -> None:
     """What the config does not tell."""
     if any(name.endswith(".qweight") for name in tensors):
-        raise ValueError(f"{source.name} is quantised with GPTQ or AWQ, which is not supported. {USE_THE_ORIGINAL}")
+        raise CheckpointError(
+            f"{source.name} is quantised with GPTQ or AWQ, which is not supported. {USE_THE_ORIGINAL}"
+        )
     if any(".lora_A." in name for name in tensors):
-        raise ValueError(f"{source.name} holds a LoRA adapter that is not merged. Merge it with merge_and_unload.")
+        raise CheckpointError(f"{source.name} holds a LoRA adapter that is not merged. Merge it with merge_and_unload.")
     if source.has(ADAPTER_CONFIG):
         warnings.warn(f"{source.name} also holds an adapter, which is not applied.", stacklevel=4)
 
@@ -155,11 +164,11 @@ def _settle_mtp(
 def check_tensors(specs: Any, tensors: dict[str, StoredTensor], checkpoint: str) -> None:
     expected = {piece.tensor: piece.tensor_shape for spec in jax.tree.leaves(specs) for piece in spec.pieces}
     if missing := [name for name in expected if name not in tensors]:
-        raise ValueError(f"{checkpoint} lacks the tensor {_first_of(missing)}, which its config calls for.")
+        raise CheckpointError(f"{checkpoint} lacks the tensor {_first_of(missing)}, which its config calls for.")
     for name, shape in expected.items():
         tensors[name].check(shape)
     if extra := [name for name in tensors if name not in expected and not UNUSED.fullmatch(name)]:
-        raise ValueError(f"{checkpoint} has the tensor {_first_of(extra)}, for which its config has no place.")
+        raise CheckpointError(f"{checkpoint} has the tensor {_first_of(extra)}, for which its config has no place.")
 
 
 def _first_of(names: list[str]) -> str:

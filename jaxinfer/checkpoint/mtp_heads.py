@@ -19,6 +19,7 @@ from jaxinfer.checkpoint.formats.safetensors import StoredTensor, list_file, rea
 from jaxinfer.checkpoint.loader import check_tensors
 from jaxinfer.checkpoint.shards import as_tensors, read_weight
 from jaxinfer.checkpoint.source import Source, folder_path
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.core.validation import is_traced
 from jaxinfer.models.decoder import Model, check_model
@@ -36,14 +37,14 @@ def save_head(model: Model, folder: str | os.PathLike[str]) -> None:
     """Writes the model's MTP head to `mtp.safetensors` in `folder`, in the place of any that is there."""
     check_model(model)
     if model.config.mtp is None:
-        raise ValueError("This model has no MTP head to save. Train one with jaxinfer.training.train_head.")
+        raise CheckpointError("This model has no MTP head to save. Train one with jaxinfer.training.train_head.")
     tensors = as_tensors(placed_specs(model.config, model.mesh).mtp, model.mtp) | {"fingerprint": fingerprint_of(model)}
     metadata = {"format": FORMAT, "version": str(VERSION), "model": _describe(model)}
     if isinstance(mlp := model.config.mtp.feed_forward, MLPConfig):
         metadata["mlp_size"] = str(mlp.size)
     path = _file_in(folder)
     if path.is_file() and FILE in read_index(Source(path.parent)).values():
-        raise ValueError(f"{path} is a part of the checkpoint in that folder. Use another folder.")
+        raise CheckpointError(f"{path} is a part of the checkpoint in that folder. Use another folder.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # an interrupted save keeps the old head
@@ -53,7 +54,7 @@ def save_head(model: Model, folder: str | os.PathLike[str]) -> None:
                 os.fsync(file.fileno())
             (Path(scratch) / FILE).replace(path)
     except OSError as error:
-        raise ValueError(f"Cannot write {path}: {error}") from error
+        raise CheckpointError(f"Cannot write {path}: {error}") from error
 
 
 def load_head(model: Model, folder: str | os.PathLike[str]) -> Model:
@@ -61,12 +62,12 @@ def load_head(model: Model, folder: str | os.PathLike[str]) -> Model:
     check_model(model)
     path = _file_in(folder)
     if not path.is_file():
-        raise ValueError(f"There is no {path}. Give the folder that jaxinfer.training.save_head wrote.")
+        raise CheckpointError(f"There is no {path}. Give the folder that jaxinfer.training.save_head wrote.")
     tensors = list_file(path)
     metadata = _read_metadata(path, tensors)
     another = f"The head in {path.parent} was made for another model"
     if metadata.get("model") != _describe(model):
-        raise ValueError(
+        raise CheckpointError(
             f"{another}: {excerpt(metadata.get('model', ''))}. This one is {_describe(model)}. Train a head for it."
         )
     fingerprint = tensors.pop("fingerprint")
@@ -76,10 +77,10 @@ def load_head(model: Model, folder: str | os.PathLike[str]) -> Model:
     try:
         check_tensors(specs, tensors, str(path))
     except ValueError as error:
-        raise ValueError(f"{another}, or is damaged. {error}") from error
+        raise CheckpointError(f"{another}, or is damaged. {error}") from error
     # Under jit the model's values are unknown, so only the shapes can be checked.
     if not is_traced(model.embedding) and not similarity(fingerprint.read(), fingerprint_of(model)) >= MIN_SIMILARITY:
-        raise ValueError(f"{another}, of the same shape but with other weights. Train a head for this one.")
+        raise CheckpointError(f"{another}, of the same shape but with other weights. Train a head for this one.")
     with jax.ensure_compile_time_eval():
         head = jax.tree.map(lambda spec: read_weight(spec, tensors, model.dtype, model.mesh), specs)
     return dataclasses.replace(model, mtp=head, config=config)
@@ -89,7 +90,7 @@ def with_drafter(model: Model, drafter: Any, num_drafts: int) -> tuple[Model, Dr
     """Resolves the `drafter` option. A folder's head goes on the model."""
     if names_a_folder(drafter):
         if not _file_in(drafter).parent.exists():
-            raise ValueError(
+            raise CheckpointError(
                 f"drafter={quoted(os.fspath(drafter))} is neither a folder nor one of {', '.join(DRAFTER_NAMES)}."
             )
         model, drafter = load_head(model, drafter), "mtp"
@@ -109,13 +110,13 @@ def _read_metadata(path: Path, tensors: dict[str, StoredTensor]) -> dict[str, st
         metadata = file.metadata() or {}
     if metadata.get("format") == FORMAT and metadata.get("version") != str(VERSION):
         version = excerpt(metadata.get("version", ""))
-        raise ValueError(f"{path} has format version {version}, and this jaxinfer reads {VERSION}. Upgrade it.")
+        raise CheckpointError(f"{path} has format version {version}, and this jaxinfer reads {VERSION}. Upgrade it.")
     if (
         metadata.get("format") != FORMAT
         or "fingerprint" not in tensors
         or not metadata.get("mlp_size", "1").isdecimal()
     ):
-        raise ValueError(f"{path} was not written by save_head. A checkpoint's own head comes with ji.load.")
+        raise CheckpointError(f"{path} was not written by save_head. A checkpoint's own head comes with ji.load.")
     return metadata
 
 

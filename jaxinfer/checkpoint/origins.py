@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxinfer.checkpoint.fingerprint import fingerprint_of, similarity
 from jaxinfer.checkpoint.tokenizer import has_vocabulary, make_tokenizer
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.origin import Origin
 from jaxinfer.text.tokenizer import Tokenizer
@@ -33,7 +34,7 @@ def likely_origins(model: Model) -> list[Origin]:
 def check_one_tokenizer(origins: list[Origin]) -> None:
     files = origins[0].tokenizer
     if any(each.tokenizer != files and _meaning(each.tokenizer) != _meaning(files) for each in origins):
-        raise ValueError(
+        raise CheckpointError(
             "This model came out of a jitted function, and jit does not tell checkpoints of one architecture apart. "
             "Several with different tokenizers are in use, and its weights do not show which it came from. "
             "Pass tokenizer=, with its Hub id or folder."

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.loader import dtype_that_fits
 from jaxinfer.checkpoint.source import Source
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import read_config
@@ -56,7 +57,7 @@ def _raw_config(config: ConfigSource) -> Mapping[str, Any]:
     try:
         return Source(config).json("config.json", required=True) or {}
     except ValueError as error:
-        raise ValueError(f"{error} The presets are: {', '.join(PRESETS)}.") from error
+        raise CheckpointError(f"{error} The presets are: {', '.join(PRESETS)}.") from error
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "dtype", "sharding"))

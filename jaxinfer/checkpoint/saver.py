@@ -28,6 +28,7 @@ from jaxinfer.checkpoint.source import (
 )
 from jaxinfer.checkpoint.staging import CONFIG, locked, staged
 from jaxinfer.checkpoint.tokenizer import has_vocabulary, required_tokenizer_files
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.core.validation import is_donated, is_traced
 from jaxinfer.models.decoder import Model, check_model
@@ -64,21 +65,23 @@ def save(model: Model, path: str | os.PathLike[str], *, tokenizer: str | os.Path
                     (new / name).write_text(text, encoding="utf-8", newline="\n")
                 _write_weights(model, specs, new)
     except (OSError, safetensors.SafetensorError) as error:
-        raise ValueError(f"Cannot save to {excerpt(str(folder))}: {excerpt(str(error))}") from error
+        raise CheckpointError(f"Cannot save to {excerpt(str(folder))}: {excerpt(str(error))}") from error
 
 
 def _check_savable(model: Model) -> None:
     if is_traced(model):
-        raise ValueError("ji.save writes files, so it cannot run under jit or grad. Save the model that they return.")
+        raise CheckpointError(
+            "ji.save writes files, so it cannot run under jit or grad. Save the model that they return."
+        )
     check_weights(model)
     for path, weight in jax.tree.leaves_with_path(model):
         name = f"model{jax.tree_util.keystr(path)}"
         if not jnp.issubdtype(weight.dtype, jnp.floating) or weight.dtype.itemsize < 2:
-            raise ValueError(f"{name} is {weight.dtype}. Cast the weights to float32, bfloat16 or float16.")
+            raise CheckpointError(f"{name} is {weight.dtype}. Cast the weights to float32, bfloat16 or float16.")
         if is_donated(weight):
-            raise ValueError(f"{name} was donated or deleted. Save the model that the donating function returned.")
+            raise CheckpointError(f"{name} was donated or deleted. Save the model that the donating function returned.")
         if isinstance(weight, jax.Array) and not weight.is_fully_addressable:
-            raise ValueError(f"{name} lies on several hosts, and ji.save needs all of the model on one.")
+            raise CheckpointError(f"{name} lies on several hosts, and ji.save needs all of the model on one.")
 
 
 def _tokenizer_texts(origins: list[Origin], tokenizer: str | os.PathLike[str] | None) -> dict[str, str]:
@@ -108,7 +111,7 @@ def _old_weights(folder: Path, model: Model) -> set[str]:
     names = {SINGLE_FILE, INDEX, *(file.name for file in folder.glob("model-*-of-*.safetensors"))}
     tensors: list[str] = []
     if _names_its_weights(folder):
-        raise ValueError(
+        raise CheckpointError(
             f"The config in {folder} names its own weight files, and saving could overwrite others. Use another folder."
         )
     with contextlib.suppress(ValueError):  # a damaged checkpoint can be replaced too
@@ -117,12 +120,14 @@ def _old_weights(folder: Path, model: Model) -> set[str]:
         with contextlib.suppress(ValueError):
             tensors += list_file(folder / name)
     if any(map(IMAGE_ENCODER.fullmatch, tensors)):
-        raise ValueError(f"The checkpoint in {folder} has an image encoder, which would be lost. Use another folder.")
+        raise CheckpointError(
+            f"The checkpoint in {folder} has an image encoder, which would be lost. Use another folder."
+        )
     if model.mtp is None and any(map(MTP_HEAD.fullmatch, tensors)):
-        raise ValueError(f"The checkpoint in {folder} has an MTP head, which would be lost. Use another folder.")
+        raise CheckpointError(f"The checkpoint in {folder} has an MTP head, which would be lost. Use another folder.")
     for name in tensors:
         if not any(part.fullmatch(name) for part in (OF_THE_DECODER, MTP_HEAD, UNUSED)):
-            raise ValueError(
+            raise CheckpointError(
                 f"The checkpoint in {folder} has the tensor {excerpt(name)}, which would be lost. Use another folder."
             )
     return names

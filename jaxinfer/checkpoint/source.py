@@ -15,6 +15,7 @@ from safetensors import SafetensorError
 from jaxinfer.checkpoint.foreign import refuse_foreign_files
 from jaxinfer.checkpoint.hub import NotDownloaded, download
 from jaxinfer.checkpoint.staging import CONFIG, STAGE, recover
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_FILE_BYTES, check_depth, check_limit, too_deep
 from jaxinfer.core.quoting import excerpt, quoted
 
@@ -42,19 +43,19 @@ class Source:
 
     def __init__(self, path: str | os.PathLike[str], revision: str | None = None) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise ValueError(f"Expected a Hub id or a folder, not {quoted(path)}.")
+            raise CheckpointError(f"Expected a Hub id or a folder, not {quoted(path)}.")
         if revision is not None and not (isinstance(revision, str) and revision):
-            raise ValueError(f"revision={quoted(revision)} must be the name of a branch, a tag or a commit.")
+            raise CheckpointError(f"revision={quoted(revision)} must be the name of a branch, a tag or a commit.")
         self.name = os.fspath(path)
         local = Path(os.path.expanduser(self.name))
         if os.path.isfile(local):
             refuse_foreign_files(self.name, [local.name])
-            raise ValueError(f"{self.name} is a file. Give the folder that holds config.json and the safetensors.")
+            raise CheckpointError(f"{self.name} is a file. Give the folder that holds config.json and the safetensors.")
         self._on_hub = not os.path.isdir(local)
         if self._on_hub and (not isinstance(path, str) or self.name.startswith((".", "/", "~"))):
-            raise ValueError(f"The folder {excerpt(self.name)} does not exist.")
+            raise CheckpointError(f"The folder {excerpt(self.name)} does not exist.")
         if revision is not None and not self._on_hub:
-            raise ValueError(f"revision={quoted(revision)} applies to a Hub id, and {self.name} is a folder.")
+            raise CheckpointError(f"revision={quoted(revision)} applies to a Hub id, and {self.name} is a folder.")
         self._folder, self._has_small_files = local, True
         self._read: dict[Path, tuple[int, int]] = {}  # the version of each file that has been handed out
         if self._on_hub:
@@ -67,24 +68,26 @@ class Source:
         """Whether the file is at hand, with no download."""
         path = self._path(filename)
         if os.path.islink(path) and not os.path.exists(path):  # as in a snapshot that was copied out of the Hub's cache
-            raise ValueError(f"{filename} of {self.name} is a link to {os.readlink(path)}, which does not exist.")
+            raise CheckpointError(f"{filename} of {self.name} is a link to {os.readlink(path)}, which does not exist.")
         return os.path.isfile(path)
 
-    def lacking(self, problem: str) -> ValueError:
+    def lacking(self, problem: str) -> CheckpointError:
         """The error for a missing config or missing weights. If it can tell what is there instead, it raises that."""
         filenames = [path.name for path in self._folder.glob("*")]
         if self._on_hub:
             with contextlib.suppress(Exception):  # the listing only improves the message
                 filenames = huggingface_hub.list_repo_files(self.name, revision=self._folder.name)
         for kept in self._folder.glob(f"{STAGE}-*/old/{CONFIG}"):  # as an earlier release left it
-            raise ValueError(
+            raise CheckpointError(
                 f"A save to {self.name} was killed as it moved its files in. Nothing is lost: the files that had left "
                 f"are in {kept.parent}, and those yet to arrive are in {kept.parent.with_name('new')}."
             )
         if not any(name.startswith("model") and name.endswith(".safetensors") for name in filenames):
             refuse_foreign_files(self.name, filenames)
         offline = self._on_hub and huggingface_hub.constants.HF_HUB_OFFLINE
-        return ValueError(f"{self.name} {problem}" + " HF_HUB_OFFLINE is set, so nothing was downloaded." * offline)
+        return CheckpointError(
+            f"{self.name} {problem}" + " HF_HUB_OFFLINE is set, so nothing was downloaded." * offline
+        )
 
     def weight_files(self, filenames: list[str]) -> dict[str, Path]:
         """The local paths of those that exist."""
@@ -119,17 +122,19 @@ class Source:
             if required and filename == CONFIG:
                 raise self.lacking(f"has no {filename}.")
             if required:
-                raise ValueError(f"{self.name} has no {excerpt(filename)}.")
+                raise CheckpointError(f"{self.name} has no {excerpt(filename)}.")
             return None
         path, what = self._noted(filename), f"{filename} of {self.name}"
         try:
-            check_limit(what, path.stat().st_size, MAX_FILE_BYTES, "bytes", "Check that it is the right file.")
+            check_limit(
+                what, path.stat().st_size, MAX_FILE_BYTES, "bytes", "Check that it is the right file.", CheckpointError
+            )
             # From the first bytes, the json module tells the UTF encodings apart, with or without a byte-order mark.
             with path.open("rb") as file:
                 encoding = json.detect_encoding(file.read(4))
             return path.read_text(encoding=encoding)
         except (OSError, UnicodeDecodeError) as error:
-            raise ValueError(f"Cannot read {what}: {error}") from error
+            raise CheckpointError(f"Cannot read {what}: {error}") from error
 
     def json(self, filename: str, *, required: bool = False) -> dict[str, Any] | None:
         text = self.text(filename, required=required)
@@ -137,7 +142,7 @@ class Source:
 
     def _path(self, filename: str) -> Path:
         if PureWindowsPath(filename).anchor or ".." in PureWindowsPath(filename).parts:
-            raise ValueError(f"{self.name} names the file {quoted(filename)}, which lies outside its folder.")
+            raise CheckpointError(f"{self.name} names the file {quoted(filename)}, which lies outside its folder.")
         return self._folder / filename
 
     def _noted(self, filename: str) -> Path:
@@ -146,13 +151,13 @@ class Source:
 
     def _check_unchanged(self) -> None:
         if not self._on_hub and any(_version(path) != version for path, version in self._read.items()):
-            raise ValueError(f"{self.name} was saved over while it was being read. Load it again.")
+            raise CheckpointError(f"{self.name} was saved over while it was being read. Load it again.")
 
     def _recover(self) -> None:
         try:
             recover(self._folder)
         except OSError as error:
-            raise ValueError(
+            raise CheckpointError(
                 f"A save to {self.name} was killed as it moved its files in, and they cannot be put in order "
                 f"({error.strerror}). Nothing is lost: load it once as a user who may write there."
             ) from error
@@ -183,9 +188,9 @@ def _version(path: Path) -> tuple[int, int]:
 def folder_path(folder: Any) -> Path:
     """A local folder, which need not exist yet."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
-        raise ValueError(f"Expected the path of a folder, not {quoted(folder)}.")
+        raise CheckpointError(f"Expected the path of a folder, not {quoted(folder)}.")
     if os.path.isfile(path := Path(os.path.expanduser(folder))):
-        raise ValueError(f"{path} is a file. Give a folder.")
+        raise CheckpointError(f"{path} is a file. Give a folder.")
     return path
 
 
@@ -193,10 +198,10 @@ def parse_object(text: str, what: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except json.JSONDecodeError as error:
-        raise ValueError(f"{what} is not valid JSON: {error}.") from error
+        raise CheckpointError(f"{what} is not valid JSON: {error}.") from error
     except RecursionError:
-        raise too_deep(what) from None
+        raise too_deep(what, CheckpointError) from None
     if not isinstance(value, dict):
-        raise ValueError(f"{what} must hold a JSON object.")
-    check_depth(what, value)
+        raise CheckpointError(f"{what} must hold a JSON object.")
+    check_depth(what, value, CheckpointError)
     return value

@@ -12,6 +12,7 @@ import tokenizers
 from jaxinfer.checkpoint import tokenizer_classes
 from jaxinfer.checkpoint.source import TEMPLATES_FOLDER, TOKENIZER_FILES, VOCABULARY_FILES, Source, parse_object
 from jaxinfer.checkpoint.staging import CONFIG
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.text.tokenizer import Tokenizer
@@ -29,7 +30,7 @@ def load_tokenizer(path: str | os.PathLike[str], *, revision: str | None = None)
 
 def required_tokenizer_files(source: Source) -> dict[str, str]:
     if not has_vocabulary(files := tokenizer_files(source)):
-        raise ValueError(
+        raise CheckpointError(
             f"{source.name} has no {_DEFINITION}, and no {' with '.join(VOCABULARY_FILES)}. "
             "To make one of a tokenizer.model, load it with transformers' AutoTokenizer and call save_pretrained."
         )
@@ -73,7 +74,7 @@ def make_tokenizer(files: Files, checkpoint: str) -> Tokenizer:
             backend = tokenizer_classes.from_vocabulary(files["vocab.json"], files["merges.txt"], settings)
     except Exception as error:  # the library raises nothing narrower
         name = _DEFINITION if _DEFINITION in files else " with ".join(VOCABULARY_FILES)
-        raise ValueError(f"{name} of {checkpoint} is not a tokenizer: {excerpt(str(error))}") from error
+        raise CheckpointError(f"{name} of {checkpoint} is not a tokenizer: {excerpt(str(error))}") from error
     named = _named_tokens(settings)
     _add_tokens(backend, _listed_tokens(files, settings, checkpoint), settings, checkpoint)
     if _DEFINITION not in files:
@@ -173,5 +174,5 @@ def _templates(files: Files, settings: Mapping[str, Any], checkpoint: str) -> di
     if in_files or files.get(_TEMPLATE):
         templates = {"default": files.get(_TEMPLATE) or templates.get("default")} | in_files
     if not all(isinstance(text, str | None) for text in templates.values()):
-        raise ValueError(f"The chat_template of {checkpoint} must be text, or a list of named templates.")
+        raise CheckpointError(f"The chat_template of {checkpoint} must be text, or a list of named templates.")
     return {name: text for name, text in templates.items() if text}

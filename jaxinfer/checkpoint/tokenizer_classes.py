@@ -7,6 +7,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import quoted
 
 Settings = Mapping[str, Any]  # tokenizer_config.json
@@ -56,7 +57,7 @@ def from_vocabulary(vocabulary: str, merges: str, settings: Settings) -> tokeniz
     """From vocab.json and merges.txt."""
     name, spaced = _class(settings), bool(settings.get("add_prefix_space"))
     if name not in ("GPT2Tokenizer", "Qwen2Tokenizer"):
-        raise ValueError(
+        raise CheckpointError(
             f"its tokenizer_class is {quoted(settings.get('tokenizer_class'))}, and without a tokenizer.json only "
             "GPT2Tokenizer and Qwen2Tokenizer can be read."
         )

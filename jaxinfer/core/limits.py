@@ -7,6 +7,10 @@ import itertools
 from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
+from jaxinfer.core.errors import RequestError
+
+Refusal = type[ValueError]
+
 MAX_INTEGER = 2**63 - 1  # for counts that cost nothing, or that are checked against the device's memory
 MAX_TOKENS = 2**24  # in a sequence, or in a step
 MAX_ROWS = 2**20  # sequences on the device at once
@@ -36,9 +40,9 @@ MAX_EXPERTS = 4096
 MAX_HEADS = 4096  # in a layer; also the size of one head
 
 
-def check_limit(what: str, size: int, limit: int, unit: str, remedy: str = "") -> None:
+def check_limit(what: str, size: int, limit: int, unit: str, remedy: str = "", error: Refusal = RequestError) -> None:
     if size > limit:
-        raise ValueError(f"{what} has more than {limit:,} {unit}, which is the limit. {remedy}".strip())
+        raise error(f"{what} has more than {limit:,} {unit}, which is the limit. {remedy}".strip())
 
 
 def bounded_list(what: str, items: Iterable[Any], limit: int, unit: str, remedy: str = "") -> list[Any]:
@@ -50,11 +54,11 @@ def bounded_list(what: str, items: Iterable[Any], limit: int, unit: str, remedy:
     return listed
 
 
-def too_deep(what: str) -> ValueError:
-    return ValueError(f"{what} is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it.")
+def too_deep(what: str, error: Refusal = RequestError) -> ValueError:
+    return error(f"{what} is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it.")
 
 
-def check_depth(what: str, value: Any) -> None:
+def check_depth(what: str, value: Any, error: Refusal = RequestError) -> None:
     """For values as JSON has them. It goes level by level, so a deep or circular one cannot exhaust the stack."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
@@ -62,4 +66,4 @@ def check_depth(what: str, value: Any) -> None:
         if not nested:
             return
         level = [item for each in nested.values() for item in (each.values() if isinstance(each, Mapping) else each)]
-    raise too_deep(what)
+    raise too_deep(what, error)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import (
     MAX_CALL_TOKENS,
     MAX_INTEGER,
@@ -43,9 +44,9 @@ def is_list(value: Any) -> bool:
 
 def check_count(name: str, value: Any, *, minimum: int = 1, maximum: int = MAX_INTEGER) -> int:
     if not is_integer(value) or value < minimum:
-        raise ValueError(f"{name}={quoted(value)} must be an integer of at least {minimum}.")
+        raise RequestError(f"{name}={quoted(value)} must be an integer of at least {minimum}.")
     if value > maximum:
-        raise ValueError(f"{name}={quoted(value)} is more than the limit, {maximum:,}. Lower it.")
+        raise RequestError(f"{name}={quoted(value)} is more than the limit, {maximum:,}. Lower it.")
     return int(value)
 
 
@@ -61,9 +62,9 @@ def integer_array(name: str, value: Any, axes: tuple[str, ...]) -> Any:
     try:
         array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     except ValueError as error:
-        raise ValueError(f"{expected}: pad its rows on the right to one length.") from error
+        raise RequestError(f"{expected}: pad its rows on the right to one length.") from error
     if array.ndim != len(axes) or (array.size and not jnp.issubdtype(array.dtype, jnp.integer)):
-        raise ValueError(f"{expected}, not {array.dtype} of shape {list(array.shape)}.")
+        raise RequestError(f"{expected}, not {array.dtype} of shape {list(array.shape)}.")
     check_limit(name, array.size, MAX_CALL_TOKENS, "entries", "Split it.")
     return array
 
@@ -75,7 +76,7 @@ def check_token_ids(tokens: Any, vocab_size: int, *, used: Any) -> None:
     tokens = np.asarray(tokens)
     bad = np.argwhere(((tokens < 0) | (tokens >= vocab_size)) & used)
     if len(bad):
-        raise ValueError(
+        raise RequestError(
             f"Token id {tokens[tuple(bad[0])]} at tokens{bad[0].tolist()} is outside the vocabulary, "
             f"0 to {vocab_size - 1}. Use the tokenizer that belongs to this model."
         )
@@ -95,15 +96,15 @@ def padded_tokens(tokens: Any, lengths: Any, *, vocab_size: int, max_length: int
     check_limit("tokens", batch, MAX_ROWS, "rows", "Split it, or use ji.LLM, which queues its requests.")
     check_limit("tokens", width, MAX_TOKENS, "columns", "Shorten it.")
     if width == 0:
-        raise ValueError("The prompts are empty: tokens needs at least one column.")
+        raise RequestError("The prompts are empty: tokens needs at least one column.")
     lengths = np.full(batch, width) if lengths is None else integer_array("lengths", lengths, ("batch",))
     if len(lengths) != batch:
-        raise ValueError(f"lengths has {len(lengths)} entries for {batch} rows of tokens.")
+        raise RequestError(f"lengths has {len(lengths)} entries for {batch} rows of tokens.")
     if not is_traced(lengths):
         for row, length in enumerate(lengths.tolist()):
             if not 0 <= length <= width:
-                raise ValueError(f"lengths[{row}]={length} must be from 0 to {width}, the width of tokens.")
+                raise RequestError(f"lengths[{row}]={length} must be from 0 to {width}, the width of tokens.")
             if length > max_length:
-                raise ValueError(f"Row {row} has {length} tokens, and at most {max_length} fit. Shorten it.")
+                raise RequestError(f"Row {row} has {length} tokens, and at most {max_length} fit. Shorten it.")
         check_token_ids(tokens, vocab_size, used=np.arange(width) < lengths[:, None])
     return as_token_ids(tokens, vocab_size), lengths.astype(np.int32)

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.progress import ProgressBar, shows_bar
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import is_integer
@@ -118,7 +119,7 @@ class Stepper:
 
     def abort(self, request_id: Any) -> list[Completion]:
         if not is_integer(request_id) or request_id not in self._known:
-            raise ValueError(f"request_id={quoted(request_id)} is not one that add_request returned.")
+            raise RequestError(f"request_id={quoted(request_id)} is not one that add_request returned.")
         samples = [sample for each in self._known[request_id] if (sample := each()) is not None and sample in self.open]
         self._core.abandon(samples)
         self.open.difference_update(samples)

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxinfer.cache.occupancy import Occupancy
+from jaxinfer.core.errors import EngineClosed
 from jaxinfer.core.interrupts import interruptible
 from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize, PrefillSize
 from jaxinfer.engine.config import Counters, EngineConfig
@@ -125,7 +126,7 @@ class EngineCore:
             pass
         with self._lock:
             if computes and self._closed:
-                raise ValueError("This LLM is closed. Make a new one.")
+                raise EngineClosed("This LLM is closed. Make a new one.")
             if computes:
                 self.weights.check_alive()
             in_doubt, self._in_doubt = self._in_doubt, True

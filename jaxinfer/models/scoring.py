@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.core.devices import check_fits, device_of
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.interrupts import interruptible
 from jaxinfer.core.validation import is_traced, padded_tokens
 from jaxinfer.models.buckets import first_columns, pad_to_bucket
@@ -49,7 +50,7 @@ def checked_tokens(model: Model, tokens: Any) -> Any:
     config = model.config
     tokens, _ = padded_tokens(tokens, None, vocab_size=config.vocab_size, max_length=config.max_model_len)
     if not len(tokens):
-        raise ValueError("tokens has no rows.")
+        raise RequestError("tokens has no rows.")
     return tokens
 
 

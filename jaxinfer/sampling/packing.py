@@ -11,6 +11,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxinfer.core import display
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_ROWS, MAX_SAMPLES, MAX_TOKENS, check_limit
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count, is_traced
@@ -56,9 +57,9 @@ def pack_sampling(params: SamplingParams | Sequence[SamplingParams], *, batch: i
         batch = len(params) if isinstance(params, Sequence) else 1
     each = one_per_prompt(params, check_count("batch", batch, maximum=MAX_ROWS))
     if any(one.stop for one in each):
-        raise ValueError("stop strings need a tokenizer: use ji.LLM, or give stop_token_ids.")
+        raise RequestError("stop strings need a tokenizer: use ji.LLM, or give stop_token_ids.")
     if len(counts := sorted({one.n for one in each})) > 1:
-        raise ValueError(f"n must be the same for every prompt, not {quoted(counts)}. ji.LLM can mix them.")
+        raise RequestError(f"n must be the same for every prompt, not {quoted(counts)}. ji.LLM can mix them.")
 
     columns = stop_columns(each)
     check_limit("The batch", len(each) * columns, MAX_TOKENS, "stop tokens", "Give fewer, or split it.")
@@ -89,17 +90,17 @@ def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:
         given = xp.asarray(value)
         fits = np.can_cast(given.dtype, dtype, "same_kind") or (given.dtype.kind in "iu" and dtype is not np.bool_)
         if given.size and (not fits or (xp is np and dtype is np.int32 and (given != given.astype(dtype)).any())):
-            raise ValueError(f"sampling.{name}={quoted(value)} does not fit {np.dtype(dtype).name}.")
+            raise RequestError(f"sampling.{name}={quoted(value)} does not fit {np.dtype(dtype).name}.")
         array = given.astype(dtype)
         if name == "stop_token_ids" and array.shape[-1:] == (0,):
             array = np.full(1, NO_TOKEN, dtype)
         shape = (batch, *(array.shape[-1:] or (1,))) if name == "stop_token_ids" else (batch,)
         if array.shape not in (shape, (1, *shape[1:]), shape[1:]):
-            raise ValueError(f"sampling.{name} has shape {list(array.shape)}; these prompts need {list(shape)}.")
+            raise RequestError(f"sampling.{name} has shape {list(array.shape)}; these prompts need {list(shape)}.")
         if xp is np and name in RANGES and not RANGES[name][0](array).all():
-            raise ValueError(f"{name}={quoted(array.tolist())} must be {RANGES[name][1]}.")
+            raise RequestError(f"{name}={quoted(array.tolist())} must be {RANGES[name][1]}.")
         if xp is np and name == "max_tokens" and (array < 1).any():
-            raise ValueError(f"max_tokens={quoted(array.tolist())} must be at least 1.")
+            raise RequestError(f"max_tokens={quoted(array.tolist())} must be at least 1.")
         arrays[name] = xp.broadcast_to(array, shape)
     n, logprobs = (
         check_count("n", sampling.n, maximum=MAX_SAMPLES),
@@ -114,9 +115,11 @@ def seed_words(sampling: PackedSampling) -> UInt32[Array, "rows 2"]:
 
 def check_against_vocabulary(stop_token_ids: Any, logprobs: int, vocab_size: int) -> None:
     if not is_traced(stop_token_ids) and np.max(stop_token_ids, initial=0) >= vocab_size:
-        raise ValueError(f"stop_token_ids has {np.max(stop_token_ids)}, outside the vocabulary, 0 to {vocab_size - 1}.")
+        raise RequestError(
+            f"stop_token_ids has {np.max(stop_token_ids)}, outside the vocabulary, 0 to {vocab_size - 1}."
+        )
     if logprobs > vocab_size:
-        raise ValueError(f"logprobs={logprobs} is more than the vocabulary's {vocab_size} tokens.")
+        raise RequestError(f"logprobs={logprobs} is more than the vocabulary's {vocab_size} tokens.")
 
 
 def out_of_range(sampling: PackedSampling, vocab_size: int) -> jax.Array:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import (
     MAX_SAMPLES,
     MAX_STOP_LENGTH,
@@ -58,7 +59,7 @@ class SamplingParams:
             value = getattr(self, field.name)
             check_depth(field.name, value)
             if is_traced(value):
-                raise ValueError(
+                raise RequestError(
                     f"{field.name} is traced, and SamplingParams holds plain numbers. "
                     f"Pass ji.pack_sampling(params, batch=...).replace({field.name}=...) instead."
                 )
@@ -69,10 +70,10 @@ class SamplingParams:
         object.__setattr__(self, "stop", _as_tuple("stop", self.stop, MAX_STOP_STRINGS))
         object.__setattr__(self, "stop_token_ids", _as_tuple("stop_token_ids", self.stop_token_ids, MAX_STOP_TOKENS))
         if not all(isinstance(text, str) and text for text in self.stop or ()):
-            raise ValueError(f"stop={quoted(self.stop)} must be a string or a list of strings, none of them empty.")
+            raise RequestError(f"stop={quoted(self.stop)} must be a string or a list of strings, none of them empty.")
         check_limit("A stop string", max(map(len, self.stop or [""])), MAX_STOP_LENGTH, "characters", "Shorten it.")
         if not all(is_integer(token) and 0 <= token < 2**31 for token in self.stop_token_ids or ()):
-            raise ValueError(f"stop_token_ids={quoted(self.stop_token_ids)} must be a list of token ids.")
+            raise RequestError(f"stop_token_ids={quoted(self.stop_token_ids)} must be a list of token ids.")
 
     def __repr__(self) -> str:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
@@ -84,7 +85,7 @@ class SamplingParams:
             value = getattr(self, name)
             kind = numbers.Integral if name == "top_k" else numbers.Real
             if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
-                raise ValueError(f"{name}={quoted(value)} must be {allowed}.")
+                raise RequestError(f"{name}={quoted(value)} must be {allowed}.")
         check_count("n", self.n, maximum=MAX_SAMPLES)
         if self.max_tokens is not None:
             check_count("max_tokens", self.max_tokens)
@@ -92,21 +93,21 @@ class SamplingParams:
             check_count("logprobs", self.logprobs, minimum=0)
         check_seed(self.seed)
         if not isinstance(self.ignore_eos, bool):
-            raise ValueError(f"ignore_eos={quoted(self.ignore_eos)} must be True or False.")
+            raise RequestError(f"ignore_eos={quoted(self.ignore_eos)} must be True or False.")
 
 
 def check_seed(seed: Any) -> None:
     if seed is not None and not (is_integer(seed) and 0 <= seed < 2**63):
-        raise ValueError(f"seed={quoted(seed)} must be None or an integer from 0 to 2**63 - 1.")
+        raise RequestError(f"seed={quoted(seed)} must be None or an integer from 0 to 2**63 - 1.")
 
 
 def one_per_prompt(params: SamplingParams | Sequence[SamplingParams], num_prompts: int) -> list[SamplingParams]:
     if isinstance(params, SamplingParams):
         return [params] * num_prompts
     if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
-        raise ValueError(f"Expected a SamplingParams or a list of them, not {quoted(params)}.")
+        raise RequestError(f"Expected a SamplingParams or a list of them, not {quoted(params)}.")
     if len(params) != num_prompts:
-        raise ValueError(f"There are {len(params)} SamplingParams for {num_prompts} prompts. Give one, or one each.")
+        raise RequestError(f"There are {len(params)} SamplingParams for {num_prompts} prompts. Give one, or one each.")
     return list(params)
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 import tokenizers
 
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.quoting import quoted
 from jaxinfer.text.control_tokens import MarkedEncoder, add_marks, any_of, brackets_of, new_mark, starts_of
 from jaxinfer.text.conversation import REASONING_FIELDS, Message, edit_strings, with_parsed_arguments
@@ -91,7 +92,7 @@ class ChatTemplate:
             try:
                 text = self._safer(text, render(hide_fragments), mark)
             except Refused:
-                raise ValueError(
+                raise RequestError(
                     "The chat template refuses this conversation once the brackets in it are kept from forming "
                     "control tokens. Take them out of its names and ids."
                 ) from None
@@ -121,7 +122,7 @@ class ChatTemplate:
             return stricter
         found, trusted = (collections.Counter(self._encoder.whole_tokens(each, mark)) for each in (text, stricter))
         for token in (found - trusted).keys() & (self._turn_markers - self._kept):
-            raise ValueError(f"The chat template makes the control token {quoted(token)} of a message. Reword it.")
+            raise RequestError(f"The chat template makes the control token {quoted(token)} of a message. Reword it.")
         return text
 
     def _render(self, messages: list[Message], arguments: Variables) -> str:
@@ -195,7 +196,7 @@ def _marked(message: Message, hide: Hide) -> Message:
 def _with_cut(message: Message, field: str, cut: str) -> Message:
     """The space after the cut tells whether the template trims the text."""
     if not isinstance(text := message.get(field), str):
-        raise ValueError(f"continue_final_message needs text in the last message's {quoted(field)}.")
+        raise RequestError(f"continue_final_message needs text in the last message's {quoted(field)}.")
     fields = [name for name in REASONING_FIELDS if message.get(name) == text] if field in REASONING_FIELDS else [field]
     return message | dict.fromkeys(fields, f"{text}{cut} ")
 

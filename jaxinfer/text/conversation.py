@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_CHARACTERS, MAX_DEPTH, MAX_VALUES, check_limit, too_deep
 from jaxinfer.core.quoting import excerpt, quoted
 
@@ -28,16 +29,16 @@ def is_message(value: Any) -> bool:
 def read_messages(messages: Conversation) -> list[Message]:
     """A checked copy of plain data, in which each content is one string. A tool's result may also be data."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-        raise ValueError("A conversation is a non-empty list such as [{'role': 'user', 'content': 'Hello'}].")
+        raise RequestError("A conversation is a non-empty list such as [{'role': 'user', 'content': 'Hello'}].")
     return [_read_message(each, index) for index, each in enumerate(plain_data("The conversation", messages))]
 
 
 def _read_message(given: Any, index: int) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-        raise ValueError(f"Message {index} must be a dict with a 'role' and a 'content', not {quoted(given)}.")
+        raise RequestError(f"Message {index} must be a dict with a 'role' and a 'content', not {quoted(given)}.")
     message = {key: value for key, value in given.items() if value is not None}  # templates test for the keys
     for key in sorted(message.keys() & _MEDIA_FIELDS):
-        raise ValueError(f"Message {index} has {key}, and jaxinfer takes text only.")
+        raise RequestError(f"Message {index} has {key}, and jaxinfer takes text only.")
     spellings = [message[key] for key in REASONING_FIELDS if key in message]
     if (reasoning := next(filter(None, spellings), spellings[0] if spellings else None)) is not None:
         message = {"thinking": reasoning} | message | {"reasoning_content": reasoning}
@@ -48,7 +49,7 @@ def _read_message(given: Any, index: int) -> Message:
     if isinstance(content, list | tuple):
         content = "".join(_part_text(part, index) for part in content)
     if not isinstance(content, str):
-        raise ValueError(f"Message {index} needs a 'content' that is a string or a list of text parts.")
+        raise RequestError(f"Message {index} needs a 'content' that is a string or a list of text parts.")
     return message | {"content": content}
 
 
@@ -68,7 +69,7 @@ def _part_text(part: Any, index: int) -> str:
     if isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str):
         return part["text"]
     kind = part.get("type", ", ".join(map(str, part))) if isinstance(part, dict) else type(part).__name__
-    raise ValueError(
+    raise RequestError(
         f"Message {index} has {excerpt(str(kind))} content, and jaxinfer takes only {{'type': 'text', 'text': ...}}."
     )
 

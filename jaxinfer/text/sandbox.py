@@ -23,6 +23,7 @@ import jinja2.sandbox
 import jinja2.visitor
 from jinja2 import nodes
 
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_CHARACTERS, MAX_TEMPLATE_LENGTH, MAX_TEMPLATE_SECONDS, MAX_VALUES, check_limit
 from jaxinfer.core.quoting import excerpt
 
@@ -31,11 +32,11 @@ _MAX_INTEGER_BITS = 2**16
 _deadlines: contextvars.ContextVar[tuple[float, float]] = contextvars.ContextVar("deadlines")
 
 
-class Refused(ValueError):
+class Refused(RequestError):
     """The template raised an error, which another conversation may not meet."""
 
 
-class _OverLimit(ValueError):
+class _OverLimit(RequestError):
     pass
 
 

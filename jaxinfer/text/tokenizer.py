@@ -9,6 +9,7 @@ from typing import Any
 
 import tokenizers
 
+from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_CHARACTERS, MAX_REQUESTS, bounded_list, check_limit
 from jaxinfer.core.quoting import listed, quoted
 from jaxinfer.core.validation import check_count, integer_array, is_list
@@ -32,7 +33,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class TooLong(ValueError):
+class TooLong(RequestError):
     """A text has more tokens than were allowed, and has not been encoded to its end."""
 
 
@@ -83,7 +84,7 @@ class Tokenizer:
     def batch_decode(self, sequences: Any, *, skip_special_tokens: bool = True) -> list[str]:
         """The text of each row of an array, or of each list in a list."""
         if not is_list(sequences):
-            raise ValueError(f"sequences must be a list of lists of token ids, not {quoted(sequences)}.")
+            raise RequestError(f"sequences must be a list of lists of token ids, not {quoted(sequences)}.")
         rows = bounded_list("sequences", sequences, MAX_REQUESTS, "rows", "Split it.")
         return self._backend.decode_batch(list(map(_checked_ids, rows)), skip_special_tokens=skip_special_tokens)
 
@@ -120,16 +121,16 @@ class Tokenizer:
         self, messages: Conversation, arguments: Mapping[str, Any], max_tokens: int | None = None, *, warn: bool = True
     ) -> list[int]:
         for name in filter(arguments.get, _REFUSED_OPTIONS):
-            raise ValueError(f"{name!r} is not an argument of a chat template, and jaxinfer does not implement it.")
+            raise RequestError(f"{name!r} is not an argument of a chat template, and jaxinfer does not implement it.")
         checked, variables = read_messages(messages), plain_data("A template argument", arguments)
         if isinstance(tools := variables.get("tools"), list | tuple) and any(map(is_function, tools)):
-            raise ValueError(
+            raise RequestError(
                 "tools must be JSON schemas, as dicts. transformers' get_json_schema makes one of a function."
             )
         template = self._select_template(variables.pop("chat_template", None), tools)
         continued = variables.pop("continue_final_message", None)
         if variables.setdefault("add_generation_prompt", not continued) and continued:
-            raise ValueError("add_generation_prompt opens a new turn, so it does not go with continue_final_message.")
+            raise RequestError("add_generation_prompt opens a new turn, so it does not go with continue_final_message.")
         field = continued if isinstance(continued, str) else "content" if continued else None
         ids = template.encode(checked, variables, field, lambda text: self._check_text(text, max_tokens))
         if warn:
@@ -143,12 +144,12 @@ class Tokenizer:
     def _select_template(self, wanted: Any, tools: Any) -> ChatTemplate:
         """`wanted` is a template's name, or a template."""
         if not isinstance(wanted, str | None):
-            raise ValueError(f"chat_template must be a Jinja template or the name of one, not {quoted(wanted)}.")
+            raise RequestError(f"chat_template must be a Jinja template or the name of one, not {quoted(wanted)}.")
         if not wanted and not self._sources:
-            raise ValueError("This checkpoint has no chat template. Give it plain prompts, with `generate`.")
+            raise RequestError("This checkpoint has no chat template. Give it plain prompts, with `generate`.")
         wanted = wanted or ("tool_use" if tools is not None and "tool_use" in self._sources else "default")
         if wanted not in self._sources and "{" not in wanted:
-            raise ValueError(
+            raise RequestError(
                 f"This checkpoint has no chat template named {quoted(wanted)}. "
                 f"Pass chat_template=, a Jinja template or one of these names: {listed(self._sources) or 'none'}."
             )
@@ -161,10 +162,10 @@ class Tokenizer:
     def _check_text(self, text: Any, max_tokens: int | None = None) -> None:
         """Encoding takes tens of bytes a character, so a text that may be far too long is counted piece by piece."""
         if not isinstance(text, str):
-            raise ValueError(f"Expected text, not {type(text).__name__}.")
+            raise RequestError(f"Expected text, not {type(text).__name__}.")
         check_limit("The text", len(text), MAX_CHARACTERS, "characters", "Split it.")
         if broken := re.search("[\ud800-\udfff]", text):
-            raise ValueError(f"The text is not valid Unicode at character {broken.start()}. Check its encoding.")
+            raise RequestError(f"The text is not valid Unicode at character {broken.start()}. Check its encoding.")
         if max_tokens is not None and len(text) > max(_PROBE_CHARACTERS, 4 * max_tokens):
             count = 0
             for start in range(0, len(text), _PROBE_CHARACTERS):
@@ -199,11 +200,11 @@ class Tokenizer:
 
 def check_tokenizer(tokenizer: Any) -> None:
     if not isinstance(tokenizer, Tokenizer):
-        raise ValueError(f"tokenizer must come from ji.load_tokenizer, not be a {type(tokenizer).__name__}.")
+        raise RequestError(f"tokenizer must come from ji.load_tokenizer, not be a {type(tokenizer).__name__}.")
 
 
 def _checked_ids(token_ids: Any) -> list[int]:
     ids = integer_array("token_ids", token_ids, ("length",)).tolist()
     if ids and not 0 <= min(ids) <= max(ids) < 2**32:
-        raise ValueError(f"Token ids run from {min(ids)} to {max(ids)}, which no vocabulary does.")
+        raise RequestError(f"Token ids run from {min(ids)} to {max(ids)}, which no vocabulary does.")
     return ids

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer.checkpoint.formats.safetensors import StoredTensor, read_header
+from jaxinfer.core.errors import CheckpointError
 
 _DTYPE = "F8_E4M3"
 _SCALES = "_scale_inv"  # despite the name, they multiply
@@ -50,9 +51,13 @@ def join_scales(tensors: Mapping[str, StoredTensor], block: tuple[int, int] | No
     for tensor in quantised:
         name, shape = tensor.name, tensor.shape
         if block is None:
-            raise ValueError(f"The tensor {name} is FP8, and the config has no quantization_config to give its blocks.")
+            raise CheckpointError(
+                f"The tensor {name} is FP8, and the config has no quantization_config to give its blocks."
+            )
         if len(shape) < 2 or name + _SCALES not in tensors:
-            raise ValueError(f"The tensor {name} is FP8, so it must be a matrix with its scales in {name}{_SCALES}.")
+            raise CheckpointError(
+                f"The tensor {name} is FP8, so it must be a matrix with its scales in {name}{_SCALES}."
+            )
         scales = joined.pop(name + _SCALES)
         if scales.dtype in ("F8_E8M0", "U8"):
             scales = _Exponents(scales.name, scales.file, scales.shape, "F32", header(scales.file)[scales.name][0])

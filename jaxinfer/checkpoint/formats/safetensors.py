@@ -10,6 +10,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxinfer.checkpoint.source import INDEX, Source
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
 
@@ -27,9 +28,9 @@ class StoredTensor:
 
     def check(self, shape: tuple[int, ...]) -> None:
         if self.dtype not in _FLOAT_TYPES:
-            raise ValueError(f"The tensor {self.name} is {self.dtype}, which is not supported. {USE_THE_ORIGINAL}")
+            raise CheckpointError(f"The tensor {self.name} is {self.dtype}, which is not supported. {USE_THE_ORIGINAL}")
         if self.shape != shape:
-            raise ValueError(
+            raise CheckpointError(
                 f"The tensor {self.name} has shape {list(self.shape)}, and the config calls for {list(shape)}."
             )
 
@@ -59,9 +60,9 @@ def list_tensors(source: Source, named_file: Any = None) -> dict[str, StoredTens
 def _list_named(source: Source, filename: Any) -> dict[str, StoredTensor]:
     option = f"The config's transformers_weights, {quoted(filename)},"
     if not isinstance(filename, str) or not filename.endswith((".safetensors", ".safetensors.index.json")):
-        raise ValueError(f"{option} must name a safetensors file or the index of several.")
+        raise CheckpointError(f"{option} must name a safetensors file or the index of several.")
     if not (paths := source.weight_files([filename])):
-        raise ValueError(f"{option} is not in {source.name}. Add that file, or take the entry out.")
+        raise CheckpointError(f"{option} is not in {source.name}. Add that file, or take the entry out.")
     return (
         _list_shards(source, read_index(source, filename)) if filename.endswith(".json") else list_file(paths[filename])
     )
@@ -74,7 +75,7 @@ def _list_shards(source: Source, file_of: dict[str, str]) -> dict[str, StoredTen
     for filename, example in examples.items():
         path = paths.get(filename)
         if path is None:
-            raise ValueError(
+            raise CheckpointError(
                 f"{source.name} lacks {excerpt(filename)}, which holds {excerpt(example)}. Download it again."
             )
         tensors |= {name: stored for name, stored in list_file(path).items() if file_of.get(name, filename) == filename}
@@ -87,7 +88,7 @@ def read_index(source: Source, filename: str = INDEX) -> dict[str, str]:
         return {}
     file_of = index.get("weight_map")
     if not file_of or not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
-        raise ValueError(f"{filename} of {source.name} needs a weight_map from tensor names to file names.")
+        raise CheckpointError(f"{filename} of {source.name} needs a weight_map from tensor names to file names.")
     return file_of
 
 
@@ -95,7 +96,9 @@ def list_file(path: Path) -> dict[str, StoredTensor]:
     try:
         with safe_open(path, framework="numpy") as file:
             if (file.metadata() or {}).get("format") == "mlx":  # some shapes agree where the values do not
-                raise ValueError(f"{path} was written by MLX, which stores weights its own way. {USE_THE_ORIGINAL}")
+                raise CheckpointError(
+                    f"{path} was written by MLX, which stores weights its own way. {USE_THE_ORIGINAL}"
+                )
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is not iterable)
             return {
                 name: StoredTensor(name, path, tuple(view.get_shape()), view.get_dtype())
@@ -108,9 +111,9 @@ def list_file(path: Path) -> dict[str, StoredTensor]:
             if cut
             else f"is not a whole safetensors file ({excerpt(str(error))})"
         )
-        raise ValueError(f"{path} {problem}. Download it again; a git clone needs `git lfs pull`.") from error
+        raise CheckpointError(f"{path} {problem}. Download it again; a git clone needs `git lfs pull`.") from error
     except OSError as error:
-        raise ValueError(f"Cannot read {path}: {error}") from error
+        raise CheckpointError(f"Cannot read {path}: {error}") from error
 
 
 def read_header(path: Path) -> dict[str, tuple[int, int]]:

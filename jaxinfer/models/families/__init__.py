@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_TOKENS, check_depth
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.config import ModelConfig
@@ -29,21 +30,23 @@ FAMILIES: dict[str, Callable[[ConfigReader], ModelConfig]] = {
 
 
 def read_config(raw: Mapping[str, Any]) -> ModelConfig:
-    check_depth("The config", dict(raw))
+    check_depth("The config", dict(raw), CheckpointError)
     reader = ConfigReader(raw)
     model_type = reader.take("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ValueError(f"The architecture {quoted(model_type)} is not supported. These are: {', '.join(FAMILIES)}.")
+        raise CheckpointError(
+            f"The architecture {quoted(model_type)} is not supported. These are: {', '.join(FAMILIES)}."
+        )
     stem = model_type.removesuffix("_text").replace("_", "")
     for name in reader.items("architectures", str):
         spelled = name.lower().replace("_", "").removeprefix("fsdp")  # training with FSDP renames the class
         if spelled not in (f"{stem}forcausallm", f"{stem}forconditionalgeneration"):
-            raise ValueError(
+            raise CheckpointError(
                 f"The architecture {excerpt(name)} is not supported. The causal language models of these types are: "
                 f"{', '.join(FAMILIES)}."
             )
     if any(name.startswith("AutoModel") for name in reader.section("auto_map")):
-        raise ValueError("The config's auto_map names model code of its own, which jaxinfer does not run.")
+        raise CheckpointError("The config's auto_map names model code of its own, which jaxinfer does not run.")
     config = FAMILIES[model_type](reader)
     fp8_block = read_fp8_block(reader)
     has_head = reader.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors

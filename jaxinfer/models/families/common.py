@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_EXPERTS, MAX_HEADS, MAX_LAYERS
 from jaxinfer.core.validation import is_integer
 from jaxinfer.models.config import MixerConfig, ModelConfig
@@ -60,7 +61,7 @@ def count_layers(reader: ConfigReader) -> int:
 
 def check_divides(part_name: str, part: int, whole_name: str, whole: int) -> None:
     if whole % part:
-        raise ValueError(f"The config's {part_name}, {part}, must divide its {whole_name}, {whole}.")
+        raise CheckpointError(f"The config's {part_name}, {part}, must divide its {whole_name}, {whole}.")
 
 
 def read_mixers(
@@ -70,7 +71,9 @@ def read_mixers(
     count = count_layers(reader)
     kinds = reader.items("layer_types", str) or [pattern[layer % len(pattern)] for layer in range(count)]
     if len(kinds) != count:
-        raise ValueError(f"The config's layer_types has {len(kinds)} entries, and its num_hidden_layers is {count}.")
+        raise CheckpointError(
+            f"The config's layer_types has {len(kinds)} entries, and its num_hidden_layers is {count}."
+        )
     for kind in kinds:
         if kind not in mixers:
             raise not_implemented("layer_types", kind, " and ".join(mixers))
@@ -86,7 +89,7 @@ def read_moe(reader: ConfigReader, count_key: str, size_key: str, **features: An
     num_experts = reader.count(count_key, maximum=MAX_EXPERTS)
     top_k = reader.count("num_experts_per_tok")
     if top_k > num_experts:
-        raise ValueError(f"The config's num_experts_per_tok, {top_k}, is more than its {num_experts} experts.")
+        raise CheckpointError(f"The config's num_experts_per_tok, {top_k}, is more than its {num_experts} experts.")
     return MoEConfig(num_experts, top_k, reader.count(size_key), **features)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_HEADS
 from jaxinfer.core.quoting import quoted
 from jaxinfer.models.config import MixerConfig, ModelConfig, Multipliers
@@ -84,7 +85,9 @@ def _read_step_limits(reader: ConfigReader) -> tuple[float, float]:
     except (TypeError, ValueError, KeyError, OverflowError):
         low = high = math.nan
     if not 0 <= low <= high:
-        raise ValueError(f"The config's time_step_limit is {quoted(limits)}; it must be a lower and an upper limit.")
+        raise CheckpointError(
+            f"The config's time_step_limit is {quoted(limits)}; it must be a lower and an upper limit."
+        )
     return low, high
 
 

@@ -1,6 +1,7 @@
 """Qwen3.5, 3.6 and Qwen3-Next: Gated DeltaNet layers, with gated attention in every fourth."""
 
 from jaxinfer.cache.tiles import TILE_WIDTH
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_HEADS, MAX_LAYERS
 from jaxinfer.models.config import MixerConfig, ModelConfig
 from jaxinfer.models.families.common import (
@@ -56,7 +57,9 @@ def _read_mixers(reader: ConfigReader) -> tuple[tuple[MixerConfig, ...], int]:
     )
     check_divides("linear_num_key_heads", delta.key_heads, "linear_num_value_heads", delta.heads)
     if not 2 <= delta.conv_taps <= TILE_WIDTH:
-        raise ValueError(f"The config's linear_conv_kernel_dim is {delta.conv_taps}; it must be 2 to {TILE_WIDTH}.")
+        raise CheckpointError(
+            f"The config's linear_conv_kernel_dim is {delta.conv_taps}; it must be 2 to {TILE_WIDTH}."
+        )
 
     pattern = ["linear_attention"] * (reader.count("full_attention_interval", 4, maximum=MAX_LAYERS) - 1) + [
         "full_attention"

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_INTEGER
 from jaxinfer.core.quoting import listed, quoted
 from jaxinfer.core.validation import is_integer
@@ -141,7 +142,7 @@ class ConfigReader:
     def _expect(key: str, value: Any, holds: bool, what: str) -> None:
         if not holds:
             found = "is missing" if value is None else f"is {quoted(value)}"
-            raise ValueError(f"The config's {key} {found}; it must be {what}.")
+            raise CheckpointError(f"The config's {key} {found}; it must be {what}.")
 
 
 def warn_of_no_effect(keys: Sequence[str]) -> None:
@@ -151,6 +152,6 @@ def warn_of_no_effect(keys: Sequence[str]) -> None:
         )
 
 
-def not_implemented(key: str, value: Any, implemented: Any = None) -> ValueError:
+def not_implemented(key: str, value: Any, implemented: Any = None) -> CheckpointError:
     way_out = f"jaxinfer implements {implemented}" if implemented else "use a checkpoint without it"
-    return ValueError(f"The config option {key}={quoted(value)} is not implemented; {way_out}.")
+    return CheckpointError(f"The config option {key}={quoted(value)} is not implemented; {way_out}.")

@@ -2,6 +2,7 @@
 
 import math
 
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_INTEGER
 from jaxinfer.models.families.reader import ConfigReader, not_implemented, warn_of_no_effect
 from jaxinfer.models.layers import rotary
@@ -23,12 +24,14 @@ def read_rope(reader: ConfigReader, head_dim: int, *, partial: float | None = No
 
     theta = rope.number("rope_theta", 10000.0)
     if theta <= 1:
-        raise ValueError(f"The config's rope_theta is {theta}; it must be above 1.")
+        raise CheckpointError(f"The config's rope_theta is {theta}; it must be above 1.")
     if partial is None and (kind != "default" or rope.unread().get("partial_rotary_factor") == 1):
         rope.require("partial_rotary_factor", 1)  # in such a family, only the default type passes it over
     dim = int(head_dim * min(2, rope.number("partial_rotary_factor", partial))) if partial else head_dim
     if dim % 2 or not 0 < dim <= head_dim:
-        raise ValueError(f"The config's partial_rotary_factor turns {dim} of {head_dim} dimensions; it must be even.")
+        raise CheckpointError(
+            f"The config's partial_rotary_factor turns {dim} of {head_dim} dimensions; it must be even."
+        )
     frequencies, gain = rotary.base_frequencies(theta, dim), 1.0
     trained = rope.take(_TRAINED_LENGTH, max_model_len)
     trained_length = ConfigReader({_TRAINED_LENGTH: reader.take(_TRAINED_LENGTH, trained)}).count(_TRAINED_LENGTH)
@@ -40,7 +43,7 @@ def read_rope(reader: ConfigReader, head_dim: int, *, partial: float | None = No
     elif kind == "llama3":
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         if high <= low:
-            raise ValueError(f"The config's high_freq_factor, {high}, must exceed its low_freq_factor, {low}.")
+            raise CheckpointError(f"The config's high_freq_factor, {high}, must exceed its low_freq_factor, {low}.")
         share = rotary.llama3_share(frequencies, trained_length, low, high)
         frequencies = rotary.stretch(frequencies, rope.number("factor"), share)
     elif kind == "yarn":
