@@ -54,14 +54,21 @@ def test_parallelism(checkpoint, capsys):
     assert f"{ji.plan_placement('Qwen3.5-397B-A17B', ep=8, tp=2, dcp=2).max_tokens:,}" in report
 
 
-def test_adding_a_family(tmp_path, monkeypatch):
-    config = tiny.CONFIGS["qwen2"] | {"model_type": "mistral", "sliding_window": None}
-    monkeypatch.setitem(tiny.CONFIGS, "mistral", config)
-    monkeypatch.setitem(families.FAMILIES, "mistral", None)  # so that the example's entry is taken out again
-    exec(*blocks("docs/adding_a_family.md"), {})
-    tiny.save_checkpoint("mistral", tmp_path)
-    tokens = tiny.random_tokens(1, 9)
-    tiny.assert_close(ji.forward(ji.load(tmp_path, dtype="float32"), tokens), tiny.Reference(tmp_path).logits(tokens))
+GEMMA2 = dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping"]) | {"query_pre_attn_scalar": 7}
+GEMMA2 |= {"layer_types": ["full_attention"] * 2, "head_dim": 8, "sliding_window": 512}
+
+
+@pytest.mark.parametrize(("name", "changes"), [("mistral", {"sliding_window": None}), ("gemma2", GEMMA2)])
+def test_adding_a_family(tmp_path, monkeypatch, name, changes):
+    monkeypatch.setitem(tiny.CONFIGS, name, tiny.CONFIGS["qwen2"] | {"model_type": name} | changes)
+    for each in ("mistral", "gemma2"):
+        monkeypatch.setitem(families.FAMILIES, each, None)  # so that the examples' entries are taken out again
+    exec("\n".join(blocks("docs/adding_a_family.md")), {})
+    tiny.save_checkpoint(name, tmp_path)
+    tokens, model = tiny.random_tokens(1, 9), ji.load(tmp_path, dtype="float32")
+    ji.save(model, tmp_path / "saved")
+    for folder in (tmp_path, tmp_path / "saved"):
+        tiny.assert_close(ji.forward(model, tokens), tiny.Reference(folder).logits(tokens))
 
 
 @pytest.mark.parametrize("page", [*PAGES, *sorted(f"notebooks/{path.name}" for path in ROOT.glob("notebooks/*.ipynb"))])

@@ -21,6 +21,7 @@ from jaxinfer.decoding.outputs import StepOutput
 from jaxinfer.decoding.passes import Runs, append_runs, commit, reserve, run_tiles, token_status
 from jaxinfer.models.buckets import pad_to_bucket
 from jaxinfer.models.decoder import Model, compute_logits
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.spmd import on_mesh
 
 
@@ -97,11 +98,11 @@ def _prefill(
         tile_last = chunk.hidden[jnp.arange(len(is_last)), jnp.maximum(tiles.count - 1, 0)]
         return cache, last_hidden.at[jnp.where(is_last, tiles.seq, len(tokens))].set(tile_last, mode="drop")
 
-    checked = token_status(model, tokens, lengths)
+    checked, ctx = token_status(model, tokens, lengths), StepContext(model.dtype, kernels)
     runs = Runs(tokens, jnp.zeros_like(lengths), jnp.where(checked == Status.OK, lengths, 0), tokens.shape[1])
     no_hidden = jnp.zeros((len(tokens), model.config.hidden_size), model.dtype)
-    cache, hidden, planned, load = append_runs(model, cache, runs, budget, kernels, keep_last_hidden, no_hidden)
-    return cache, StepOutput(compute_logits(model, hidden, kernels), _either_failure(checked, planned), load, kernels)
+    cache, hidden, planned, load = append_runs(model, cache, runs, budget, ctx, keep_last_hidden, no_hidden)
+    return cache, StepOutput(compute_logits(model, hidden, ctx), _either_failure(checked, planned), load, kernels)
 
 
 @functools.partial(jax.jit, static_argnames="kernels")
@@ -109,11 +110,11 @@ def _prefill(
 def _decode_step(
     model: Model, cache: Cache, tokens: jax.Array, active: jax.Array, *, kernels: KernelReport
 ) -> tuple[Cache, StepOutput]:
-    counts = active.astype(jnp.int32)
+    counts, ctx = active.astype(jnp.int32), StepContext(model.dtype, kernels)
     checked = token_status(model, tokens[:, None], counts)
     cache, counts, planned = reserve(cache, jnp.where(checked == Status.OK, counts, 0), max_growth=1)
-    done = run_tiles(model, cache, tokens[:, None], one_tile_each(cache.lengths, counts, 1), kernels)
-    logits = compute_logits(model, jnp.where(counts[:, None] > 0, done.hidden[:, 0], 0), kernels)
+    done = run_tiles(model, cache, tokens[:, None], one_tile_each(cache.lengths, counts, 1), ctx)
+    logits = compute_logits(model, jnp.where(counts[:, None] > 0, done.hidden[:, 0], 0), ctx)
     return commit(model, cache, done, counts), StepOutput(logits, _either_failure(checked, planned), done.load, kernels)
 
 

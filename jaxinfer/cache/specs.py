@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +94,10 @@ class PagedAttentionSpec(GroupSpec):
     @property
     def token_split(self) -> TokenSplit:
         return TokenSplit(self.dcp_size, self.options.dcp_interleave)
+
+    def place(self) -> dict[str, Any]:
+        """Which tokens are this device's, as the attention ops take it."""
+        return {"split": self.token_split, "rank": self.ranks.index()}
 
     def blocks_for(self, length: Length) -> Length:
         return (length + self.block_tokens - 1) // self.block_tokens

@@ -13,36 +13,27 @@ from jaxinfer.cache.allocator import NO_BLOCK
 from jaxinfer.cache.groups import Cache, Pool
 from jaxinfer.cache.specs import GroupSpec
 from jaxinfer.cache.tiles import Tiles
-from jaxinfer.core.kernel_report import KernelReport
 
 
 @struct.dataclass
 class LayerCache:
     pool: Pool
     table: Int[Array, "tiles columns"]  # the blocks of each tile's sequence; none for an empty tile
-    tiles: Tiles
     spec: GroupSpec = struct.field(pytree_node=False)
-    kernels: KernelReport = struct.field(pytree_node=False)
     pending: Any = None  # what a layer that has seen tentative tiles keeps for their commit
 
     def updated(self, **arrays: jax.Array) -> "LayerCache":
         return dataclasses.replace(self, pool=self.pool | arrays)
 
-    def cut_to(self, counts: Int[Array, " tiles"]) -> "LayerCache":
-        """The view of each tile's first `counts` tokens, which are no longer tentative."""
-        tiles = dataclasses.replace(self.tiles, count=counts, tentative=False)
-        return dataclasses.replace(self, tiles=tiles, table=jnp.where(counts[:, None] > 0, self.table, NO_BLOCK))
+    def cut_to(self, tiles: Tiles) -> "LayerCache":
+        return dataclasses.replace(self, table=jnp.where(tiles.count[:, None] > 0, self.table, NO_BLOCK))
 
 
-def kernels_of(cache: LayerCache | None) -> KernelReport | None:
-    return None if cache is None else cache.kernels
-
-
-def layer_caches(cache: Cache, layers: Sequence[int], tiles: Tiles, kernels: KernelReport) -> list[LayerCache]:
+def layer_caches(cache: Cache, layers: Sequence[int], tiles: Tiles) -> list[LayerCache]:
     views: dict[int, LayerCache] = {}
     for group in cache.groups.values():
         table = jnp.where(tiles.count[:, None] > 0, group.blocks.table[tiles.seq], NO_BLOCK)
-        views |= {layer: LayerCache(pool, table, tiles, group.spec, kernels) for layer, pool in group.pools.items()}
+        views |= {layer: LayerCache(pool, table, group.spec) for layer, pool in group.pools.items()}
     return [views[layer] for layer in layers]
 
 

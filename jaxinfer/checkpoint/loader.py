@@ -26,7 +26,8 @@ from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
-from jaxinfer.models.families import read_config
+from jaxinfer.models.families import FAMILIES, read_config
+from jaxinfer.models.families.family import Family
 from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.spmd import local_devices, placed_specs
@@ -38,9 +39,6 @@ IMAGE_ENCODER = re.compile(r"(model\.)?(language_model\.)?visual\..*")
 # Tensors that text generation has no use for: those, and a buffer of old exports.
 UNUSED = re.compile(rf"{IMAGE_ENCODER.pattern}|.*\.rotary_emb\.inv_freq")
 MTP_HEAD = re.compile(r"(model\.)?mtp\..*")
-# A tensor here that has no place changes the logits. One elsewhere, such as PPO's value head, only reads the model.
-OF_THE_DECODER = re.compile(r"(model\.(language_model\.)?(embed_tokens|layers|norm)|lm_head)\..*")
-_HEAD = "lm_head.weight"
 
 
 def load(
@@ -67,10 +65,11 @@ def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool) -> Mod
         stored = list_tensors(source, config.origin.config.get("transformers_weights"))
         tensors = join_scales(stored, config.origin.fp8_block)
         _check_kind(source, tensors)
-        if config.tied_head and _HEAD in tensors:
-            config = _settle_stored_head(config, tensors)
+        family = FAMILIES[config.family]
+        if config.tied_head and family.head in tensors:
+            config = _settle_stored_head(config, family, tensors)
         of_mtp = {name: tensor for name, tensor in tensors.items() if MTP_HEAD.fullmatch(name)}
-        of_model = {name: tensor for name, tensor in tensors.items() if OF_THE_DECODER.fullmatch(name)}
+        of_model = {name: tensor for name, tensor in tensors.items() if family.is_of_the_decoder(name)}
         specs = placed_specs(config, mesh, tensors)
         check_tensors(specs, of_model, source.name)
         if others := [
@@ -130,17 +129,18 @@ def _check_kind(source: Source, tensors: dict[str, StoredTensor]) -> None:
         warnings.warn(f"{source.name} also holds an adapter, which is not applied.", stacklevel=4)
 
 
-def _settle_stored_head(config: ModelConfig, tensors: dict[str, StoredTensor]) -> ModelConfig:
+def _settle_stored_head(config: ModelConfig, family: Family, tensors: dict[str, StoredTensor]) -> ModelConfig:
     """A tied checkpoint may store its head too. A mere copy is dropped; one that was trained apart is used."""
-    embedding = next((tensors[name] for name in tensors if name.endswith("model.embed_tokens.weight")), None)
-    tensors[_HEAD].check((config.vocab_size, config.hidden_size))
+    names, head = family.tensor_names("embedding"), tensors[family.head]
+    embedding = next((tensors[name] for name in names if name in tensors), None)
+    head.check((config.vocab_size, config.hidden_size))
     if embedding is None:  # of two names for one tensor, some trainers keep this one
-        nested = any(name.startswith("model.language_model.") for name in tensors)
-        tensors[f"model{'.language_model' * nested}.embed_tokens.weight"] = tensors.pop(_HEAD)
+        beside = dict(zip(family.tensor_names("final_norm"), names, strict=True))
+        tensors[beside[max(beside, key=tensors.__contains__)]] = tensors.pop(family.head)
         return config
-    embedding.check(tensors[_HEAD].shape)
-    if np.array_equal(embedding.read(), tensors[_HEAD].read()):
-        del tensors[_HEAD]
+    embedding.check(head.shape)
+    if np.array_equal(embedding.read(), head.read()):
+        del tensors[family.head]
         return config
     return dataclasses.replace(config, tied_head=False)
 

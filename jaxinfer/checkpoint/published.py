@@ -1,35 +1,16 @@
-"""The config.json and the tensor names under which transformers expects a model."""
+"""The config.json with which transformers expects a model."""
 
-import dataclasses
 from typing import Any
 
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import FAMILIES
 from jaxinfer.models.origin import Origin
-from jaxinfer.models.spmd import placed_specs
-
-# Where the loader knows several layouts, these endings of tensor names select the one that a family is published in.
-_GRANITE_EXPERTS, _SINGLE_EXPERTS = ".block_sparse_moe.router.layer.weight", ".experts.0.gate_proj.weight"
-_ENDINGS = {"qwen3_moe": (_SINGLE_EXPERTS,), "qwen3_next": (_SINGLE_EXPERTS, ".in_proj_qkvz.weight")}
 
 # Entries about what a saved folder does not hold: an image encoder, quantised weights, code and other files.
 _DROPPED = {
     *("text_config", "vision_config", "image_token_id", "video_token_id", "language_model_only"),
     *("vision_start_token_id", "vision_end_token_id", "quantization_config", "auto_map", "transformers_weights"),
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class _NamesEndingIn:
-    endings: tuple[str, ...]
-
-    def __contains__(self, name: str) -> bool:
-        return name.endswith(self.endings)
-
-
-def published_specs(model: Model) -> Model:
-    endings = (_GRANITE_EXPERTS, *_ENDINGS.get(model.config.family, ()))
-    return placed_specs(model.config, model.mesh, _NamesEndingIn(endings))
 
 
 def published_config(model: Model, origin: Origin) -> dict[str, Any]:

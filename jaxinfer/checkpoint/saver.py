@@ -11,11 +11,12 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import safetensors.numpy
+from huggingface_hub import split_state_dict_into_shards_factory
 
 from jaxinfer.checkpoint.formats.safetensors import SINGLE_FILE, list_file, read_index
-from jaxinfer.checkpoint.loader import IMAGE_ENCODER, MTP_HEAD, OF_THE_DECODER, UNUSED
+from jaxinfer.checkpoint.loader import IMAGE_ENCODER, MTP_HEAD, UNUSED
 from jaxinfer.checkpoint.origins import check_one_tokenizer, likely_origins
-from jaxinfer.checkpoint.published import published_config, published_specs
+from jaxinfer.checkpoint.published import published_config
 from jaxinfer.checkpoint.shards import as_tensors
 from jaxinfer.checkpoint.source import (
     GENERATION_CONFIG,
@@ -32,8 +33,9 @@ from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.core.validation import is_donated, is_traced
 from jaxinfer.models.decoder import Model, check_model
+from jaxinfer.models.families import FAMILIES
 from jaxinfer.models.origin import Origin
-from jaxinfer.models.spmd import check_weights
+from jaxinfer.models.spmd import check_weights, placed_specs
 
 SHARD_BYTES = 2_000_000_000  # the host holds one shard at a time
 # transformers would mix these into a new tokenizer.
@@ -48,7 +50,7 @@ def save(model: Model, path: str | os.PathLike[str], *, tokenizer: str | os.Path
     was loaded with.
     """
     check_model(model)
-    folder, specs = folder_path(path), published_specs(model)
+    folder, specs = folder_path(path), placed_specs(model.config, model.mesh, published=True)
     _check_savable(model)
     origins = likely_origins(model)
     texts = _tokenizer_texts(origins, tokenizer)
@@ -126,7 +128,9 @@ def _old_weights(folder: Path, model: Model) -> set[str]:
     if model.mtp is None and any(map(MTP_HEAD.fullmatch, tensors)):
         raise CheckpointError(f"The checkpoint in {folder} has an MTP head, which would be lost. Use another folder.")
     for name in tensors:
-        if not any(part.fullmatch(name) for part in (OF_THE_DECODER, MTP_HEAD, UNUSED)):
+        if not (
+            FAMILIES[model.config.family].is_of_the_decoder(name) or MTP_HEAD.fullmatch(name) or UNUSED.fullmatch(name)
+        ):
             raise CheckpointError(
                 f"The checkpoint in {folder} has the tensor {excerpt(name)}, which would be lost. Use another folder."
             )
@@ -145,26 +149,12 @@ def _write_weights(model: Model, specs: Model, folder: Path) -> None:
         for spec, weight in zip(jax.tree.leaves(specs), jax.tree.leaves(model), strict=True)
         for piece in spec.pieces
     }
-    shards = _group(sizes)
-    file_of: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        filename = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        safetensors.numpy.save_file(as_tensors(specs, model, names), folder / filename, {"format": "pt"})
+    shards = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
+    )
+    for filename, names in shards.filename_to_tensors.items():
+        safetensors.numpy.save_file(as_tensors(specs, model, set(names)), folder / filename, {"format": "pt"})
         shutil.copymode(folder / CONFIG, folder / filename)  # the library ignores the umask
-        file_of |= dict.fromkeys(sorted(names), filename)
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of}
+    if shards.is_sharded:
+        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
-
-
-def _group(sizes: dict[str, int]) -> list[set[str]]:
-    """Runs of tensors that fit in a shard. A larger tensor has one to itself."""
-    shards: list[set[str]] = []
-    room = 0
-    for name, size in sizes.items():
-        if size > room:
-            shards.append(set())
-            room = SHARD_BYTES
-        shards[-1].add(name)
-        room -= size
-    return shards

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxinfer.core import display
-from kernels_pallas.backend import Backend, Choice
+from kernels_pallas.backend import Choice
 
 KernelRequest = str | Mapping[str, str]
 KernelSelectors = dict[str, Callable[[str, Any], Choice]]  # by op, from a request and a device
@@ -35,8 +35,3 @@ class KernelReport(Mapping[str, Choice]):
 
 def kernel_table(report: KernelReport) -> display.Table:
     return display.Table(["op", "back end", "reason"], map(dataclasses.astuple, report.choices), len(report))
-
-
-def backend_of(kernels: KernelReport | None, op: str) -> Backend:
-    """With no report, as where there is no cache, all is plain and so has a gradient."""
-    return "plain" if kernels is None else kernels[op].backend

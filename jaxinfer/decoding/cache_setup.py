@@ -14,7 +14,6 @@ from jaxinfer.core.limits import MAX_ROWS
 from jaxinfer.core.validation import check_count, is_traced
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, check_model
-from jaxinfer.models.layers.mtp import mtp_cache_spec
 from jaxinfer.models.spmd import model_devices
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.speculation.drafter import Drafter
@@ -59,7 +58,7 @@ def cache_layout(
         raise ValueError(f"max_model_len={max_model_len} is more than this model's {config.max_model_len}.")
     specs = [mixer.cache_spec(options) for mixer in config.mixers]
     if config.mtp and isinstance(drafter, MTPDrafter):
-        specs.append(mtp_cache_spec(config.mtp, options))
+        specs.append(config.mtp.cache_spec(options))
     return CacheLayout(
         layer_specs=tuple(specs),
         num_seqs=check_count("num_seqs", num_seqs, maximum=MAX_ROWS),

@@ -10,9 +10,9 @@ from jaxtyping import Array, Int
 
 from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.tiles import Chunk, one_tile_each
-from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.decoding.passes import Runs, append_runs, commit, reserve, run_tiles
 from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits, no_load
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.sampling.packing import NO_TOKEN
 from jaxinfer.sampling.row_state import Emitted, RowState, put_runs, where_rows
 from jaxinfer.speculation.acceptance import accept, count_leading
@@ -31,7 +31,7 @@ def prefill_rows(
     *,
     max_count: int,
     budget: int,
-    kernels: KernelReport,
+    ctx: StepContext,
 ) -> tuple[Cache, RowState, ExpertLoad]:
     """Prefills the next `counts` tokens of each row's history, but never its last.
 
@@ -40,16 +40,16 @@ def prefill_rows(
     """
 
     def visit(cache: Cache, chunk: Chunk, notes: None) -> tuple[Cache, None]:
-        return keep_drafter_up(model, cache, drafter, chunk, kernels), notes
+        return keep_drafter_up(model, cache, drafter, chunk, ctx), notes
 
     runs = Runs(rows.history.tokens, cache.lengths, counts, max_count)
-    cache, _, status, load = append_runs(model, cache, runs, budget, kernels, visit, None)
+    cache, _, status, load = append_runs(model, cache, runs, budget, ctx, visit, None)
     return cache, rows.with_failures(status), load
 
 
-def keep_drafter_up(model: Model, cache: Cache, drafter: Drafter | None, chunk: Chunk, kernels: KernelReport) -> Cache:
+def keep_drafter_up(model: Model, cache: Cache, drafter: Drafter | None, chunk: Chunk, ctx: StepContext) -> Cache:
     """An MTP head caches the prompt too."""
-    return run_head(model, cache, chunk, kernels)[1] if isinstance(drafter, MTPDrafter) else cache
+    return run_head(model, cache, chunk, ctx)[1] if isinstance(drafter, MTPDrafter) else cache
 
 
 def decode(
@@ -60,13 +60,13 @@ def decode(
     emitted: Emitted,
     origin: Int[Array, " rows"],
     max_steps: Any,
-    kernels: KernelReport,
+    ctx: StepContext,
 ) -> tuple[Cache, RowState, Emitted, ExpertLoad]:
     """Steps until no row is running. The token at position `origin` goes to the first column of `emitted`."""
 
     def step(carry: _Progress) -> _Progress:
         count, cache, before, emitted, load_so_far = carry
-        cache, rows, new, load = _advance(model, cache, before, drafter, kernels)
+        cache, rows, new, load = _advance(model, cache, before, drafter, ctx)
         starts, counts = before.history.lengths - origin, rows.history.lengths - before.history.lengths
         emitted = jax.tree.map(lambda old, values: put_runs(old, starts, counts, values), emitted, new)
         return count + 1, cache, rows, emitted, load_so_far + load
@@ -85,7 +85,7 @@ def next_writes(rows: RowState, drafter: Drafter | None) -> tuple[Int[Array, " r
 
 
 def _advance(
-    model: Model, cache: Cache, rows: RowState, drafter: Drafter | None, kernels: KernelReport
+    model: Model, cache: Cache, rows: RowState, drafter: Drafter | None, ctx: StepContext
 ) -> tuple[Cache, RowState, Emitted, ExpertLoad]:
     """Plans and allocates, verifies the drafts, commits the accepted ones, and drafts again."""
     history, most = rows.history, rows.drafts.shape[1]
@@ -94,13 +94,13 @@ def _advance(
     cache, counts, status = reserve(cache, counts, max(1, 2 * most), lookahead)
 
     tiles = one_tile_each(cache.lengths, counts, most + 1, tentative=most > 0)
-    done = run_tiles(model, cache, jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles, kernels)
-    logits = compute_logits(model, done.hidden, kernels)
+    done = run_tiles(model, cache, jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles, ctx)
+    logits = compute_logits(model, done.hidden, ctx)
     num_offered = jnp.maximum(counts - 1, 0)
-    rows, emitted, kept, non_finite = accept(model.config, rows.with_failures(status), logits, num_offered, kernels)
+    rows, emitted, kept, non_finite = accept(model.config, rows.with_failures(status), logits, num_offered, ctx)
     cache = commit(model, cache, done, kept)
     if drafter is not None:
-        cache, rows = _draft(drafter, DraftContext(done.hidden, kept, rows, model, kernels), cache, non_finite)
+        cache, rows = _draft(drafter, DraftContext(done.hidden, kept, rows, model, ctx), cache, non_finite)
     return cache, rows, emitted, done.load
 
 

@@ -13,9 +13,9 @@ from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.planner import grant, plan_blocks
 from jaxinfer.cache.tiles import TILE_WIDTH, Chunk, Tiles, cut_tiles
 from jaxinfer.cache.view import LayerCache, layer_caches, with_pools_of
-from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.core.status import Status, first_failure
 from jaxinfer.models.decoder import ExpertLoad, Model, no_load, run_decoder
+from jaxinfer.models.layers.context import StepContext
 from kernels_pallas.ragged import count_pieces
 
 Notes = TypeVar("Notes")
@@ -24,6 +24,7 @@ Notes = TypeVar("Notes")
 class Pass(NamedTuple):
     """The model's run over some tiles, before the cache has taken it in."""
 
+    ctx: StepContext
     hidden: Float[Array, "tiles width hidden"]
     views: list[LayerCache]
     load: ExpertLoad
@@ -52,18 +53,17 @@ def reserve(cache: Cache, counts: jax.Array, max_growth: int, lookahead: Any = 0
     return grant(cache, plan, max_growth), jnp.where(plan.status == Status.OK, counts, 0), plan.status
 
 
-def run_tiles(
-    model: Model, cache: Cache, tokens: Int[Array, "tiles width"], tiles: Tiles, kernels: KernelReport
-) -> Pass:
-    views = layer_caches(cache, range(len(model.layers)), tiles, kernels)
-    return Pass(*run_decoder(model, tokens, tiles.positions, views))
+def run_tiles(model: Model, cache: Cache, tokens: Int[Array, "tiles width"], tiles: Tiles, ctx: StepContext) -> Pass:
+    views = layer_caches(cache, range(len(model.layers)), tiles)
+    return Pass(ctx := ctx.over(tiles), *run_decoder(model, tokens, views, ctx))
 
 
 def commit(model: Model, cache: Cache, done: Pass, counts: Int[Array, " tiles"]) -> Cache:
     """Adds each tile's first `counts` tokens to its sequence. Only a tentative tile may keep fewer than it has."""
-    views, tiles = done.views, done.views[0].tiles
+    views, tiles = done.views, done.ctx.tiles
     if tiles.tentative:
-        views = [layer.mixer.commit(view.cut_to(counts)) for layer, view in zip(model.layers, views, strict=True)]
+        ctx = done.ctx.over(kept := dataclasses.replace(tiles, count=counts, tentative=False))
+        views = [layer.mixer.commit(view.cut_to(kept), ctx) for layer, view in zip(model.layers, views, strict=True)]
     cache = with_pools_of(cache, range(len(views)), views)
     return dataclasses.replace(
         cache, lengths=cache.lengths.at[tiles.seq].add(counts) if tiles.chained else cache.lengths + counts
@@ -75,7 +75,7 @@ def append_runs(
     cache: Cache,
     runs: Runs,
     budget: int,
-    kernels: KernelReport,
+    ctx: StepContext,
     visit: Callable[[Cache, Chunk, Notes], tuple[Cache, Notes]],
     notes: Notes,
 ) -> tuple[Cache, Notes, Int[Array, " seqs"], ExpertLoad]:
@@ -90,7 +90,7 @@ def append_runs(
         tiles = cut_tiles(cached, counts, width, chunk * chunk_tiles + jnp.arange(chunk_tiles, dtype=jnp.int32))
         columns = (tiles.start + (runs.first - cached)[tiles.seq])[:, None] + jnp.arange(width + 1)
         tokens = runs.tokens.at[tiles.seq[:, None], columns].get(mode="clip")
-        done = run_tiles(model, cache, tokens[:, :-1], tiles, kernels)
+        done = run_tiles(model, cache, tokens[:, :-1], tiles, ctx)
         cache, notes = visit(commit(model, cache, done, tiles.count), Chunk(tiles, done.hidden, tokens[:, 1:]), notes)
         return cache, notes, load + done.load
 

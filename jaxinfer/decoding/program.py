@@ -18,6 +18,7 @@ from jaxinfer.decoding import loop
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.decoding.passes import token_status
 from jaxinfer.models.decoder import ExpertLoad, Model
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.sampling.packing import NO_LIMIT, PackedSampling, out_of_range, seed_words
 from jaxinfer.sampling.row_state import Emitted, RowState, Speculation
@@ -105,7 +106,7 @@ def _start(model: Model, cache: Cache, prompts: Prompts, *, sizes: Sizes) -> tup
         counts,
         max_count=prompts.tokens.shape[1],
         budget=sizes.budget,
-        kernels=sizes.kernels,
+        ctx=StepContext(model.dtype, sizes.kernels),
     )
     return cache, Progress(rows, drafter, Emitted.nothing(rows, sizes.max_new_tokens), load, sizes.kernels)
 
@@ -113,7 +114,14 @@ def _start(model: Model, cache: Cache, prompts: Prompts, *, sizes: Sizes) -> tup
 def _run(model: Model, cache: Cache, progress: Progress, *, max_steps: int) -> tuple[Cache, Progress]:
     model, rows = lax.stop_gradient(model), progress.rows
     cache, rows, emitted, load = loop.decode(
-        model, cache, rows, progress.drafter, progress.emitted, rows.history.prompt_lengths, max_steps, progress.kernels
+        model,
+        cache,
+        rows,
+        progress.drafter,
+        progress.emitted,
+        rows.history.prompt_lengths,
+        max_steps,
+        StepContext(model.dtype, progress.kernels),
     )
     return cache, dataclasses.replace(progress, rows=rows, emitted=emitted, load=progress.load + load)
 

@@ -15,6 +15,7 @@ from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.decoding import loop
 from jaxinfer.decoding.passes import Runs, append_runs
 from jaxinfer.models.decoder import Model, compute_logits
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.sampling.packing import NO_TOKEN, PackedSampling, seed_words
 from jaxinfer.sampling.row_state import Emitted, RowState, Speculation, where_rows
@@ -98,7 +99,7 @@ def prefill(
     kernels: KernelReport,
 ) -> tuple[Cache, _Notes, Int[Array, " seats"]]:
     """Caches the next `counts` tokens of each seat, at most `budget` in all, and scores the last `num_scored`."""
-    ends = cache.lengths + counts
+    ends, ctx = cache.lengths + counts, StepContext(model.dtype, kernels)
 
     def visit(cache: Cache, done: Chunk, notes: _Notes) -> tuple[Cache, _Notes]:
         (scores, non_finite), seat, positions = notes, done.tiles.seq[:, None], done.tiles.positions
@@ -109,11 +110,11 @@ def prefill(
         non_finite = non_finite.at[seat].add(
             ((positions >= 0) & ~jnp.isfinite(done.hidden).all(axis=2)).sum(1, keepdims=True)
         )
-        return loop.keep_drafter_up(model, cache, drafter, done, kernels), (scores, non_finite)
+        return loop.keep_drafter_up(model, cache, drafter, done, ctx), (scores, non_finite)
 
     blank = None if num_scored is None else Scores(jnp.zeros(budget, jnp.float32), jnp.zeros(budget, bool))
     runs, start = Runs(tokens, cache.lengths, counts, budget), (blank, jnp.zeros(len(counts), int))
-    return append_runs(model, cache, runs, chunk, kernels, visit, start)[:3]
+    return append_runs(model, cache, runs, chunk, ctx, visit, start)[:3]
 
 
 def _score(model: Model, done: Chunk, places: Int[Array, "tiles width"], scores: Scores) -> Scores:
@@ -123,7 +124,7 @@ def _score(model: Model, done: Chunk, places: Int[Array, "tiles width"], scores:
 
     def score_tile(index: jax.Array, scores: Scores) -> Scores:
         tile = tiles[index]
-        logits, targets = compute_logits(model, done.hidden[tile], None), done.next_tokens[tile]
+        logits, targets = compute_logits(model, done.hidden[tile], StepContext(model.dtype)), done.next_tokens[tile]
         logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[:, None], axis=1, mode="clip")[:, 0]
         new = Scores(logprobs, (logits.argmax(axis=1) == targets) & jnp.isfinite(logprobs))
         return jax.tree.map(lambda old, values: old.at[places[tile]].set(values, mode="drop"), scores, new)
@@ -157,7 +158,9 @@ def decode(
     rows = RowState(history, sampling, keys, running, jnp.zeros_like(running), jnp.zeros_like(seats), speculation)
 
     emitted = Emitted.nothing(rows, max_steps * (rows.drafts.shape[1] + 1))
-    cache, rows, emitted, _ = loop.decode(model, cache, rows, drafter, emitted, history.lengths, steps, kernels)
+    cache, rows, emitted, _ = loop.decode(
+        model, cache, rows, drafter, emitted, history.lengths, steps, StepContext(model.dtype, kernels)
+    )
 
     own = own._replace(tokens=rows.history.tokens)
     if after := rows.speculation:

@@ -1,52 +1,14 @@
 """A model's architecture, as a hashable value. It holds nothing of devices or kernels."""
 
 import dataclasses
-from typing import Protocol
 
-import jax
-
-from jaxinfer.cache.options import StepOptions
-from jaxinfer.cache.specs import GroupSpec
-from jaxinfer.cache.view import LayerCache
-from jaxinfer.core.kernel_report import KernelSelectors
 from jaxinfer.models.layers.attention import AttentionConfig
-from jaxinfer.models.layers.linear import InputProjection, NormConfig, OutputProjection
+from jaxinfer.models.layers.decoder_layer import LayerConfig, MixerConfig
 from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.layers.moe import MoEConfig
+from jaxinfer.models.layers.mtp import MTPConfig
+from jaxinfer.models.layers.norm import NormConfig
 from jaxinfer.models.origin import Origin
-from jaxinfer.models.weights import WeightScope
-
-
-class Mixer(Protocol):
-    """The weights of the part of a layer that looks at earlier tokens."""
-
-    @property
-    def input(self) -> InputProjection: ...
-
-    @property
-    def output(self) -> OutputProjection: ...
-
-    def __call__(
-        self, projected: jax.Array, positions: jax.Array, cache: LayerCache | None
-    ) -> tuple[jax.Array, LayerCache | None]:
-        """All that lies between those two, `[tiles, width, ...]`.
-
-        With no cache each tile is a whole sequence, and gradients work.
-        """
-
-    def commit(self, cache: LayerCache) -> LayerCache:
-        """Given the cache that a call on tentative tiles returned, cut to the tokens to keep, makes those stay."""
-
-
-class MixerConfig(Protocol):
-    def specs(self, layer: WeightScope, norm: NormConfig) -> Mixer:
-        """Its weights, with a WeightSpec in the place of each array."""
-
-    def cache_spec(self, options: StepOptions) -> GroupSpec:
-        """What it keeps between steps."""
-
-    def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
-        """How to choose the back end of each of its hot ops."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,14 +18,6 @@ class Multipliers:
     embedding: float = 1.0
     residual: float = 1.0
     logits: float = 1.0
-
-
-@dataclasses.dataclass(frozen=True)
-class MTPConfig:
-    """The one layer of an MTP head."""
-
-    attention: AttentionConfig
-    feed_forward: MLPConfig | MoEConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,12 +31,16 @@ class ModelConfig:
     norm: NormConfig
     tied_head: bool
     multipliers: Multipliers = dataclasses.field(default_factory=Multipliers)
+    post_norms: bool = False
     stop_token_ids: tuple[int, ...] = ()
     # The sampling entries of generation_config.json, with each value as JSON text. None if there is no such file.
     generation_config: tuple[tuple[str, str], ...] | None = None
     mtp: MTPConfig | None = dataclasses.field(default=None, repr=False)
     # Last, so that it is compared only once all else is equal.
     origin: Origin = dataclasses.field(default_factory=Origin, repr=False)
+
+    def layer(self, index: int) -> LayerConfig:
+        return LayerConfig(self.mixers[index], self.feed_forwards[index], self.norm, self.post_norms)
 
     def with_mtp(self, mlp_size: int | None = None) -> "ModelConfig":
         """With an MTP head shaped like the model's last layers, or with a dense MLP of `mlp_size` in it."""

@@ -5,7 +5,7 @@ On a mesh the decoder runs under `shard_map` (see `spmd`), and sees one device's
 
 import collections
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,19 +14,22 @@ from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.cache.view import LayerCache, kernels_of
+from jaxinfer.cache.view import LayerCache
 from jaxinfer.core import display
 from jaxinfer.core.devices import format_bytes
-from jaxinfer.core.kernel_report import KernelReport, backend_of
 from jaxinfer.core.validation import is_donated
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.families import FAMILIES
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.decoder_layer import Layer
-from jaxinfer.models.layers.linear import Residual, RMSNorm, embed
+from jaxinfer.models.layers.fusion import run_layers
+from jaxinfer.models.layers.linear import Linear, embed
 from jaxinfer.models.layers.mtp import MTPHead
-from jaxinfer.models.weights import WeightScope, count_parameters, tensor
+from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.scope import WeightScope
+from jaxinfer.models.weights import count_parameters, tensor
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.parallel.rules import MeshShape, Split
-from kernels_pallas.projection import MAX_NARROW_ROWS, linear
 
 MaybeCache = TypeVar("MaybeCache", LayerCache, None)
 ExpertLoad = Int[Array, "moe_layers experts"]  # real tokens routed to each expert
@@ -64,8 +67,8 @@ class Model:
         return self.mtp is not None
 
     @property
-    def _output_matrix(self) -> Float[Array, "vocab hidden"]:
-        return self.embedding if self.head is None else self.head
+    def _lm_head(self) -> Linear:
+        return Linear(self.embedding if self.head is None else self.head)
 
     def __repr__(self) -> str:
         size = f", {self.num_parameters:,} parameters, {self.dtype}" if _holds_arrays(self) else ""
@@ -107,50 +110,31 @@ def check_not_donated(model: Model, advice: str = "Pass the model that the donat
         raise ValueError(f"The model's weights were donated to a jitted function, or deleted. {advice}")
 
 
-def model_specs(config: ModelConfig, mesh: MeshShape, stored: Collection[str] = ()) -> Model:
-    """The model with a WeightSpec in the place of each array. `stored` names a checkpoint's tensors."""
-    hidden, norm = config.hidden_size, config.norm
-    nested = "model.language_model.embed_tokens.weight" in stored
-    root = WeightScope("model.language_model" if nested else "model", hidden, mesh, stored)
+def model_specs(config: ModelConfig, mesh: MeshShape, stored: Container[str] = (), published: bool = False) -> Model:
+    """The model with a WeightSpec in the place of each array, under the names that are `stored`, or published."""
+    family, hidden, norm = FAMILIES[config.family], config.hidden_size, config.norm
+    scope, mtp_scope = family.scopes(WeightScope("", (), hidden, mesh, stored), published)
     vocab = mesh.split("vocabulary entries", config.vocab_size)
-
-    def layer(index: int) -> Layer:
-        return Layer.specs(root.child(f"layers.{index}"), config.mixers[index], config.feed_forwards[index], norm)
-
-    mtp_scope = WeightScope("model.mtp" if "model.mtp.fc.weight" in stored else "mtp", hidden, mesh, stored)
     return Model(
-        embedding=root.tensor("embed_tokens.weight", config.vocab_size, hidden).split(0, vocab),
-        layers=tuple(map(layer, range(len(config.mixers)))),
-        final_norm=norm.specs(root, "norm", hidden),
-        head=None if config.tied_head else tensor("lm_head.weight", config.vocab_size, hidden).split(0, vocab),
-        mtp=MTPHead.specs(mtp_scope, config.mtp, config) if config.mtp else None,
+        embedding=scope.tensor("embedding", config.vocab_size, hidden).split(0, vocab),
+        layers=tuple(config.layer(index).specs(scope.layer(index)) for index in range(len(config.mixers))),
+        final_norm=norm.specs(scope, "final_norm", hidden),
+        head=None if config.tied_head else tensor(family.head, config.vocab_size, hidden).split(0, vocab),
+        mtp=config.mtp.specs(mtp_scope, norm, config.multipliers.residual) if config.mtp else None,
         config=config,
         vocab=vocab,
     )
 
 
 def run_decoder(
-    model: Model, tokens: Int[Array, "tiles width"], positions: Int[Array, "tiles width"], caches: Sequence[MaybeCache]
+    model: Model, tokens: Int[Array, "tiles width"], caches: Sequence[MaybeCache], ctx: StepContext
 ) -> tuple[Float[Array, "tiles width hidden"], list[MaybeCache], ExpertLoad]:
     """Returns the hidden states after the final norm, each layer's updated cache, and the experts' load."""
     multipliers = model.config.multipliers
-    tokens = jnp.where(positions >= 0, tokens, -1)  # padding enters as zeros, and so stays finite
-    kernels = kernels_of(caches[0])
+    tokens = jnp.where(ctx.positions >= 0, tokens, -1)  # padding enters as zeros, and so stays finite
     x = Residual.start(embed(model.embedding, tokens, model.vocab) * multipliers.embedding, multipliers.residual)
-    updated, loads = [], []
-    upcoming = _upcoming_weights(model, tokens.size, kernels)
-    for layer, cache, next_weight in zip(model.layers, caches, upcoming, strict=True):
-        x, cache, load = layer(x, positions, cache, next_weight)
-        updated.append(cache)
-        loads += [] if load is None else [load]
-    return x.read(model.final_norm, kernels)[1], updated, jnp.stack(loads) if loads else no_load(model)
-
-
-def _upcoming_weights(model: Model, num_tokens: int, kernels: KernelReport | None) -> list[jax.Array | None]:
-    """What each layer prefetches. The last is given the first layer's weight, only so that it reuses a trace."""
-    if backend_of(kernels, "projection") == "plain" or num_tokens > MAX_NARROW_ROWS or model.config.mixtures:
-        return [None] * len(model.layers)
-    return [layer.mixer.input.first_weight for layer in (*model.layers[1:], model.layers[0])]
+    x, updated, loads = run_layers(model.layers, x, caches, ctx)
+    return ctx.norm(x, model.final_norm)[1], updated, jnp.stack(loads) if loads else no_load(model)
 
 
 def no_load(model: Model) -> ExpertLoad:
@@ -158,8 +142,6 @@ def no_load(model: Model) -> ExpertLoad:
     return jnp.zeros((len(mixtures), mixtures[0].num_experts if mixtures else 0), jnp.int32)
 
 
-def compute_logits(
-    model: Model, hidden: Float[Array, "... hidden"], kernels: KernelReport | None
-) -> Float[Array, "... vocab"]:
-    logits = linear(hidden, model._output_matrix, backend=backend_of(kernels, "projection"))
+def compute_logits(model: Model, hidden: Float[Array, "... hidden"], ctx: StepContext) -> Float[Array, "... vocab"]:
+    logits = ctx.linear(hidden, model._lm_head, jnp.float32)
     return model.vocab.gather(logits * model.config.multipliers.logits, axis=-1)

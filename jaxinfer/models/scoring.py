@@ -13,6 +13,7 @@ from jaxinfer.core.interrupts import interruptible
 from jaxinfer.core.validation import is_traced, padded_tokens
 from jaxinfer.models.buckets import first_columns, pad_to_bucket
 from jaxinfer.models.decoder import Model, check_model, compute_logits, run_decoder
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.spmd import on_mesh
 
 LOGIT_ROWS = 256  # positions whose logits exist at once in `token_logprobs`
@@ -56,7 +57,7 @@ def checked_tokens(model: Model, tokens: Any) -> Any:
 
 def hidden_states(model: Model, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length hidden"]:
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    return run_decoder(model, tokens, positions, [None] * len(model.layers))[0]
+    return run_decoder(model, tokens, [None] * len(model.layers), StepContext(model.dtype).at(positions))[0]
 
 
 def after_invalid_token(model: Model, tokens: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
@@ -69,7 +70,7 @@ def _forward(model: Model, tokens: jax.Array) -> jax.Array:
     return jnp.where(
         after_invalid_token(model, tokens)[..., None],
         jnp.nan,
-        compute_logits(model, hidden_states(model, tokens), None),
+        compute_logits(model, hidden_states(model, tokens), StepContext(model.dtype)),
     )
 
 
@@ -79,7 +80,7 @@ def _token_logprobs(model: Model, tokens: jax.Array) -> jax.Array:
     @jax.checkpoint  # or the gradient would keep every block's logits
     def score(hidden_and_next: tuple[jax.Array, jax.Array]) -> jax.Array:
         hidden, next_token = hidden_and_next
-        logits = compute_logits(model, hidden, None)
+        logits = compute_logits(model, hidden, StepContext(model.dtype))
         return logits.at[next_token].get(mode="clip") - jax.nn.logsumexp(logits)
 
     pairs = hidden_states(model, tokens).reshape(tokens.size, -1), jnp.roll(tokens, -1, axis=1).reshape(-1)

@@ -54,8 +54,8 @@ def on_mesh(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
-def placed_specs(config: ModelConfig, mesh: Mesh | None, stored: Any = ()) -> Model:
-    return dataclasses.replace(model_specs(config, mesh_shape(mesh), stored), mesh=mesh)
+def placed_specs(config: ModelConfig, mesh: Mesh | None, stored: Any = (), published: bool = False) -> Model:
+    return dataclasses.replace(model_specs(config, mesh_shape(mesh), stored, published), mesh=mesh)
 
 
 def sharding_on(mesh: Mesh | None, partition: PartitionSpec) -> Sharding | None:

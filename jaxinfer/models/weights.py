@@ -5,7 +5,7 @@ The loader and its checks, the random weights, the shardings and the placement r
 
 import dataclasses
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec
 
-from jaxinfer.parallel.rules import MeshShape, Split, partition
+from jaxinfer.parallel.rules import Split, partition
 
 Shape = tuple[int, ...]
 
@@ -78,6 +78,11 @@ class WeightSpec:
     def cut(self, axis: int, sizes: Sequence[int]) -> list[Any]:
         return [self.run(axis, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
 
+    def in_sections(self, axis: int, sections: Sequence[tuple[int, Split]]) -> "FusedWeights":
+        """Cut into runs of these sizes, each with its own split."""
+        runs = self.cut(axis, [size for size, _ in sections])
+        return FusedWeights.of([run.split(axis, by) for run, (_, by) in zip(runs, sections, strict=True)], axis)
+
 
 def tensor(name: str, *shape: int, float32: bool = False, random_mean: float = 0.0) -> Any:
     origin = (0,) * len(shape)
@@ -125,30 +130,8 @@ class FusedWeights:
         is_split = any(spec.splits[axis] and spec.splits[axis].axes for spec in specs)
         return FusedWeights(tuple(specs) if is_split else (concatenate(specs, axis),), axis)
 
-    def map(self, function: Callable[[jax.Array], jax.Array], axis: int = -1) -> jax.Array:
-        return jnp.concatenate([function(array) for array in self.arrays], axis)
-
     def joined(self) -> jax.Array:
         return jnp.concatenate(self.arrays, self.axis)
-
-
-@dataclasses.dataclass(frozen=True)
-class WeightScope:
-    """Where a layer's weights come from, and what they are split over."""
-
-    name: str  # the prefix of its tensors
-    hidden_size: int
-    mesh: MeshShape
-    stored: Container[str] = ()  # the checkpoint's tensors, which tell its layouts apart
-
-    def has(self, name: str) -> bool:
-        return f"{self.name}.{name}" in self.stored
-
-    def tensor(self, name: str, *shape: int, **options: Any) -> Any:
-        return tensor(f"{self.name}.{name}", *shape, **options)
-
-    def child(self, name: str) -> "WeightScope":
-        return dataclasses.replace(self, name=f"{self.name}.{name}")
 
 
 def count_parameters(tree: Any) -> int:

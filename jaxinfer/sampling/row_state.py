@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.core.status import Status
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.sampling.packing import NO_TOKEN, PackedSampling
 from jaxinfer.sampling.sampler import Ahead, History, sample
 
@@ -50,10 +50,9 @@ class RowState:
         return jnp.minimum(history.tokens.shape[1], history.prompt_lengths + self.sampling.max_tokens) - history.lengths
 
     def sample(
-        self, logits: Float[Array, "rows width vocab"], ahead: Ahead, kernels: KernelReport
+        self, logits: Float[Array, "rows width vocab"], ahead: Ahead, ctx: StepContext
     ) -> Int[Array, "rows width"]:
-        backend = kernels["truncation"].backend
-        return sample(logits, self.sampling, self.history, ahead, self.keys, self.running, backend)
+        return sample(logits, self.sampling, self.history, ahead, self.keys, self.running, ctx.backend("truncation"))
 
     def with_failures(self, status: Int[Array, " rows"]) -> "RowState":
         failed = self.running & (status != Status.OK)

@@ -12,9 +12,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.core.status import Status, first_failure
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.sampling.packing import NO_TOKEN
 from jaxinfer.sampling.row_state import Emitted, RowState, put_runs
 from jaxinfer.sampling.sampler import Ahead
@@ -25,11 +25,11 @@ def accept(
     rows: RowState,
     logits: Float[Array, "rows K+1 vocab"],
     num_offered: Int[Array, " rows"],
-    kernels: KernelReport,
+    ctx: StepContext,
 ) -> tuple[RowState, Emitted, Int[Array, " rows"], Bool[Array, " rows"]]:
     """Returns the rows with their new tokens, those tokens, their count, and which rows met non-finite logits."""
     history, place = rows.history, jnp.arange(logits.shape[1], dtype=jnp.int32)
-    tokens = rows.sample(logits, Ahead(rows.drafts, place), kernels)
+    tokens = rows.sample(logits, Ahead(rows.drafts, place), ctx)
     emitted, finite = _with_logprobs(tokens, logits, rows.sampling.logprobs)
     stops = _is_stop(config, rows, tokens)
 

@@ -9,8 +9,8 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.core import display
-from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.models.decoder import Model, compute_logits
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.linear import embed
 from jaxinfer.sampling.row_state import RowState
 from jaxinfer.sampling.sampler import Ahead
@@ -26,7 +26,7 @@ class DraftContext:
     num_new: Int[Array, " rows"]  # tokens that this step added; the drafts of a row with none are ignored
     _rows: RowState
     _model: Model
-    _kernels: KernelReport
+    _step: StepContext
 
     @property
     def num_speculative_tokens(self) -> int:
@@ -45,14 +45,14 @@ class DraftContext:
         return embed(self._model.embedding, tokens, self._model.vocab)
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
-        return compute_logits(self._model, hidden, self._kernels)
+        return compute_logits(self._model, hidden, self._step)
 
     def choose(self, logits: Float[Array, "rows vocab"], drafts: Int[Array, "rows K"], index: Any) -> jax.Array:
         """Picks draft number `index`, after `drafts[:, :index]`, as the sampler will pick the token in its place.
 
         It uses the same settings and the same noise, so logits that are close to the model's are mostly accepted.
         """
-        return self._rows.sample(logits[:, None], Ahead(drafts, jnp.asarray(index)[None]), self._kernels)[:, 0]
+        return self._rows.sample(logits[:, None], Ahead(drafts, jnp.asarray(index)[None]), self._step)[:, 0]
 
 
 class Drafter(struct.PyTreeNode):

@@ -9,8 +9,8 @@ from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.specs import DraftAttentionSpec
 from jaxinfer.cache.tiles import Chunk, one_tile_each
 from jaxinfer.cache.view import layer_caches, with_pools_of
-from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.models.decoder import Model
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.linear import embed
 from jaxinfer.sampling.packing import NO_TOKEN
 from jaxinfer.speculation.drafter import DraftContext, Drafter
@@ -20,13 +20,13 @@ class MTPDrafter(Drafter):
     """Between steps, the head has a slot for every cached token, written from the model's own hidden states."""
 
     def propose(self, context: DraftContext, state: Cache) -> tuple[Int[Array, "rows K"], Cache]:
-        model, kernels, rows = context._model, context._kernels, context._rows
+        model, ctx, rows = context._model, context._step, context._rows
         row, count, cached = jnp.arange(len(context.lengths)), context.num_speculative_tokens, state.lengths
 
         # The slots of the accepted drafts were written from guessed hidden states, so they are written again.
         tiles = one_tile_each(cached - context.num_new, context.num_new, count + 1)
         next_tokens = context.tokens.at[row[:, None], tiles.positions + 1].get(mode="clip")
-        hidden, cache = run_head(model, state, Chunk(tiles, context.hidden, next_tokens), kernels)
+        hidden, cache = run_head(model, state, Chunk(tiles, context.hidden, next_tokens), ctx)
         hidden = hidden[row, jnp.maximum(context.num_new - 1, 0)]
         drafts = jnp.full((len(row), count), NO_TOKEN, jnp.int32)
         drafts = drafts.at[:, 0].set(context.choose(context.logits(hidden), drafts, 0))
@@ -37,7 +37,7 @@ class MTPDrafter(Drafter):
             cache, hidden, drafts = carry
             writes = rows.running & (context.num_new > 0) & (index <= lookahead(count, rows.room))
             tiles = one_tile_each(cached + index - 1, writes.astype(jnp.int32), 1)
-            hidden, cache = run_head(model, cache, Chunk(tiles, hidden[:, None], drafts[:, index - 1, None]), kernels)
+            hidden, cache = run_head(model, cache, Chunk(tiles, hidden[:, None], drafts[:, index - 1, None]), ctx)
             chosen = context.choose(context.logits(hidden[:, 0]), drafts, index)
             return cache, hidden[:, 0], drafts.at[:, index].set(chosen)
 
@@ -58,10 +58,10 @@ def lookahead_by_group(num_drafts: int, room: jax.Array) -> dict[str, jax.Array]
     return {DraftAttentionSpec.name: lookahead(num_drafts, room)}
 
 
-def run_head(model: Model, cache: Cache, chunk: Chunk, kernels: KernelReport) -> tuple[jax.Array, Cache]:
+def run_head(model: Model, cache: Cache, chunk: Chunk, ctx: StepContext) -> tuple[jax.Array, Cache]:
     assert model.mtp is not None
     layers = [len(model.layers)]  # its pool comes after those of the model's layers
-    (view,) = layer_caches(cache, layers, chunk.tiles, kernels)
+    (view,) = layer_caches(cache, layers, chunk.tiles)
     embeddings = embed(model.embedding, chunk.next_tokens, model.vocab)
-    hidden, updated = model.mtp(chunk.hidden, embeddings, chunk.tiles.positions, view)
+    hidden, updated = model.mtp(chunk.hidden, embeddings, view, ctx.over(chunk.tiles))
     return hidden, with_pools_of(cache, layers, [updated])

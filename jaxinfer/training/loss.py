@@ -38,7 +38,7 @@ def distillation_loss(
     The loss is the divergence between their distributions over the candidates, plus the relative error of the guessed
     hidden state, which also holds the other logits in place.
     """
-    output_rows = embed(model._output_matrix, candidates, model.vocab)
+    output_rows = embed(model._lm_head.matrices[0], candidates, model.vocab)
 
     def log_probabilities(states: jax.Array) -> jax.Array:
         return jax.nn.log_softmax(project(states, output_rows) * model.config.multipliers.logits)

@@ -18,7 +18,7 @@ def attach_head(model: Model, *, seed: int = 0) -> Model:
     check_seed(seed)
     last = model.config.feed_forwards[-1]
     config = model.config.with_mtp(
-        last.top_k * last.size + last.shared_size if isinstance(last, MoEConfig) else last.size
+        last.top_k * last.size + last.shared_size * last.shared_gate if isinstance(last, MoEConfig) else last.size
     )
     rng = np.random.default_rng(seed)
 

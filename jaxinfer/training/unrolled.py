@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.core.validation import check_count
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers.attention import Attention
-from jaxinfer.models.layers.linear import InputProjection, OutputProjection, embed
+from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.linear import Linear, embed
 from jaxinfer.models.scoring import after_invalid_token, checked_tokens, hidden_states
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.speculation.drafter import MAX_DRAFTS
@@ -46,7 +47,9 @@ def unroll_head(
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
     embeddings, earlier, guesses = embed(model.embedding, tokens, model.vocab), _EarlierSteps(), []
     for step in range(steps):
-        hidden, earlier = head(hidden, jnp.roll(embeddings, -step - 1, axis=1), positions + step, earlier)
+        hidden, earlier = head(
+            hidden, jnp.roll(embeddings, -step - 1, axis=1), earlier, StepContext(model.dtype).at(positions + step)
+        )
         guesses.append(hidden)
     return guesses
 
@@ -54,7 +57,9 @@ def unroll_head(
 @functools.partial(jax.jit, static_argnames="steps")
 @on_mesh
 def _head_logits(model: Model, tokens: jax.Array, *, steps: int) -> jax.Array:
-    logits = compute_logits(model, jnp.stack(unroll_head(model, tokens, hidden_states(model, tokens), steps)), None)
+    logits = compute_logits(
+        model, jnp.stack(unroll_head(model, tokens, hidden_states(model, tokens), steps)), StepContext(model.dtype)
+    )
     last_read = jnp.arange(tokens.shape[1]) + jnp.arange(1, steps + 1)[:, None]  # [steps, length]
     bad = after_invalid_token(model, tokens).at[:, last_read].get(mode="clip").swapaxes(0, 1)
     return jnp.where((last_read < tokens.shape[1])[:, None, :, None], jnp.where(bad[..., None], jnp.nan, logits), 0)
@@ -66,7 +71,6 @@ class _EarlierSteps:
 
     keys: tuple[Float[Array, "batch length kv_heads dim"], ...] = ()
     values: tuple[Float[Array, "batch length kv_heads dim"], ...] = ()
-    kernels: None = None
 
 
 @struct.dataclass
@@ -76,17 +80,17 @@ class _ChainAttention:
     attention: Attention
 
     @property
-    def input(self) -> InputProjection:
+    def input(self) -> Linear:
         return self.attention.input
 
     @property
-    def output(self) -> OutputProjection:
+    def output(self) -> Linear:
         return self.attention.output
 
     def __call__(
-        self, projected: jax.Array, positions: jax.Array, earlier: _EarlierSteps
+        self, projected: jax.Array, earlier: _EarlierSteps, ctx: StepContext
     ) -> tuple[jax.Array, _EarlierSteps]:
-        queries, new_keys, new_values = self.attention.split_heads(projected, positions)
+        queries, new_keys, new_values = self.attention.split_heads(projected, ctx.positions)
         keys, values = (*earlier.keys, new_keys), (*earlier.values, new_values)
         batch, length, kv_heads, dim = new_keys.shape
         grouped = queries.reshape(batch, length, kv_heads, -1, dim).transpose(0, 2, 3, 1, 4)

@@ -8,6 +8,7 @@ import pytest
 import jaxinfer as ji
 from jaxinfer.cache.options import StepOptions
 from jaxinfer.models.families import read_config
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.parallel.rules import MeshShape
 from tests.kernels.backends import BACKENDS, relative_error
@@ -107,8 +108,11 @@ def test_a_few_tokens_skip_the_sorting_of_experts(backend):
     x = jax.nn.one_hot(np.array([[3], [70], [9]]), 128, dtype="bfloat16") * 8
     x, real = x.at[1].set(np.nan), np.array([[True], [False], [True]])
     report = ji.select_kernels(model, kernels={"projection": "interpret" if backend == "interpret" else "pallas"})
-    assert "sort" not in jax.jit(lambda x: layer(x, real, report)).trace(x).jaxpr.pretty_print().replace("_sorted", "")
-    (mixed, load), (expected, expected_load) = (jax.jit(lambda x, k=k: layer(x, real, k))(x) for k in (report, None))
+    fast, plain = (
+        jax.jit(lambda x, k=k: layer.mix(x, StepContext(x.dtype, k).at(np.where(real, 0, -1)))) for k in (report, None)
+    )
+    assert "sort" not in fast.trace(x).jaxpr.pretty_print().replace("_sorted", "")
+    (mixed, load), (expected, expected_load) = fast(x), plain(x)
     assert relative_error(mixed[::2], expected[::2]) < 1e-2 and load.tolist() == expected_load.tolist()
 
 

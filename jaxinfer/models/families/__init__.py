@@ -1,8 +1,8 @@
-"""Reads a Hugging Face config.json into a ModelConfig. Each family is a reader in a small file."""
+"""Reads config.json into a ModelConfig. Each family has a small file: its reader and its tensors' names."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.core.errors import CheckpointError
@@ -10,22 +10,23 @@ from jaxinfer.core.limits import MAX_TOKENS, check_depth
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families import granite, llama, qwen, qwen3_5
+from jaxinfer.models.families.family import Family
 from jaxinfer.models.families.quantisation import read_fp8_block
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.origin import Origin
 
-FAMILIES: dict[str, Callable[[ConfigReader], ModelConfig]] = {
-    "llama": llama.read,
-    "qwen2": qwen.read_qwen2,
-    "qwen3": qwen.read_qwen3,
-    "qwen3_5": qwen3_5.read_dense,
-    "qwen3_5_text": qwen3_5.read_dense,
-    "qwen3_moe": qwen.read_qwen3_moe,
-    "qwen3_5_moe": qwen3_5.read_with_experts,
-    "qwen3_5_moe_text": qwen3_5.read_with_experts,
-    "qwen3_next": qwen3_5.read_next,
-    "granitemoe": granite.read,
-    "granitemoehybrid": granite.read_hybrid,
+FAMILIES: dict[str, Family] = {
+    "llama": llama.LLAMA,
+    "qwen2": qwen.QWEN2,
+    "qwen3": qwen.QWEN3,
+    "qwen3_5": qwen3_5.DENSE,
+    "qwen3_5_text": qwen3_5.DENSE,
+    "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_5_moe": qwen3_5.WITH_EXPERTS,
+    "qwen3_5_moe_text": qwen3_5.WITH_EXPERTS,
+    "qwen3_next": qwen3_5.NEXT,
+    "granitemoe": granite.MOE,
+    "granitemoehybrid": granite.HYBRID,
 }
 
 
@@ -47,7 +48,7 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
             )
     if any(name.startswith("AutoModel") for name in reader.section("auto_map")):
         raise CheckpointError("The config's auto_map names model code of its own, which jaxinfer does not run.")
-    config = FAMILIES[model_type](reader)
+    config = FAMILIES[model_type].read(reader)
     fp8_block = read_fp8_block(reader)
     has_head = reader.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors
     reader.account_for_the_rest()

@@ -6,13 +6,14 @@ from typing import Any
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_EXPERTS, MAX_HEADS, MAX_LAYERS
 from jaxinfer.core.validation import is_integer
-from jaxinfer.models.config import MixerConfig, ModelConfig
+from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families.reader import ConfigReader, not_implemented
 from jaxinfer.models.families.rope import read_rope
 from jaxinfer.models.layers.attention import AttentionConfig
-from jaxinfer.models.layers.linear import NormConfig
+from jaxinfer.models.layers.decoder_layer import MixerConfig
 from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.layers.moe import MoEConfig
+from jaxinfer.models.layers.norm import NormConfig
 
 
 def read_attention(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_HEADS
 from jaxinfer.core.quoting import quoted
-from jaxinfer.models.config import MixerConfig, ModelConfig, Multipliers
+from jaxinfer.models.config import ModelConfig, Multipliers
 from jaxinfer.models.families.common import (
     attention_everywhere,
     check_divides,
@@ -16,17 +16,40 @@ from jaxinfer.models.families.common import (
     read_mixers,
     read_moe,
 )
+from jaxinfer.models.families.family import Family, fused_experts, single_experts
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.layers.attention import AttentionConfig
+from jaxinfer.models.layers.decoder_layer import MixerConfig
 from jaxinfer.models.layers.mamba2 import Mamba2Config
 from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.layers.rotary import Rotary
 
+_EXPERTS = "block_sparse_moe"
+_NAMES = {
+    "router": f"{_EXPERTS}.router.layer.weight",
+    **{
+        f"{role}.{part}": f"{module}.{side}_linear.weight"
+        for role, module in {"experts": _EXPERTS, "shared": "shared_mlp", "mlp": "shared_mlp"}.items()
+        for part, side in {"gate": "input", "up": "input", "down": "output"}.items()
+    },
+    "mamba.input": "mamba.in_proj.weight",
+    "mamba.conv": "mamba.conv1d.weight",
+    "mamba.log_rate": "mamba.A_log",
+    "mamba.step_bias": "mamba.dt_bias",
+    "mamba.skip": "mamba.D",
+    "mamba.norm": "mamba.norm.weight",
+    "mamba.output": "mamba.out_proj.weight",
+}
+_VARIANTS = [
+    {"router": f"{_EXPERTS}.router.weight", **fused_experts(_EXPERTS)},
+    {"router": f"{_EXPERTS}.gate.weight", **single_experts(_EXPERTS)},
+]
+
 
 def read(reader: ConfigReader) -> ModelConfig:
     attention, max_model_len = _read_attention(reader)
-    moe = read_moe(reader, "num_local_experts", "intermediate_size", name="block_sparse_moe")
+    moe = read_moe(reader, "num_local_experts", "intermediate_size")
     return _read_decoder(reader, "granitemoe", attention_everywhere(reader, attention), moe, max_model_len)
 
 
@@ -42,12 +65,10 @@ def read_hybrid(reader: ConfigReader) -> ModelConfig:
     kinds: dict[str, MixerConfig] = {"mamba": mamba, "attention": attention}
     mixers = read_mixers(reader, kinds | {"linear_attention": mamba, "full_attention": attention}, ["mamba"])
 
-    shared = MLPConfig(reader.count("shared_intermediate_size", 1024), name="shared_mlp", fused=True)
+    shared = MLPConfig(reader.count("shared_intermediate_size", 1024))
     feed_forward: MLPConfig | MoEConfig = shared
     if reader.take("num_local_experts") != 0:
-        feed_forward = read_moe(
-            reader, "num_local_experts", "intermediate_size", name="block_sparse_moe", beside=shared
-        )
+        feed_forward = read_moe(reader, "num_local_experts", "intermediate_size", shared_size=shared.size)
     # These are for training, for a way of computing that gives the same result, or for experts where there are none.
     reader.passes_over("init_method", "time_step_min", "time_step_max", "mamba_chunk_size")
     reader.passes_over("intermediate_size", "num_experts_per_tok")
@@ -105,3 +126,6 @@ def _read_decoder(
     )
     config = read_decoder(reader, family, tuple(mixers), max_model_len, feed_forwards=[feed_forward] * len(mixers))
     return dataclasses.replace(config, multipliers=multipliers)
+
+
+MOE, HYBRID = Family(read, _NAMES, _VARIANTS), Family(read_hybrid, _NAMES, _VARIANTS)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxinfer.core.validation import is_integer
-from jaxinfer.models.config import MixerConfig, ModelConfig
+from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families.common import (
     attention_everywhere,
     count_layers,
@@ -12,9 +12,11 @@ from jaxinfer.models.families.common import (
     read_mlp,
     read_moe,
 )
+from jaxinfer.models.families.family import Family, single_experts
 from jaxinfer.models.families.reader import ConfigReader
+from jaxinfer.models.layers.decoder_layer import MixerConfig
 from jaxinfer.models.layers.mlp import MLPConfig
-from jaxinfer.models.layers.moe import MoEConfig
+from jaxinfer.models.layers.moe import MoEConfig, SoftmaxRouter
 
 
 def read_qwen2(reader: ConfigReader) -> ModelConfig:
@@ -29,7 +31,7 @@ def read_qwen3(reader: ConfigReader) -> ModelConfig:
 
 def read_qwen3_moe(reader: ConfigReader) -> ModelConfig:
     reader.explicit.pop("max_window_layers", None)  # here a window would apply to every layer
-    feed_forwards = read_sparse_layers(reader, renormalise=reader.flag("norm_topk_prob"))
+    feed_forwards = read_sparse_layers(reader, router=SoftmaxRouter(reader.flag("norm_topk_prob")))
     return read_decoder(reader, "qwen3_moe", *_read_qwen3_mixers(reader, head_dim=None), feed_forwards=feed_forwards)
 
 
@@ -60,3 +62,7 @@ def _require_no_window(reader: ConfigReader) -> None:
         reader.explicit["use_sliding_window"] = False
     else:
         reader.require("use_sliding_window", False)
+
+
+QWEN2, QWEN3 = Family(read_qwen2), Family(read_qwen3)
+QWEN3_MOE = Family(read_qwen3_moe, variants=[single_experts("mlp")], published=single_experts("mlp"))

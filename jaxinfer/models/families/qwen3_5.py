@@ -3,7 +3,7 @@
 from jaxinfer.cache.tiles import TILE_WIDTH
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_HEADS, MAX_LAYERS
-from jaxinfer.models.config import MixerConfig, ModelConfig
+from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families.common import (
     check_divides,
     count_layers,
@@ -12,9 +12,30 @@ from jaxinfer.models.families.common import (
     read_mixers,
     read_moe,
 )
+from jaxinfer.models.families.family import Family, single_experts
 from jaxinfer.models.families.qwen import read_sparse_layers
 from jaxinfer.models.families.reader import ConfigReader
+from jaxinfer.models.layers.decoder_layer import MixerConfig
 from jaxinfer.models.layers.gated_delta_net import GatedDeltaConfig
+from jaxinfer.models.layers.moe import SoftmaxRouter
+from jaxinfer.models.scope import Interleaved
+
+_NAMES = {
+    **dict.fromkeys(["delta.query", "delta.key", "delta.value"], "linear_attn.in_proj_qkv.weight"),
+    "delta.gate": "linear_attn.in_proj_z.weight",
+    "delta.strength": "linear_attn.in_proj_b.weight",
+    "delta.step": "linear_attn.in_proj_a.weight",
+    "delta.conv": "linear_attn.conv1d.weight",
+    "delta.log_rate": "linear_attn.A_log",
+    "delta.step_bias": "linear_attn.dt_bias",
+    "delta.norm": "linear_attn.norm.weight",
+    "delta.output": "linear_attn.out_proj.weight",
+}
+_NEXT_NAMES = {
+    **{f"delta.{part}": Interleaved("linear_attn.in_proj_qkvz.weight") for part in ("query", "key", "value", "gate")},
+    **{f"delta.{part}": Interleaved("linear_attn.in_proj_ba.weight") for part in ("strength", "step")},
+    **single_experts("mlp"),
+}
 
 
 def read_dense(reader: ConfigReader) -> ModelConfig:
@@ -29,14 +50,14 @@ def read_with_experts(reader: ConfigReader) -> ModelConfig:
     reader.restates("decoder_sparse_step", 1)
     reader.passes_over("intermediate_size")
     shared_size = reader.count("shared_expert_intermediate_size")
-    moe = read_moe(reader, "num_experts", "moe_intermediate_size", renormalise=True, shared_size=shared_size)
+    moe = read_moe(reader, "num_experts", "moe_intermediate_size", shared_size=shared_size, shared_gate=True)
     feed_forwards = [moe] * count_layers(reader)
     return read_decoder(reader, "qwen3_5_moe", *_read_mixers(reader), feed_forwards=feed_forwards, norm_offset=1.0)
 
 
 def read_next(reader: ConfigReader) -> ModelConfig:
-    renormalise, shared_size = reader.flag("norm_topk_prob", True), reader.count("shared_expert_intermediate_size")
-    feed_forwards = read_sparse_layers(reader, renormalise=renormalise, shared_size=shared_size)
+    router, size = SoftmaxRouter(reader.flag("norm_topk_prob", True)), reader.count("shared_expert_intermediate_size")
+    feed_forwards = read_sparse_layers(reader, router=router, shared_size=size, shared_gate=True)
     return read_decoder(reader, "qwen3_next", *_read_mixers(reader), feed_forwards=feed_forwards, norm_offset=1.0)
 
 
@@ -61,7 +82,10 @@ def _read_mixers(reader: ConfigReader) -> tuple[tuple[MixerConfig, ...], int]:
             f"The config's linear_conv_kernel_dim is {delta.conv_taps}; it must be 2 to {TILE_WIDTH}."
         )
 
-    pattern = ["linear_attention"] * (reader.count("full_attention_interval", 4, maximum=MAX_LAYERS) - 1) + [
-        "full_attention"
-    ]
+    interval = reader.count("full_attention_interval", 4, maximum=MAX_LAYERS)
+    pattern = ["linear_attention"] * (interval - 1) + ["full_attention"]
     return read_mixers(reader, {"linear_attention": delta, "full_attention": attention}, pattern), max_model_len
+
+
+DENSE, WITH_EXPERTS = (Family(read, _NAMES, [_NEXT_NAMES]) for read in (read_dense, read_with_experts))
+NEXT = Family(read_next, _NAMES, [_NEXT_NAMES], published=_NEXT_NAMES)

@@ -14,9 +14,13 @@ from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import PagedAttentionSpec
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.core.kernel_report import KernelSelectors
-from jaxinfer.models.layers.linear import InputProjection, NormConfig, OutputProjection, RMSNorm
+from jaxinfer.models.layers import fusion
+from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.fusion import or_fused
+from jaxinfer.models.layers.linear import Linear
+from jaxinfer.models.layers.norm import NormConfig, RMSNorm
 from jaxinfer.models.layers.rotary import Rotary
-from jaxinfer.models.weights import WeightScope
+from jaxinfer.models.scope import WeightScope
 from jaxinfer.parallel.dcp import merge_ranks
 from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas import paged_attention
@@ -30,7 +34,7 @@ class AttentionConfig:
     heads: int
     kv_heads: int
     head_dim: int
-    rotary: Rotary
+    rotary: Rotary  # the encoding of positions
     scale: float
     qkv_bias: bool = False
     output_bias: bool = False
@@ -41,16 +45,18 @@ class AttentionConfig:
     def query_dim(self) -> int:
         return self.head_dim * (2 if self.gated else 1)
 
-    def specs(self, layer: WeightScope, norm: NormConfig) -> "Attention":
-        scope, cached = layer.child("self_attn"), self._cached_heads(layer.mesh)
+    def specs(self, scope: WeightScope, norm: NormConfig) -> "Attention":
+        cached = self._cached_heads(scope.mesh)
         heads, kv_heads = (scope.mesh.refine(split, "attention heads") for split in (cached.heads, cached.keys))
-        sections = {"q_proj": (self.heads * self.query_dim, heads)}
-        sections |= dict.fromkeys(["k_proj", "v_proj"], (self.kv_heads * self.head_dim, kv_heads))
+        sections = {"attention.query": (self.heads * self.query_dim, heads)}
+        sections |= dict.fromkeys(["attention.key", "attention.value"], (self.kv_heads * self.head_dim, kv_heads))
         return Attention(
-            qkv=InputProjection.specs(scope, sections, bias=self.qkv_bias),
-            output=OutputProjection.specs(scope, "o_proj", self.heads * self.head_dim, heads, bias=self.output_bias),
-            query_norm=norm.specs(scope, "q_norm", self.head_dim) if self.qk_norm else None,
-            key_norm=norm.specs(scope, "k_norm", self.head_dim) if self.qk_norm else None,
+            input=Linear.from_hidden(scope, sections, bias=self.qkv_bias),
+            output=Linear.to_hidden(
+                scope, "attention.output", self.heads * self.head_dim, heads, bias=self.output_bias
+            ),
+            query_norm=norm.specs(scope, "attention.query_norm", self.head_dim) if self.qk_norm else None,
+            key_norm=norm.specs(scope, "attention.key_norm", self.head_dim) if self.qk_norm else None,
             config=self,
             cached=cached,
             heads=heads.within(cached.heads),
@@ -75,8 +81,8 @@ class AttentionConfig:
 
 @struct.dataclass
 class Attention:
-    qkv: InputProjection
-    output: OutputProjection
+    input: Linear  # to the queries, keys and values
+    output: Linear
     query_norm: RMSNorm | None
     key_norm: RMSNorm | None
     config: AttentionConfig = struct.field(pytree_node=False)
@@ -85,20 +91,17 @@ class Attention:
     heads: Split = struct.field(pytree_node=False)
     kv_heads: Split = struct.field(pytree_node=False)
 
-    @property
-    def input(self) -> InputProjection:
-        return self.qkv
-
-    def __call__(
-        self, projected: jax.Array, positions: jax.Array, cache: LayerCache | None
-    ) -> tuple[jax.Array, LayerCache | None]:
+    def __call__(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[jax.Array, Any]:
         if cache is None:
-            mixed = self.heads.own(_attend_whole(*self.split_heads(projected, positions), self.config.scale), axis=2)
-        else:
-            mixed, cache = self._attend_paged(projected, positions, cache)
-        return self.join_heads(mixed, projected), cache
+            mixed = _attend_whole(*self.split_heads(projected, ctx.positions), self.config.scale)
+            return self.join_heads(self.heads.own(mixed, axis=2), projected), None
+        spec = cast(PagedAttentionSpec, cache.spec)
+        queries, pages = self._write_pages(projected, cache, ctx)  # before they are read, so that XLA does it in place
+        options: Any = spec.place() | {"scale": self.config.scale, "backend": ctx.backend("paged_attention")}
+        mixed, lse = paged_attention.paged_attention(queries, pages, cache.table, ctx.positions, **options)
+        return self.join_heads(merge_ranks(mixed, lse, spec.ranks, self.heads), projected), cache.updated(pages=pages)
 
-    def commit(self, cache: LayerCache) -> LayerCache:
+    def commit(self, cache: LayerCache, ctx: StepContext) -> LayerCache:
         """The rejected tokens lie past the sequence's length, where nothing reads them."""
         return cache
 
@@ -123,33 +126,12 @@ class Attention:
         queries, gate = jnp.split(queries.reshape(*tokens, -1, config.query_dim), [config.head_dim], axis=-1)
         return queries, gate, *jnp.split(keys_values.reshape(*tokens, -1, config.head_dim), 2, axis=-2)
 
-    def _attend_paged(
-        self, projected: jax.Array, positions: jax.Array, cache: LayerCache
-    ) -> tuple[jax.Array, LayerCache]:
-        spec, backend = cast(PagedAttentionSpec, cache.spec), cache.kernels["paged_attention"].backend
-        place: Any = {"split": spec.token_split, "rank": spec.ranks.index()}
-        # Writing before reading lets XLA update the pool in place.
-        if cache.tiles.chained or cache.kernels["attention_inputs"].backend == "plain":
-            queries, keys, values = self.split_heads(projected, positions)
-            pages = paged_attention.write_pages(cache.pool["pages"], keys, values, cache.table, positions, **place)
-        else:
-            queries, pages = self._prepare_in_one_kernel(projected, positions, cache)
-        mixed, lse = paged_attention.paged_attention(
-            queries, pages, cache.table, positions, scale=self.config.scale, backend=backend, **place
-        )
-        return merge_ranks(mixed, lse, spec.ranks, self.heads), cache.updated(pages=pages)
-
-    def _prepare_in_one_kernel(
-        self, projected: jax.Array, positions: jax.Array, cache: LayerCache
-    ) -> tuple[jax.Array, jax.Array]:
-        norms, settings = None, {"heads": self.heads.local, "backend": cache.kernels["attention_inputs"].backend}
-        if self.query_norm and self.key_norm:
-            norms = paged_attention.HeadNorms(self.query_norm.weight, self.key_norm.weight)
-            settings |= dataclasses.asdict(self.query_norm.config)
-        turn = self.config.rotary.turn(positions)
-        return paged_attention.prepare_heads(
-            projected, norms, turn, cache.pool["pages"], cache.table, positions, **settings
-        )
+    @or_fused(fusion.attention_inputs)
+    def _write_pages(self, projected: jax.Array, cache: LayerCache, ctx: StepContext) -> tuple[jax.Array, jax.Array]:
+        """Returns the queries, and the pages with the new keys and values."""
+        queries, keys, values = self.split_heads(projected, ctx.positions)
+        pages, place = cache.pool["pages"], cast(PagedAttentionSpec, cache.spec).place()
+        return queries, paged_attention.write_pages(pages, keys, values, cache.table, ctx.positions, **place)
 
 
 def _attend_whole(

@@ -1,14 +1,66 @@
 """A mixer and a feed-forward, each behind a norm and added to the residual stream."""
 
+import dataclasses
+import functools
+from typing import Any, Protocol
+
 import jax
 from flax import struct
 
-from jaxinfer.cache.view import LayerCache, kernels_of
-from jaxinfer.models.config import Mixer, MixerConfig
-from jaxinfer.models.layers.linear import NormConfig, Residual, RMSNorm
+from jaxinfer.cache.options import StepOptions
+from jaxinfer.cache.specs import GroupSpec
+from jaxinfer.cache.view import LayerCache
+from jaxinfer.core.kernel_report import KernelSelectors
+from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.mlp import MLP, MLPConfig
 from jaxinfer.models.layers.moe import MoE, MoEConfig
-from jaxinfer.models.weights import WeightScope
+from jaxinfer.models.layers.norm import NormConfig, Residual, RMSNorm
+from jaxinfer.models.scope import WeightScope
+
+
+class Mixer(Protocol):
+    """The weights of the part of a layer that looks at earlier tokens."""
+
+    @property
+    def input(self) -> Linear: ...
+
+    @property
+    def output(self) -> Linear: ...
+
+    def __call__(self, projected: jax.Array, cache: Any, ctx: StepContext) -> tuple[jax.Array, Any]:
+        """All that lies between those two, `[tiles, width, ...]`.
+
+        `cache` is a LayerCache, or None where each tile is a whole sequence. Then gradients work.
+        """
+
+    def commit(self, cache: LayerCache, ctx: StepContext) -> LayerCache:
+        """Given the cache that a call on tentative tiles returned, and the tiles to keep, makes those stay."""
+
+
+class MixerConfig(Protocol):
+    def specs(self, scope: WeightScope, norm: NormConfig) -> Mixer:
+        """Its weights, with a WeightSpec in the place of each array."""
+
+    def cache_spec(self, options: StepOptions) -> GroupSpec:
+        """What it keeps between steps."""
+
+    def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
+        """How to choose the back end of each of its hot ops."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerConfig:
+    mixer: MixerConfig
+    feed_forward: MLPConfig | MoEConfig
+    norm: NormConfig
+    post_norms: bool = False  # whether each part's result is normalised too, before it is added
+
+    def specs(self, scope: WeightScope) -> "Layer":
+        norm = functools.partial(self.norm.specs, scope, size=scope.hidden_size)
+        post_norms = [norm("mixer_post_norm"), norm("feed_forward_post_norm")] if self.post_norms else []
+        mixer, feed_forward = self.mixer.specs(scope, self.norm), self.feed_forward.specs(scope)
+        return Layer(norm("mixer_norm"), mixer, norm("feed_forward_norm"), feed_forward, *post_norms)
 
 
 @struct.dataclass
@@ -17,36 +69,16 @@ class Layer:
     mixer: Mixer
     feed_forward_norm: RMSNorm
     feed_forward: MLP | MoE
-
-    @staticmethod
-    def specs(scope: WeightScope, mixer: MixerConfig, feed_forward: MLPConfig | MoEConfig, norm: NormConfig) -> "Layer":
-        return Layer(
-            mixer_norm=norm.specs(scope, "input_layernorm", scope.hidden_size),
-            mixer=mixer.specs(scope, norm),
-            feed_forward_norm=norm.specs(scope, "post_attention_layernorm", scope.hidden_size),
-            feed_forward=feed_forward.specs(scope),
-        )
+    mixer_post_norm: RMSNorm | None = None
+    feed_forward_post_norm: RMSNorm | None = None
 
     def __repr__(self) -> str:
         return f"{type(self.mixer).__name__} + {type(self.feed_forward).__name__}"
 
-    @jax.jit  # so that layers of one kind are traced and lowered once
-    def __call__(
-        self, x: Residual, positions: jax.Array, cache: LayerCache | None, upcoming: jax.Array | None = None
-    ) -> tuple[Residual, LayerCache | None, jax.Array | None]:
-        """Returns the residual stream, the cache and, if there are experts, their load.
-
-        A product's kernel may prefetch the weight of the next. `upcoming` is the first one after this layer.
-        """
-        kernels, mixer, feed_forward = kernels_of(cache), self.mixer, self.feed_forward
-        stream, projected = x.project(self.mixer_norm, mixer.input, kernels, upcoming=mixer.output.weight)
-        mixed, cache = mixer(projected, positions, cache)
-        if isinstance(feed_forward, MoE):
-            x = Residual(stream, mixer.output(mixed, kernels), x.factor)
-            stream, normed = x.read(self.feed_forward_norm, kernels)
-            fed, load = feed_forward(normed, positions >= 0, kernels)
-            return Residual(stream, fed, x.factor), cache, load
-        gate_up, down = feed_forward.gate_up, feed_forward.down
-        x = Residual(stream, mixer.output(mixed, kernels, gate_up.first_weight), x.factor)
-        stream, units = x.project(self.feed_forward_norm, gate_up, kernels, upcoming=down.weight, gated=True)
-        return Residual(stream, down(units, kernels, upcoming), x.factor), cache, None
+    def __call__(self, x: Residual, cache: Any, ctx: StepContext) -> tuple[Residual, Any, jax.Array | None]:
+        """Returns the residual stream, the cache and, if there are experts, their load."""
+        x, h = ctx.norm_linear(x, self.mixer_norm, self.mixer.input)
+        h, cache = self.mixer(h, cache, ctx)
+        x = x.add(ctx.linear(h, self.mixer.output), self.mixer_post_norm)
+        x, h, load = self.feed_forward(x, self.feed_forward_norm, ctx)
+        return x.add(h, self.feed_forward_post_norm), cache, load

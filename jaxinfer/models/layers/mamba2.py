@@ -14,10 +14,13 @@ from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import RecurrentSpec
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.core.kernel_report import KernelSelectors
-from jaxinfer.models.layers.linear import InputProjection, NormConfig, OutputProjection
+from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.linear import Linear
+from jaxinfer.models.layers.norm import NormConfig
 from jaxinfer.models.layers.recurrent import RecurrentMixer, fold, zero_padding
-from jaxinfer.models.weights import FusedWeights, WeightScope, transposed
-from jaxinfer.parallel.rules import HeadSplit, MeshShape
+from jaxinfer.models.scope import WeightScope
+from jaxinfer.models.weights import FusedWeights, transposed
+from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas import gated_delta
 from kernels_pallas.backend import choose_if_suited
 
@@ -39,32 +42,30 @@ class Mamba2Config:
         """The convolution's sections: x, then B, then C."""
         return [heads * self.head_dim, groups * self.state_dim, groups * self.state_dim]
 
-    def specs(self, layer: WeightScope, norm: NormConfig) -> "Mamba2":
-        scope, split, channels = layer.child("mamba"), self._split(layer.mesh), self.channels(self.heads, self.groups)
+    def specs(self, scope: WeightScope, norm: NormConfig) -> "Mamba2":
+        split, channels = self._split(scope.mesh), self.channels(self.heads, self.groups)
         convolved = list(zip(channels, (split.heads, split.keys, split.keys), strict=True))
         projected = [convolved[0], *convolved, (self.heads, split.heads)]  # the gate, then those, then the step size
 
-        def sections(spec: Any, parts: list[Any], axis: int = 0) -> FusedWeights:
-            runs = spec.cut(axis, [size for size, _ in parts])
-            return FusedWeights.of([run.split(axis, ways) for run, (_, ways) in zip(runs, parts, strict=True)], axis)
+        def bias(role: str, sections: list[tuple[int, Split]]) -> FusedWeights:
+            return scope.tensor(role, sum(size for size, _ in sections), bias=True).in_sections(0, sections)
 
-        def by_head(name: str, size: int = self.heads, random_mean: float = 0.0) -> Any:
-            return scope.tensor(name, size, float32=True, random_mean=random_mean).split(0, split.heads)
+        def by_head(role: str, size: int = self.heads, random_mean: float = 0.0) -> Any:
+            return scope.tensor(role, size, float32=True, random_mean=random_mean).split(0, split.heads)
 
-        outputs = sum(size for size, _ in projected)
-        conv = transposed(f"{scope.name}.conv1d.weight", sum(channels), 1, self.conv_taps, random_mean=0.25)
+        weight = scope.tensor("mamba.input", sum(size for size, _ in projected), scope.hidden_size)
+        conv = transposed(scope.name("mamba.conv"), sum(channels), 1, self.conv_taps, random_mean=0.25)
         return Mamba2(
-            input=InputProjection(
-                sections(scope.tensor("in_proj.weight", outputs, scope.hidden_size), projected),
-                sections(scope.tensor("in_proj.bias", outputs), projected) if self.projection_bias else None,
+            input=Linear(
+                weight.in_sections(0, projected), bias("mamba.input", projected) if self.projection_bias else None
             ),
-            conv=sections(conv, convolved, axis=2),
-            conv_bias=sections(scope.tensor("conv1d.bias", sum(channels)), convolved) if self.conv_bias else None,
-            log_rate=by_head("A_log", random_mean=-2.0),
-            step_bias=by_head("dt_bias"),
-            skip=by_head("D", random_mean=1.0),
-            norm=by_head("norm.weight", channels[0], random_mean=1.0),
-            output=OutputProjection.specs(scope, "out_proj", channels[0], split.heads, bias=self.projection_bias),
+            conv=conv.in_sections(2, convolved),
+            conv_bias=bias("mamba.conv", convolved) if self.conv_bias else None,
+            log_rate=by_head("mamba.log_rate", random_mean=-2.0),
+            step_bias=by_head("mamba.step_bias"),
+            skip=by_head("mamba.skip", random_mean=1.0),
+            norm=by_head("mamba.norm", channels[0], random_mean=1.0),
+            output=Linear.to_hidden(scope, "mamba.output", channels[0], split.heads, bias=self.projection_bias),
             config=self,
             eps=norm.eps,
             split=split,
@@ -92,13 +93,11 @@ class Mamba2(RecurrentMixer):
     config: Mamba2Config = struct.field(pytree_node=False)
     eps: float = struct.field(pytree_node=False)
 
-    def mix(
-        self, projected: jax.Array, positions: jax.Array, cache: LayerCache | None
-    ) -> tuple[jax.Array, LayerCache | None]:
-        config, heads, tokens = self.config, self.split.heads.local, positions.shape
+    def mix(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[jax.Array, Any]:
+        config, heads, tokens = self.config, self.split.heads.local, ctx.positions.shape
         channels = config.channels(heads, self.split.keys.local)
         gate, unmixed, step_size = lax.split(projected, (channels[0], sum(channels), heads), axis=2)
-        convolved, cache = self.convolve(unmixed, cache)
+        convolved, cache = self.convolve(unmixed, cache, ctx)
         convolved = jax.nn.silu(convolved if self.conv_bias is None else convolved + self.conv_bias.joined())
         x, *directions = lax.split(convolved, channels, axis=2)
         x = x.reshape(*tokens, heads, config.head_dim)
@@ -108,7 +107,7 @@ class Mamba2(RecurrentMixer):
         step = jnp.clip(jax.nn.softplus(step_size.astype(jnp.float32) + self.step_bias), *config.step_limits)
         log_decay = -jnp.exp(self.log_rate.astype(jnp.float32)) * step
         inputs = gated_delta.DeltaInputs(queries, keys, x * step[..., None], log_decay, beta=None)
-        mixed, cache = fold(zero_padding(inputs, positions), cache, projected.dtype, (OP, OP))
+        mixed, cache = fold(zero_padding(inputs, ctx.positions), cache, ctx, (OP, OP))
         gated = (mixed + self.skip[:, None] * x) * jax.nn.silu(gate.astype(jnp.float32)).reshape(x.shape)
         return (gated * self._inverse_rms(gated)[..., None]).reshape(gate.shape) * self.norm, cache
 

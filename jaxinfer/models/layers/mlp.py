@@ -6,28 +6,25 @@ import jax
 from flax import struct
 
 from jaxinfer.cache.options import StepOptions
-from jaxinfer.core.kernel_report import KernelReport, KernelSelectors
-from jaxinfer.models.layers.linear import InputProjection, OutputProjection
-from jaxinfer.models.weights import FusedWeights, WeightScope
+from jaxinfer.core.kernel_report import KernelSelectors
+from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.linear import Linear
+from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.scope import WeightScope
 
 
 @dataclasses.dataclass(frozen=True)
 class MLPConfig:
     size: int
     bias: bool = False
-    name: str = "mlp"
-    fused: bool = False  # whether gate and up are stored as one tensor, under Granite's names
+    activation: str = "silu"
 
-    def specs(self, layer: WeightScope) -> "MLP":
-        scope, units = layer.child(self.name), layer.mesh.split("MLP units", self.size)
-        if self.fused:
-            halves = scope.tensor("input_linear.weight", 2 * self.size, scope.hidden_size).cut(0, [self.size] * 2)
-            gate_up = InputProjection(FusedWeights.of([half.split(0, units) for half in halves]))
-            return MLP(gate_up, OutputProjection.specs(scope, "output_linear", self.size, units))
-        sections = dict.fromkeys(["gate_proj", "up_proj"], (self.size, units))
+    def specs(self, scope: WeightScope, role: str = "mlp") -> "MLP":
+        units = self.size, scope.mesh.split("MLP units", self.size)
         return MLP(
-            gate_up=InputProjection.specs(scope, sections, bias=self.bias),
-            down=OutputProjection.specs(scope, "down_proj", self.size, units, bias=self.bias),
+            gate_up=Linear.from_hidden(scope, {f"{role}.gate": units, f"{role}.up": units}, bias=self.bias),
+            down=Linear.to_hidden(scope, f"{role}.down", *units, bias=self.bias),
+            activation=self.activation,
         )
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
@@ -36,8 +33,10 @@ class MLPConfig:
 
 @struct.dataclass
 class MLP:
-    gate_up: InputProjection
-    down: OutputProjection
+    gate_up: Linear
+    down: Linear
+    activation: str = struct.field(pytree_node=False)
 
-    def __call__(self, x: jax.Array, kernels: KernelReport | None) -> jax.Array:
-        return self.down(self.gate_up.gated(x, kernels), kernels)
+    def __call__(self, x: Residual, norm: RMSNorm, ctx: StepContext) -> tuple[Residual, jax.Array, None]:
+        x, units = ctx.norm_linear(x, norm, self.gate_up, self.activation)
+        return x, ctx.linear(units, self.down), None

@@ -1,0 +1,76 @@
+"""What a family is: a reader of config.json, and the names of its tensors. Most names are Llama's and Qwen's."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.families.reader import ConfigReader
+from jaxinfer.models.scope import Names, WeightScope
+
+
+def fused_experts(module: str) -> Names:
+    gate_up = f"{module}.experts.gate_up_proj"
+    return {"experts.gate": gate_up, "experts.up": gate_up, "experts.down": f"{module}.experts.down_proj"}
+
+
+def single_experts(module: str) -> Names:
+    return projections("experts", module + ".experts.{}")
+
+
+def projections(role: str, module: str) -> Names:
+    return {f"{role}.{part}": f"{module}.{part}_proj.weight" for part in ("gate", "up", "down")}
+
+
+NAMES: Names = {
+    "embedding": "embed_tokens.weight",
+    "layers": "layers.{}",
+    "final_norm": "norm.weight",
+    "mixer_norm": "input_layernorm.weight",
+    "feed_forward_norm": "post_attention_layernorm.weight",
+    **{f"attention.{part}": f"self_attn.{part[0]}_proj.weight" for part in ("query", "key", "value", "output")},
+    **{f"attention.{part}_norm": f"self_attn.{part[0]}_norm.weight" for part in ("query", "key")},
+    **projections("mlp", "mlp"),
+    "router": "mlp.gate.weight",
+    **fused_experts("mlp"),
+    **projections("shared", "mlp.shared_expert"),
+    "shared_gate": "mlp.shared_expert_gate.weight",
+}
+
+# An MTP head has Qwen3.5's names in every family, which the format of saved heads relies on.
+MTP_PREFIXES = ("mtp.", "model.mtp.")
+MTP_NAMES: Names = {
+    **NAMES,
+    "mtp.embedding_norm": "pre_fc_norm_embedding.weight",
+    "mtp.hidden_norm": "pre_fc_norm_hidden.weight",
+    "mtp.join": "fc.weight",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    read: Callable[[ConfigReader], ModelConfig]
+    names: Names = dataclasses.field(default_factory=dict)  # where they differ from NAMES
+    variants: Sequence[Names] = ()  # other names that some checkpoints have for a few of the roles
+    published: Names = dataclasses.field(default_factory=dict)  # those of the variants that `save` writes
+    prefixes: Sequence[str] = ("model.", "model.language_model.")  # of all names but the head's
+    head: str = "lm_head.weight"
+
+    def scopes(self, scope: WeightScope, published: bool) -> tuple[WeightScope, WeightScope]:
+        """Those of the model and of its MTP head."""
+
+        def with_layouts(names: Names, variants: Sequence[Names]) -> WeightScope:
+            changes = [self.published] if published else [{}, *variants]
+            return dataclasses.replace(scope, layouts=[{**names, **each} for each in changes])
+
+        return (
+            with_layouts({**NAMES, **self.names}, self.variants).under(self.prefixes, "embedding"),
+            with_layouts(MTP_NAMES, [single_experts("mlp")]).under(MTP_PREFIXES, "mtp.join"),
+        )
+
+    def tensor_names(self, role: str) -> list[str]:
+        return [prefix + {**NAMES, **self.names}[role] for prefix in self.prefixes]
+
+    def is_of_the_decoder(self, tensor: str) -> bool:
+        """Such a tensor changes the logits if it has no place. Any other, such as PPO's value head, only reads them."""
+        names = [name for role in ("embedding", "layers", "final_norm") for name in self.tensor_names(role)]
+        return tensor.startswith(tuple(name.rpartition(".")[0] + "." for name in [*names, self.head]))

@@ -1,0 +1,69 @@
+"""What every layer knows of the step that it is a part of. Layers reach their kernels through it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from jaxinfer.cache.tiles import Tiles
+from jaxinfer.core.kernel_report import KernelReport
+from jaxinfer.models.layers import fusion
+from jaxinfer.models.layers.fusion import or_fused
+from jaxinfer.models.layers.linear import Linear
+from jaxinfer.models.layers.norm import Residual, RMSNorm
+from kernels_pallas.add_norm import add_norm
+from kernels_pallas.backend import Backend
+
+ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
+
+
+@struct.dataclass
+class StepContext:
+    dtype: jnp.dtype = struct.field(pytree_node=False)  # of the activations
+    kernels: KernelReport | None = struct.field(pytree_node=False, default=None)  # None: plain JAX, with gradients
+    positions: Any = None  # [tiles, width]; -1 marks padding
+    tiles: Any = None  # the Tiles, where there is a cache
+    read_order: tuple[jax.Array, ...] = ()  # see `fusion.run_layers`
+
+    def over(self, tiles: Tiles) -> "StepContext":
+        return dataclasses.replace(self, positions=tiles.positions, tiles=tiles)
+
+    def at(self, positions: Int[Array, "batch length"]) -> "StepContext":
+        """For whole sequences, with no cache."""
+        return dataclasses.replace(self, positions=positions)
+
+    def backend(self, op: str) -> Backend:
+        return "plain" if self.kernels is None else self.kernels[op].backend
+
+    def linear(self, x: jax.Array, linear: Linear, dtype: DTypeLike | None = None) -> jax.Array:
+        return linear(x, dtype or self.dtype, self.backend("projection"), upcoming=fusion.upcoming(self, linear))
+
+    @or_fused(fusion.gated_linear)
+    def gated_linear(self, x: jax.Array, linear: Linear, activation: str) -> jax.Array:
+        return gated(self.linear(x, linear), activation)
+
+    def norm(self, x: Residual, norm: RMSNorm) -> tuple[Residual, jax.Array]:
+        """The stream, and its norm."""
+        options: Any = dataclasses.asdict(norm.config) | {"factor": x.factor, "backend": self.backend("add_norm")}
+        stream, normed = add_norm(x.stream, x.update, norm.weight, **options)
+        return Residual(stream, x.factor), normed
+
+    @or_fused(fusion.norm_linear)
+    def norm_linear(
+        self, x: Residual, norm: RMSNorm, linear: Linear, activation: str | None = None
+    ) -> tuple[Residual, jax.Array]:
+        """The stream, and the projection of its norm, which is gated if there is an activation."""
+        x, normed = self.norm(x, norm)
+        if activation:
+            return x, self.gated_linear(normed, linear, activation)
+        return x, linear(normed, self.dtype, self.backend("projection"))
+
+
+def gated(gate_and_up: jax.Array, activation: str) -> jax.Array:
+    """activation(the first half) * the second half, in f32."""
+    gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
+    return ACTIVATIONS[activation](gate) * up

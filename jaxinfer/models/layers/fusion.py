@@ -1,0 +1,147 @@
+"""Kernels that do several steps of a layer at once, and the prefetch of each weight by the product before it.
+
+A layer's method is its mathematics. `or_fused` names the function here that may stand in for it: that takes the same
+arguments, and returns the same result, or None where its kernel does not apply.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+
+from jaxinfer.cache.view import LayerCache
+from jaxinfer.models.layers.linear import Linear
+from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.parallel.experts import NO_EXPERT
+from kernels_pallas import gated_delta, paged_attention, projection
+
+if TYPE_CHECKING:
+    from jaxinfer.models.layers.attention import Attention
+    from jaxinfer.models.layers.context import StepContext
+    from jaxinfer.models.layers.decoder_layer import Layer
+    from jaxinfer.models.layers.gated_delta_net import GatedDeltaNet
+    from jaxinfer.models.layers.moe import MoE
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def or_fused(fused: Callable[..., Any]) -> Callable[[Method], Method]:
+    def decorate(plain: Method) -> Method:
+        @functools.wraps(plain)
+        def method(*arguments: Any) -> Any:
+            result = fused(*arguments)
+            return plain(*arguments) if result is None else result
+
+        return cast(Method, method)
+
+    return decorate
+
+
+def run_layers(
+    layers: Sequence[Layer], x: Residual, caches: Sequence[Any], ctx: StepContext
+) -> tuple[Residual, list[Any], list[jax.Array]]:
+    """Runs them in turn. Returns the stream, their caches, and the loads of those that have experts."""
+    prefetches = ctx.backend("projection") != "plain" and ctx.positions.size <= projection.MAX_NARROW_ROWS
+    updated, loads = [], []
+    # The last layer prefetches for the first, only so that it reuses a trace.
+    for layer, cache, following in zip(layers, caches, (*layers[1:], layers[0]), strict=True):
+        is_next = prefetches and len(layers) > 1 and not _has_experts(layer)
+        x, cache, load = _run_layer(layer, x, cache, ctx, _weights(following)[:1] if is_next else ())
+        updated.append(cache)
+        loads += [] if load is None else [load]
+    return x, updated, loads
+
+
+@jax.jit  # so that layers of one kind are traced and lowered once
+def _run_layer(layer: Layer, x: Residual, cache: Any, ctx: StepContext, following: tuple[jax.Array, ...]) -> Any:
+    own = _weights(layer.mixer if _has_experts(layer) else layer)  # which experts come next is not known
+    return layer(x, cache, dataclasses.replace(ctx, read_order=own + following))
+
+
+def _weights(module: Any) -> tuple[jax.Array, ...]:
+    """The first matrix of each Linear. A module's fields are in the order of their use."""
+    leaves = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Linear))
+    return tuple(leaf.matrices[0] for leaf in leaves if isinstance(leaf, Linear))
+
+
+def _has_experts(layer: Layer) -> bool:
+    return any(weight.ndim > 2 for weight in _weights(layer))
+
+
+def upcoming(ctx: StepContext, linear: Linear) -> jax.Array | None:
+    """The weight that is read after this one."""
+    return next((after for own, after in itertools.pairwise(ctx.read_order) if own is linear.matrices[0]), None)
+
+
+def gated_linear(ctx: StepContext, x: jax.Array, linear: Linear, activation: str) -> jax.Array | None:
+    if activation != "silu" or not linear.is_one_product:
+        return None
+    return linear(x, ctx.dtype, ctx.backend("projection"), gated=True)
+
+
+def norm_linear(ctx: StepContext, x: Residual, norm: RMSNorm, linear: Linear, activation: str | None = None) -> Any:
+    weight, backend, gated = linear.matrices[0], ctx.backend("projection"), activation is not None
+    suits = linear.is_one_product and activation in (None, "silu") and projection.takes_norm(x.stream, weight, gated)
+    if not suits or "plain" in (backend, ctx.backend("add_norm")):
+        return None
+    first = projection.AddNorm(x.update, norm.weight, x.factor, norm.config.eps, norm.config.offset)
+    stream, projected = projection.add_norm_linear(
+        x.stream, first, weight, gated=gated, upcoming=upcoming(ctx, linear), backend=backend
+    )
+    return Residual(stream, x.factor), projected
+
+
+def attention_inputs(attention: Attention, projected: jax.Array, cache: LayerCache, ctx: StepContext) -> Any:
+    if ctx.tiles.chained or (backend := ctx.backend("attention_inputs")) == "plain":
+        return None
+    norms, options = None, {"heads": attention.heads.local, "backend": backend}
+    if attention.query_norm and attention.key_norm:
+        norms = paged_attention.HeadNorms(attention.query_norm.weight, attention.key_norm.weight)
+        options |= dataclasses.asdict(attention.query_norm.config)
+    turn, pages = attention.config.rotary.turn(ctx.positions), cache.pool["pages"]
+    return paged_attention.prepare_heads(projected, norms, turn, pages, cache.table, ctx.positions, **options)
+
+
+def delta_mixer(mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> Any:
+    if cache is None or ctx.tiles.chained or (backend := ctx.backend("gated_delta_mixer")) == "plain":
+        return None
+    vectors = (each.astype(jnp.float32) for each in (mixer.log_rate, mixer.step_bias, mixer.norm.weight))
+    mixed, states, windows = gated_delta.mix_tokens(
+        projected,
+        gated_delta.MixerWeights(mixer.conv.joined()[:, 0], *vectors),
+        cache.pool["states"],
+        cache.pool["windows"],
+        gated_delta.DecodeRows(cache.table[:, 0], ctx.tiles.start, ctx.tiles.count),
+        eps=mixer.norm.config.eps,
+        store=not ctx.tiles.tentative,
+        backend=backend,
+    )
+    return mixed, cache.updated(states=states, windows=windows)
+
+
+def delta_convolution(mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> Any:
+    backend = ctx.backend("gated_delta_chunks")
+    if cache is None or not ctx.tiles.chained or backend == "plain" or not gated_delta.takes_tiles(projected):
+        return None
+    taps, key_heads = mixer.conv.joined()[:, 0], mixer.split.keys.local
+    before, cache = mixer.slide_window(projected[..., : taps.shape[1]], cache, ctx.tiles)
+    heads = gated_delta.convolve_tiles(projected, before, taps, ctx.tiles.count, key_heads=key_heads, backend=backend)
+    return heads, cache
+
+
+def few_experts(moe: MoE, tokens: jax.Array, weights: jax.Array, ids: jax.Array, ctx: StepContext) -> Any:
+    """A few tokens seldom share an expert, and sorting them would cost more than their products."""
+    config, backend = moe.config, ctx.backend("projection")
+    few = not moe.experts.axes and ids.size <= max(config.top_k, config.num_experts // 2)
+    if not few or backend == "plain" or config.activation != "silu" or not moe.gate_up.is_one_product:
+        return None
+    multiply = functools.partial(projection.linear_by_expert, experts=jnp.maximum(ids, 0), backend=backend)
+    outputs = multiply(multiply(tokens[:, None], moe.gate_up.matrices[0], gated=True), moe.down.matrices[0])
+    mixed = jnp.where(ids[..., None] == NO_EXPERT, 0, weights[..., None] * outputs).sum(axis=1)
+    return mixed, (ids.reshape(-1, 1) == jnp.arange(config.num_experts)).sum(axis=0, dtype=jnp.int32)
