@@ -171,7 +171,7 @@ def _arrays(specs: Model, layout: CacheLayout, dtype: jnp.dtype) -> Iterator[tup
         name = ", ".join(dict.fromkeys(names)) if splits else "norms, routers and output biases"
         yield name, splits, spec.device_bytes(dtype)
     for group in layout.layer_specs:
-        yield f"{group.name} cache", group.distinct_splits(), layout.pool_size(group) * group.block_bytes
+        yield f"{layout.group_names[group]} cache", group.distinct_splits(), layout.pool_size(group) * group.block_bytes
 
 
 def _reason(splits: list[Split], mesh: MeshShape) -> str:

@@ -1,6 +1,8 @@
 """The cache pytree: for each group of layers, its pools and who holds their blocks."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,7 +26,7 @@ Pool = dict[str, jax.Array]  # one layer's arrays, each [blocks, ...]
 @struct.dataclass
 class Group:
     spec: GroupSpec = struct.field(pytree_node=False)
-    blocks: allocator.Blocks
+    blocks: Any  # Blocks or, in the engine, a bare BlockTable
     pools: dict[int, Pool]  # by layer
 
     def __repr__(self) -> str:
@@ -44,19 +46,23 @@ class Cache:
     def page_size(self) -> int:
         return self.options.page_size
 
+    def _with_blocks(self, blocks_of: Callable[[str, Group], allocator.BlockTable]) -> "Cache":
+        groups = {name: dataclasses.replace(each, blocks=blocks_of(name, each)) for name, each in self.groups.items()}
+        return dataclasses.replace(self, groups=groups)
+
     def __repr__(self) -> str:
         sizes = f"lengths={display.brief(self.lengths)}, max_model_len={self.max_model_len}, page_size={self.page_size}"
         return f"Cache(groups={list(self.groups)}, {sizes})"
 
     def _repr_html_(self) -> str:
         header = ["group", "layers", "tokens in a block", "DCP size", "blocks in use", "on each device"]
-        table = display.Table(header, map(_group_row, self.groups.values()), len(self.groups))
+        table = display.Table(header, map(_group_row, self.groups, self.groups.values()), len(self.groups))
         return display.card("Cache", display.fields_of(self, "lengths", "max_model_len", "page_size"), table)
 
 
-def _group_row(group: Group) -> list[object]:
+def _group_row(name: str, group: Group) -> list[object]:
     spec, ref_counts = group.spec, group.blocks.ref_counts
-    row = [spec.name, len(group.pools), spec.block_tokens or "all, summed up", spec.dcp_size]
+    row = [name, len(group.pools), spec.block_tokens or "all, summed up", spec.dcp_size]
     if not display.readable(ref_counts, ndim=1):
         return [*row, "?", "?"]
     size = len(ref_counts) * len(group.pools) * spec.block_bytes
@@ -74,6 +80,15 @@ class CacheLayout:
     num_pages: int | None = None  # None: enough for every sequence at the maximum length
     num_snapshots: int = 0  # recurrent states kept for the prefix cache
 
+    @functools.cached_property
+    def group_names(self) -> dict[GroupSpec, str]:
+        """The first spec of a kind is named after it, and further ones are numbered: `full_attention_2`."""
+        names: dict[GroupSpec, str] = {}
+        for spec in dict.fromkeys(self.layer_specs):
+            earlier = sum(other.kind == spec.kind for other in names)
+            names[spec] = f"{spec.kind}_{earlier + 1}" if earlier else spec.kind
+        return names
+
     def pool_size(self, spec: GroupSpec) -> int:
         return spec.pool_size(self.num_seqs, self.max_model_len, self.num_pages, self.num_snapshots)
 
@@ -85,12 +100,12 @@ class CacheLayout:
         """One device's part of it."""
         groups: dict[str, Group] = {}
         for layer, spec in enumerate(self.layer_specs):
-            size = self.pool_size(spec)
-            if spec.name not in groups:
+            size, name = self.pool_size(spec), self.group_names[spec]
+            if name not in groups:
                 blocks = allocator.all_free(self.num_seqs, spec.blocks_for(self.max_model_len), size)
-                groups[spec.name] = Group(spec, blocks, {})
-            groups[spec.name].pools[layer] = {
-                name: jnp.zeros((size, *block.shape), block.dtype) for name, block in spec.block_shapes().items()
+                groups[name] = Group(spec, blocks, {})
+            groups[name].pools[layer] = {
+                array: jnp.zeros((size, *block.shape), block.dtype) for array, block in spec.block_shapes().items()
             }
         return Cache(groups, jnp.zeros(self.num_seqs, jnp.int32), self.max_model_len, self.options)
 
@@ -123,8 +138,19 @@ def release_sequences(cache: Cache, mask: Any) -> Cache:
     """Empties the sequences where `mask` is true, and returns their blocks to the pools."""
     check_is_cache(cache)
     mask = sequence_mask("mask", mask, cache)
-    groups = {
-        name: dataclasses.replace(group, blocks=allocator.release(group.blocks, mask))
-        for name, group in cache.groups.items()
-    }
-    return dataclasses.replace(cache, groups=groups, lengths=jnp.where(mask, 0, cache.lengths))
+
+    def release(_: str, group: Group) -> allocator.Blocks:
+        return group.blocks.drop(mask[:, None]).replace(num_held=jnp.where(mask, 0, group.blocks.num_held))
+
+    return dataclasses.replace(cache._with_blocks(release), lengths=jnp.where(mask, 0, cache.lengths))
+
+
+def drop_dead_blocks(cache: Cache) -> Cache:
+    """Frees what lies before each group's live range. It follows the commit, since a draft may be rejected."""
+
+    def trim(_: str, group: Group) -> allocator.BlockTable:
+        if isinstance(first := group.spec.first_live(cache.lengths), int):
+            return group.blocks
+        return group.blocks.drop(jnp.arange(group.blocks.table.shape[1]) < first[:, None])
+
+    return cache._with_blocks(trim)

@@ -42,8 +42,8 @@ def _group_problems(group: Group, lengths: np.ndarray) -> Iterator[str]:
     num_blocks = len(blocks.ref_counts)
     listed = blocks.table != NO_BLOCK
     for seq, (length, held) in enumerate(zip(lengths.tolist(), blocks.num_held.tolist(), strict=True)):
-        if not np.array_equal(np.flatnonzero(listed[seq]), np.arange(held)):
-            yield f"sequence {seq} holds {held} blocks, but its table row does not list just that many from its start"
+        if not np.array_equal(np.flatnonzero(listed[seq]), np.arange(group.spec.first_live(length), held)):
+            yield f"sequence {seq} holds {held} blocks, but its table row does not list just that many, less the dead"
         if held < group.spec.blocks_for(length):
             yield f"sequence {seq} holds {held} blocks, and its {length} tokens need {group.spec.blocks_for(length)}"
         if len(np.unique(blocks.table[seq][listed[seq]])) < listed[seq].sum():

@@ -12,10 +12,11 @@ from jaxinfer.cache.specs import GroupSpec
 class Owner(NamedTuple):
     name: str
     length: int  # tokens cached
-    blocks: list[int]
+    blocks: list[int]  # by column; NO_BLOCK before the live range
 
 
 class Occupancy(NamedTuple):
+    name: str
     spec: GroupSpec
     owners: list[Owner]
     pinned: np.ndarray  # [blocks]: whether the prefix cache keeps it
@@ -23,11 +24,11 @@ class Occupancy(NamedTuple):
 
 def cache_occupancy(cache: Cache) -> list[Occupancy]:
     found = []
-    for group in cache.groups.values():
+    for name, group in cache.groups.items():
         lengths, blocks = jax.device_get((cache.lengths, group.blocks))
         owners = [
             Owner(f"sequence {seq}", length, blocks.table[seq, : blocks.num_held[seq]].tolist())
             for seq, length in enumerate(lengths.tolist())
         ]
-        found.append(Occupancy(group.spec, owners, np.zeros(len(blocks.ref_counts), bool)))
+        found.append(Occupancy(name, group.spec, owners, np.zeros(len(blocks.ref_counts), bool)))
     return found

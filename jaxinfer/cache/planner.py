@@ -10,8 +10,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
-from jaxinfer.cache import allocator
-from jaxinfer.cache.groups import Cache, check_is_cache
+from jaxinfer.cache.allocator import BlockTable
+from jaxinfer.cache.groups import Cache, Group, check_is_cache
 from jaxinfer.core import display
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.status import Status, first_failure
@@ -76,12 +76,12 @@ def plan_blocks(cache: Cache, num_new_tokens: Any, *, lookahead: Any = 0) -> Blo
 
 def grant(cache: Cache, plan: BlockPlan, max_growth: int) -> Cache:
     """Allocates the plan's blocks for its OK sequences. `max_growth` bounds their new tokens plus lookahead."""
-    groups = {}
-    for name, group in cache.groups.items():
+
+    def allocate(name: str, group: Group) -> BlockTable:
         counts = jnp.where(plan.status == Status.OK, plan.missing[name], 0)
-        max_count = group.spec.blocks_for(min(max_growth, cache.max_model_len))
-        groups[name] = dataclasses.replace(group, blocks=allocator.allocate(group.blocks, counts, max_count))
-    return dataclasses.replace(cache, groups=groups)
+        return group.blocks.allocate(counts, group.spec.blocks_for(min(max_growth, cache.max_model_len)))
+
+    return cache._with_blocks(allocate)
 
 
 def checked_plan(cache: Cache, plan: Any, required: BlockPlan) -> BlockPlan:

@@ -19,12 +19,12 @@ Length = TypeVar("Length", int, jax.Array)
 class GroupSpec(abc.ABC):
     """Layers with equal specs form a group, and share its block table."""
 
-    name: ClassVar[str]
+    kind: ClassVar[str]
     next_tokens: ClassVar[int] = 0  # how many tokens after a position its entry depends on
     dcp_size: int  # the number of ranks over which a sequence's tokens are split
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name}, block_tokens={self.block_tokens}, dcp_size={self.dcp_size})"
+        return f"{type(self).__name__}({self.kind}, block_tokens={self.block_tokens}, dcp_size={self.dcp_size})"
 
     @property
     @abc.abstractmethod
@@ -37,7 +37,15 @@ class GroupSpec(abc.ABC):
 
     @abc.abstractmethod
     def blocks_for(self, length: Length) -> Length:
-        """The blocks that hold a sequence of `length` tokens."""
+        """The columns of the block table that a sequence of `length` tokens has reached."""
+
+    def first_live(self, length: Length) -> Length | int:
+        """The first column that later tokens can read. The blocks before it, as behind a window, are freed."""
+        return 0
+
+    def full_blocks(self, length: Length) -> Length:
+        """The first so many are never written again, so sequences can share them."""
+        return length // self.block_tokens if self.block_tokens else length * 0
 
     @abc.abstractmethod
     def fill(self, length: int, num_blocks: int) -> np.ndarray:
@@ -72,7 +80,7 @@ class GroupSpec(abc.ABC):
 class PagedAttentionSpec(GroupSpec):
     """Keys and values of full attention. A block is a page on each DCP rank."""
 
-    name: ClassVar[str] = "full_attention"
+    kind: ClassVar[str] = "full_attention"
     heads: HeadSplit
     head_dim: int
     options: StepOptions
@@ -128,7 +136,7 @@ class PagedAttentionSpec(GroupSpec):
 class DraftAttentionSpec(PagedAttentionSpec):
     """Keys and values of an MTP head. They run ahead of the model's, so they have a table of their own."""
 
-    name: ClassVar[str] = "draft_attention"
+    kind: ClassVar[str] = "draft_attention"
     next_tokens: ClassVar[int] = 1
 
 
@@ -139,7 +147,7 @@ class RecurrentSpec(GroupSpec):
     The state sums up every token, so it has no token axis for DCP to split.
     """
 
-    name: ClassVar[str] = "recurrent"
+    kind: ClassVar[str] = "recurrent"
     heads: Split
     head_shape: tuple[int, ...]  # of one head's state
     window_shape: tuple[int, int]  # [taps - 1, one device's channels]

@@ -91,7 +91,7 @@ def check_cache_suits(model: Model, cache: Cache, drafter: Drafter | None = None
     check_specs(cache)
     options = step_options(model, cache.page_size, cache.options.dcp_interleave)
     held = {layer: group.spec for group in cache.groups.values() for layer in group.pools}
-    if drafter is None and DraftAttentionSpec.name in cache.groups:
+    if drafter is None and DraftAttentionSpec.kind in cache.groups:
         raise ValueError("This cache has an MTP head's keys and values, which only ji.generation_step keeps up.")
     if held != dict(enumerate(cache_layout(model.config, options, 1, 1, drafter=drafter).layer_specs)):
         raise ValueError("This cache was made for another model, dtype or mesh. Make one with ji.init_cache(model).")

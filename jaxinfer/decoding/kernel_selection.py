@@ -33,8 +33,9 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
         "projection": functools.partial(projection.select, **shapes),
         "add_norm": functools.partial(add_norm.select, **shapes),
     }
-    for part in (*model.config.mixers, *model.config.feed_forwards):
-        selectors |= part.kernel_selectors(options)
+    for part in dict.fromkeys((*model.config.mixers, *model.config.feed_forwards)):
+        for op, select in part.kernel_selectors(options).items():
+            selectors[op] = functools.partial(_for_both, selectors[op], select) if op in selectors else select
     selectors["truncation"] = truncation.select
     requests = kernels if isinstance(kernels, Mapping) else dict.fromkeys(selectors, kernels)
     for op in requests.keys() - selectors.keys():
@@ -47,6 +48,11 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
     if is_hopper(device) and id(device) not in _warned:
         _warn_if_idle([choice for op, choice in report.items() if requests.get(op, "auto") == "auto"], options, device)
     return report
+
+
+def _for_both(first: Any, second: Any, request: str, device: Any) -> Choice:
+    """An op has one back end, so it gets its kernel only if that suits every layer."""
+    return max(first(request, device), second(request, device), key=lambda choice: choice.backend == "plain")
 
 
 def _warn_if_idle(choices: list[Choice], options: StepOptions, device: Any) -> None:

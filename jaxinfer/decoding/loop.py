@@ -23,17 +23,9 @@ _Progress = tuple[jax.Array, Cache, RowState, Emitted, ExpertLoad]
 
 
 def prefill_rows(
-    model: Model,
-    cache: Cache,
-    rows: RowState,
-    drafter: Drafter | None,
-    counts: Int[Array, " rows"],
-    *,
-    max_count: int,
-    budget: int,
-    ctx: StepContext,
-) -> tuple[Cache, RowState, ExpertLoad]:
-    """Prefills the next `counts` tokens of each row's history, but never its last.
+    model: Model, cache: Cache, rows: RowState, drafter: Drafter | None, max_count: int, budget: int, ctx: StepContext
+) -> tuple[Cache, Int[Array, " rows"], ExpertLoad]:
+    """Prefills each running row's history but for its last token. Also returns the statuses and the load.
 
     That one is left to the first decode step, so prefill needs no logits, there is one sampler, and an MTP head always
     knows the token that follows.
@@ -42,9 +34,9 @@ def prefill_rows(
     def visit(cache: Cache, chunk: Chunk, notes: None) -> tuple[Cache, None]:
         return keep_drafter_up(model, cache, drafter, chunk, ctx), notes
 
-    runs = Runs(rows.history.tokens, cache.lengths, counts, max_count)
+    runs = Runs(rows.history.tokens, cache.lengths, jnp.where(rows.running, rows.history.lengths - 1, 0), max_count)
     cache, _, status, load = append_runs(model, cache, runs, budget, ctx, visit, None)
-    return cache, rows.with_failures(status), load
+    return cache, status, load
 
 
 def keep_drafter_up(model: Model, cache: Cache, drafter: Drafter | None, chunk: Chunk, ctx: StepContext) -> Cache:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.cache.groups import Cache
+from jaxinfer.cache.groups import Cache, drop_dead_blocks
 from jaxinfer.cache.planner import grant, plan_blocks
 from jaxinfer.cache.tiles import TILE_WIDTH, Chunk, Tiles, cut_tiles
 from jaxinfer.cache.view import LayerCache, layer_caches, with_pools_of
@@ -65,9 +65,8 @@ def commit(model: Model, cache: Cache, done: Pass, counts: Int[Array, " tiles"])
         ctx = done.ctx.over(kept := dataclasses.replace(tiles, count=counts, tentative=False))
         views = [layer.mixer.commit(view.cut_to(kept), ctx) for layer, view in zip(model.layers, views, strict=True)]
     cache = with_pools_of(cache, range(len(views)), views)
-    return dataclasses.replace(
-        cache, lengths=cache.lengths.at[tiles.seq].add(counts) if tiles.chained else cache.lengths + counts
-    )
+    lengths = cache.lengths.at[tiles.seq].add(counts) if tiles.chained else cache.lengths + counts
+    return drop_dead_blocks(dataclasses.replace(cache, lengths=lengths))
 
 
 def append_runs(

@@ -10,6 +10,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Int
 
+from jaxinfer.cache.fork import first_sequences, fork
 from jaxinfer.cache.groups import Cache, CacheLayout
 from jaxinfer.cache.planner import BlockPlan, plan_blocks
 from jaxinfer.core.kernel_report import KernelReport
@@ -96,18 +97,12 @@ def next_plan(cache: Cache, progress: Progress) -> BlockPlan:
 
 def _start(model: Model, cache: Cache, prompts: Prompts, *, sizes: Sizes) -> tuple[Cache, Progress]:
     model, prompts = lax.stop_gradient((model, prompts))
-    rows, drafter = _start_rows(model, prompts, sizes), prompts.drafter
-    counts = jnp.where(rows.running, rows.history.lengths - 1, 0)
-    cache, rows, load = loop.prefill_rows(
-        model,
-        cache,
-        rows,
-        drafter,
-        counts,
-        max_count=prompts.tokens.shape[1],
-        budget=sizes.budget,
-        ctx=StepContext(model.dtype, sizes.kernels),
-    )
+    rows, drafter, n = _start_rows(model, prompts, sizes), prompts.drafter, prompts.sampling.n
+    firsts, ctx = jax.tree.map(lambda x: x[::n], rows), StepContext(model.dtype, sizes.kernels)
+    cache = first_sequences(cache, len(prompts.tokens))
+    cache, status, load = loop.prefill_rows(model, cache, firsts, drafter, prompts.tokens.shape[1], sizes.budget, ctx)
+    # Each sample counts its prompt's tokens in the experts' load, though they ran once.
+    cache, rows, load = fork(cache, n), rows.with_failures(jnp.repeat(status, n)), load * n
     return cache, Progress(rows, drafter, Emitted.nothing(rows, sizes.max_new_tokens), load, sizes.kernels)
 
 

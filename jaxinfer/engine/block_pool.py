@@ -75,7 +75,7 @@ class BlockPool:
     def lend(self, rows: np.ndarray) -> Blocks:
         free, stack = self._free_blocks(), np.zeros_like(self.holders)
         stack[: len(free)] = free[::-1]
-        fields: Any = (self.table[rows], self.num_held[rows], self.holders + self.pins, stack, np.int32(len(free)))
+        fields: Any = (self.table[rows], self.num_held[rows], np.int32(len(free)), self.holders + self.pins, stack)
         return Blocks(*fields)
 
     def take_back(self, rows: np.ndarray, table: np.ndarray, num_held: np.ndarray) -> None:
@@ -91,4 +91,4 @@ BlockPools = dict[str, BlockPool]  # by group name
 
 
 def new_pools(layout: CacheLayout) -> BlockPools:
-    return {spec.name: BlockPool(spec, layout) for spec in dict.fromkeys(layout.layer_specs)}
+    return {name: BlockPool(spec, layout) for spec, name in layout.group_names.items()}

@@ -159,11 +159,12 @@ class Scheduler:
     def occupancy(self) -> list[Occupancy]:
         return [
             Occupancy(
+                name,
                 pool.spec,
                 [Owner(request.label, seat.cached, pool.held(seat.row)) for request, seat in self.seats.items()],
                 pool.pins > 0,
             )
-            for pool in self.pools.values()
+            for name, pool in self.pools.items()
         ]
 
     def _seat(self, request: Request, hit: Hit) -> RunningRequest:

@@ -55,7 +55,7 @@ def lookahead(num_drafts: int, room: jax.Array) -> jax.Array:
 
 
 def lookahead_by_group(num_drafts: int, room: jax.Array) -> dict[str, jax.Array]:
-    return {DraftAttentionSpec.name: lookahead(num_drafts, room)}
+    return {DraftAttentionSpec.kind: lookahead(num_drafts, room)}
 
 
 def run_head(model: Model, cache: Cache, chunk: Chunk, ctx: StepContext) -> tuple[jax.Array, Cache]:

@@ -80,7 +80,7 @@ def _cells(group: Occupancy) -> np.ndarray:
             cells.append(
                 (index, index * spec.dcp_size + rank, column, block, fill, holders[block] > 1, column >= needed)
             )
-    return np.array(cells, _CELL)
+    return np.array([cell for cell in cells if cell[3] >= 0], _CELL)
 
 
 def _draw_group(axes: Axes, group: Occupancy, columns: int) -> None:
@@ -120,4 +120,6 @@ def _draw_group(axes: Axes, group: Occupancy, columns: int) -> None:
     held = np.unique(cells["block"])
     block = f"blocks of {spec.block_tokens} tokens" if spec.block_tokens else "slots"
     cached = f", and {count} more cached" if (count := group.pinned.sum() - group.pinned[held].sum()) else ""
-    set_title(axes, f"{spec.name}, DCP size {spec.dcp_size}: {len(held)} of {len(group.pinned)} {block} in use{cached}")
+    set_title(
+        axes, f"{group.name}, DCP size {spec.dcp_size}: {len(held)} of {len(group.pinned)} {block} in use{cached}"
+    )
