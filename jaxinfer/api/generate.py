@@ -33,6 +33,7 @@ from jaxinfer.decoding.cache_setup import (
     step_options,
 )
 from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
+from jaxinfer.decoding.config import Hooks
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.models.buckets import first_columns, pad_to_bucket
@@ -108,21 +109,7 @@ def generate(
     static. It defaults to 32, or to the largest `max_tokens` in the SamplingParams if that is more. Each step verifies
     up to `num_speculative_tokens` guesses from `drafter`, which changes the speed and not the output.
     """
-    model, prompts, sizes, width = _prepare(
-        model,
-        tokens,
-        lengths,
-        key,
-        max_new_tokens=max_new_tokens,
-        sampling=sampling,
-        num_speculative_tokens=num_speculative_tokens,
-        drafter=drafter,
-        max_num_batched_tokens=max_num_batched_tokens,
-        max_dispatch_tokens_per_rank=max_dispatch_tokens_per_rank,
-        page_size=page_size,
-        dcp_interleave=dcp_interleave,
-        kernels=kernels,
-    )
+    model, prompts, sizes, width = _prepare(**locals())
     if not len(prompts.tokens):
         return _no_rows(model, width, prompts.sampling.logprobs, sizes)
     output = program.run_to_end(model, prompts, sizes=sizes)
@@ -156,21 +143,7 @@ def start_generation(
             f"drafter={quoted(drafter)} must be 'auto', 'mtp', 'ngram' or a Drafter here. The steps need the head "
             "of a folder too, so first put it on the model with jaxinfer.training.load_head."
         )
-    model, prompts, sizes, width = _prepare(
-        model,
-        tokens,
-        lengths,
-        key,
-        max_new_tokens=max_new_tokens,
-        sampling=sampling,
-        num_speculative_tokens=num_speculative_tokens,
-        drafter=drafter,
-        max_num_batched_tokens=max_num_batched_tokens,
-        max_dispatch_tokens_per_rank=max_dispatch_tokens_per_rank,
-        page_size=page_size,
-        dcp_interleave=dcp_interleave,
-        kernels=kernels,
-    )
+    model, prompts, sizes, width = _prepare(**locals())
     if not len(prompts.tokens):
         raise RequestError("tokens has no rows.")
     cache, progress = program.start(model, allocate_cache(model, sizes.layout), prompts, sizes=sizes)
@@ -185,7 +158,7 @@ def generation_step(model: Model, generation: Generation, *, plan: BlockPlan | N
     """
     if not isinstance(generation, Generation):
         raise RequestError(f"Expected a Generation, as from ji.start_generation, not a {type(generation).__name__}.")
-    check_cache_suits(model, generation.cache, generation._progress.drafter)
+    check_cache_suits(model, generation.cache, generation._progress.hooks.drafter)
     cache = generation.cache
     if plan is not None:
         cache = grant(cache, checked_plan(cache, plan, generation.plan), cache.max_model_len)
@@ -209,7 +182,7 @@ def _prepare(
     dcp_interleave: int,
     kernels: KernelRequest,
 ) -> tuple[Model, program.Prompts, program.Sizes, int]:
-    """The last result is the prompts' width before they were padded to a bucket."""
+    """Takes the arguments of `generate`. The last result is the prompts' width before they were padded to a bucket."""
     options, capacity = step_options(model, page_size, dcp_interleave), max_dispatch_tokens_per_rank
     model, drafter = with_drafter(model, drafter, num_speculative_tokens)
     config, report = model.config, select_kernels(model, kernels=kernels, page_size=page_size)
@@ -233,10 +206,10 @@ def _prepare(
     if not is_traced(model.embedding):
         size = batch * sampling.n * new * (_OUTPUT_BYTES + _TOP_BYTES * sampling.logprobs)
         check_fits("The output", size, model_devices(model), "Lower the batch, n, max_new_tokens or logprobs.")
-    sizes = program.Sizes(layout, new, int(num_speculative_tokens), budget, report)
-    key, drafter = beside_model(model, (_as_key(key), drafter))
+    sizes = program.Sizes(layout, report, budget, int(num_speculative_tokens), new)
+    key, hooks = beside_model(model, (_as_key(key), Hooks(drafter)))
     _warn_if_seeded(sampling)
-    return model, program.Prompts(tokens, lengths, key, sampling, drafter), sizes, width
+    return model, program.Prompts(tokens, lengths, key, sampling, hooks), sizes, width
 
 
 def _warn_if_seeded(sampling: PackedSampling) -> None:

@@ -1,9 +1,11 @@
 """`LLM`: text in, text out."""
 
+import contextlib
 import dataclasses
+import itertools
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from jax.sharding import Mesh
@@ -29,6 +31,7 @@ from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count
 from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
+from jaxinfer.decoding.config import Hooks
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.engine import calls
 from jaxinfer.engine.config import EngineConfig
@@ -36,15 +39,17 @@ from jaxinfer.engine.core import EngineCore
 from jaxinfer.engine.request import GenerateRequest, OutputMode, ScoreRequest
 from jaxinfer.engine.results import Completion, Likelihood, Results, Stats
 from jaxinfer.engine.sizing import SizeRequest, engine_layout
+from jaxinfer.engine.thread import EngineThread
 from jaxinfer.engine.weights import Weights
 from jaxinfer.models.decoder import Model, check_not_donated
 from jaxinfer.models.resharding import reshard
 from jaxinfer.models.spmd import check_one_host
 from jaxinfer.sampling.params import SamplingParams, check_seed
 from jaxinfer.speculation.drafter import Drafter
-from jaxinfer.speculation.mtp import MTPDrafter
 from jaxinfer.speculation.selection import check_num_drafts
 from jaxinfer.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class LLM:
@@ -87,31 +92,38 @@ class LLM:
         needs_head = isinstance(drafter, str) and (drafter == "mtp" or (drafter == "auto" and num_drafts > 0))
         loaded, self._tokenizer = _open(model, tokenizer, revision, dtype, mesh, needs_head)
         loaded, chosen = with_drafter(loaded, drafter, num_drafts)
-        uses_head = isinstance(chosen, MTPDrafter)
+        uses_head = chosen is not None and chosen._uses_head
 
         options = step_options(loaded, page_size, dcp_interleave)
         sizes = SizeRequest(max_model_len, max_num_seqs, num_pages, num_snapshots if enable_prefix_caching else 0)
         layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model))
         check_decode_capacity(loaded.config, options, layout.num_seqs, max_dispatch_tokens_per_rank, num_drafts)
-        settings = EngineConfig(
+        self._config = EngineConfig(
             layout=layout,
             kernels=select_kernels(loaded, kernels=kernels, page_size=page_size),
             budget=chunk_budget(loaded.config, options, max_num_batched_tokens, max_dispatch_tokens_per_rank),
-            drafter=chosen,
+            hooks=Hooks(chosen),
             num_drafts=num_drafts,
-            lookahead=num_drafts - 1 if uses_head else 0,
             caching=enable_prefix_caching,
             snapshot_interval=snapshot_interval,
         )
-        self._core = EngineCore(Weights.of(loaded, uses_head=uses_head, own_head=names_a_folder(drafter)), settings)
+        logger.info(
+            "The cache has %d pages for %d rows: %s on each device.",
+            layout.num_pages,
+            layout.num_seqs,
+            format_bytes(layout.device_bytes),
+        )
+        weights = Weights.of(loaded, uses_head=uses_head, own_head=names_a_folder(drafter))
+        self._engine = EngineThread(EngineCore(weights, self._config))
         config = dataclasses.replace(loaded.config, origin=likely_origins(loaded)[0])
+        self._call_ids = itertools.count()
         self._builder = RequestBuilder(config, self._tokenizer, layout.max_model_len, seed)
-        self._stepper = calls.Stepper(self._core)
+        self._stepper = calls.Stepper(self._engine, next(self._call_ids))
         self._interrupted: Sequence[GenerateRequest | ScoreRequest] = ()
 
     @property
     def model(self) -> Model:
-        return self._core.weights.model
+        return self._engine.core.runner.weights.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -120,12 +132,12 @@ class LLM:
     @property
     def kernels(self) -> KernelReport:
         """Which back end runs each hot op, and why."""
-        return self._core.settings.kernels
+        return self._config.kernels
 
     @property
     def max_model_len(self) -> int:
         """The most tokens in a prompt and its completion together."""
-        return self._core.settings.layout.max_model_len
+        return self._config.layout.max_model_len
 
     @property
     def default_sampling_params(self) -> SamplingParams:
@@ -140,7 +152,9 @@ class LLM:
         With no `sampling_params`, the checkpoint's generation config applies.
         """
         encoded = self._builder.prompts(prompts)
-        return self._run(self._builder.samples(encoded, sampling_params, {}, OutputMode.END), progress)
+        return self._run(
+            self._builder.samples(encoded, sampling_params, next(self._call_ids), OutputMode.END), progress
+        )
 
     def chat(
         self,
@@ -152,7 +166,9 @@ class LLM:
     ) -> list[Completion]:
         """Answers one conversation, a list of {"role": ..., "content": ...}, or a list of conversations."""
         prompts = self._builder.chats(messages, chat_template_kwargs)
-        return self._run(self._builder.samples(prompts, sampling_params, {}, OutputMode.END), progress)
+        return self._run(
+            self._builder.samples(prompts, sampling_params, next(self._call_ids), OutputMode.END), progress
+        )
 
     def stream(
         self,
@@ -163,19 +179,21 @@ class LLM:
     ) -> Iterator[Completion]:
         """Yields completions that hold only what is new. Leaving the loop, or `close()`, aborts the request."""
         prompts = self._builder.single(prompt_or_messages, chat_template_kwargs)
-        return calls.Stream(self._core, self._builder.samples(prompts, sampling_params, {}, OutputMode.STREAM))
+        return calls.Stream(
+            self._engine, self._builder.samples(prompts, sampling_params, next(self._call_ids), OutputMode.STREAM)
+        )
 
     def loglikelihood(self, contexts: Any, continuations: Any, *, progress: bool | None = None) -> list[Likelihood]:
         """Scores each continuation after its context, or all of them after one.
 
         Both are like `generate`'s prompts, and a context may also be a conversation. Two texts are scored as one text.
         """
-        return self._run(self._builder.scorings(contexts, continuations, {}), progress)
+        return self._run(self._builder.scorings(contexts, continuations, next(self._call_ids)), progress)
 
     @property
     def partial_results(self) -> list[Any]:
         """What had finished in the last `generate`, `chat` or `loglikelihood` that was interrupted or failed."""
-        return self._core.read(lambda: Results(each.result() for each in self._interrupted if each.ended != "abort"))
+        return self._engine.run(lambda _: Results(each.result() for each in self._interrupted if each.ended != "abort"))
 
     def add_request(
         self,
@@ -186,7 +204,9 @@ class LLM:
     ) -> int:
         """Queues one prompt for `step`, and returns the `request_id` that its completions will have."""
         prompts = self._builder.single(prompt_or_messages, chat_template_kwargs)
-        return self._stepper.add(self._builder.samples(prompts, sampling_params, self._stepper.inbox, OutputMode.STEP))
+        return self._stepper.add(
+            self._builder.samples(prompts, sampling_params, self._stepper.call_id, OutputMode.STEP)
+        )
 
     def step(self) -> list[Completion]:
         """Prefills a chunk and decodes a few tokens. Returns all so far of each added request that has advanced."""
@@ -205,7 +225,8 @@ class LLM:
 
         The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new weights.
         """
-        self._core.replace_weights(self._core.weights.updated(model))
+        weights = self._engine.core.runner.weights.updated(model)
+        self._engine.run(lambda core: core.replace_weights(weights))
 
     def warm_up(self, batch_sizes: Iterable[int] | None = None) -> None:
         """Compiles now what generating would compile when it got there: for these numbers of sequences, or for all."""
@@ -214,18 +235,29 @@ class LLM:
         if batch_sizes is not None:
             sizes = bounded_list("batch_sizes", batch_sizes, MAX_ROWS, "entries")
             batch_sizes = {check_count("A batch size", size): None for size in sizes}
-        self._core.warm_up(batch_sizes)
+
+        def warm_up(core: EngineCore) -> None:
+            with self._engine.computing():
+                core.runner.warm_up(core.scheduler.tables, batch_sizes)
+
+        self._engine.run(warm_up)
 
     def stats(self) -> Stats:
-        return self._core.stats()
+        return self._engine.run(EngineCore.stats)
 
-    def record(self) -> AbstractContextManager[list[Stats]]:
+    @contextlib.contextmanager
+    def record(self) -> Iterator[list[Stats]]:
         """`with llm.record() as history:` collects the stats after each program that runs in the block."""
-        return self._core.recording()
+        history = [self.stats()]
+        try:
+            self._engine.run(lambda core: core.histories.setdefault(id(history), history))
+            yield history
+        finally:
+            self._engine.run(lambda core: core.histories.pop(id(history), history).append(core.stats()))
 
     def close(self) -> None:
         """Aborts all requests and frees the cache. The weights go when nothing refers to them or to this LLM."""
-        self._core.close()
+        self._engine.run(EngineCore.close)
         self._stepper.open.clear()
 
     def __enter__(self) -> Self:
@@ -238,31 +270,31 @@ class LLM:
         return f"LLM({self.model!r}, max_model_len={self.max_model_len})"
 
     def _repr_html_(self) -> str:
-        settings = self._core.settings
-        layout, pages = settings.layout, f"{settings.layout.num_pages:,} pages of {settings.layout.options.page_size}"
+        config, drafter = self._config, self._config.hooks.drafter
+        layout, pages = config.layout, f"{config.layout.num_pages:,} pages of {config.layout.options.page_size}"
         facts = {
             "model": self.model,
             "tokenizer": self._tokenizer or "none: token ids only",
             "maximum length": f"{self.max_model_len:,}",
             "sequences at once": layout.num_seqs,
             "cache": f"{pages} tokens, {format_bytes(layout.device_bytes)} on each device",
-            "prefix cache": "on" if settings.caching else "off",
-            "drafts": f"{settings.num_drafts} from {type(settings.drafter).__name__}" if settings.drafter else "none",
+            "prefix cache": "on" if config.caching else "off",
+            "drafts": f"{config.num_drafts} from {type(drafter).__name__}" if config.num_drafts else "none",
         }
         return display.card("LLM", facts, kernel_table(self.kernels))
 
     def _run(self, requests: Sequence[GenerateRequest | ScoreRequest], progress: bool | None) -> list[Any]:
         try:
-            calls.wait_for_all(self._core, requests, progress)
+            calls.wait_for_all(self._engine, requests, progress)
             return Results(request.result() for request in requests)
         except BaseException:
+            self._engine.abandon(requests)
             self._interrupted = requests
-            self._core.abandon(requests)
             raise
 
 
 def engine_occupancy(llm: LLM) -> list[Occupancy]:
-    return llm._core.occupancy()
+    return llm._engine.run(EngineCore.occupancy)
 
 
 def _open(

@@ -21,7 +21,7 @@ from jaxinfer.checkpoint.generation_config import checkpoint_params
 from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_CALL_TOKENS, MAX_REQUESTS, check_limit
 from jaxinfer.core.quoting import quoted
-from jaxinfer.engine.request import GenerateRequest, Inbox, OutputMode, ScoreRequest
+from jaxinfer.engine.request import GenerateRequest, OutputMode, ScoreRequest
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.sampling.packing import check_against_vocabulary
 from jaxinfer.sampling.params import SamplingParams, one_per_prompt
@@ -80,7 +80,7 @@ class RequestBuilder:
         return self.prompts([prompt])
 
     def samples(
-        self, prompts: list[Prompt], params: Params, inbox: Inbox, output_mode: OutputMode
+        self, prompts: list[Prompt], params: Params, call_id: int, output_mode: OutputMode
     ) -> list[GenerateRequest]:
         config = self._config
         each = one_per_prompt(self.default_params() if params is None else params, len(prompts))
@@ -101,7 +101,7 @@ class RequestBuilder:
                     prompt_length=len(tokens),
                     max_length=min(self._max_model_len, len(tokens) + (one.max_tokens or self._max_model_len)),
                     prompt_index=index,
-                    inbox=inbox,
+                    call_id=call_id,
                     next_turn_at=next_turn_at,
                     params=for_device,
                     request_id=request_id,
@@ -114,7 +114,7 @@ class RequestBuilder:
             ]
         return samples
 
-    def scorings(self, contexts: Any, continuations: Any, inbox: Inbox) -> list[ScoreRequest]:
+    def scorings(self, contexts: Any, continuations: Any, call_id: int) -> list[ScoreRequest]:
         requests = []
         pairs = encode_pairs(contexts, continuations, self._tokenizer, self._max_model_len)
         for index, (context, continuation) in enumerate(within_a_call(pairs, lambda pair: sum(map(len, pair)))):
@@ -129,7 +129,7 @@ class RequestBuilder:
             check_vocabulary(tokens, f"Context {index} or its continuation", self._config.vocab_size)
             lengths: dict[str, Any] = {"prompt_length": len(context), "max_length": len(tokens)}
             ended: Any = None if continuation else "length"
-            requests.append(ScoreRequest(tokens=tokens, prompt_index=index, inbox=inbox, ended=ended, **lengths))
+            requests.append(ScoreRequest(tokens=tokens, prompt_index=index, call_id=call_id, ended=ended, **lengths))
         return requests
 
     def _check(self, params: SamplingParams) -> None:

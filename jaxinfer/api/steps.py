@@ -18,7 +18,7 @@ from jaxinfer.decoding.cache_setup import check_cache_suits
 from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.outputs import StepOutput
-from jaxinfer.decoding.passes import Runs, append_runs, commit, reserve, run_tiles, token_status
+from jaxinfer.decoding.passes import Runs, commit, prefill_runs, reserve, run_tiles, token_status
 from jaxinfer.models.buckets import pad_to_bucket
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers.context import StepContext
@@ -92,17 +92,17 @@ def _check_one_row_each(tokens: Any, cache: Cache) -> None:
 def _prefill(
     model: Model, cache: Cache, tokens: jax.Array, lengths: jax.Array, *, budget: int, kernels: KernelReport
 ) -> tuple[Cache, StepOutput]:
-    def keep_last_hidden(cache: Cache, chunk: Chunk, last_hidden: jax.Array) -> tuple[Cache, jax.Array]:
+    def keep_last(chunk: Chunk, last_hidden: jax.Array) -> jax.Array:
         tiles = chunk.tiles
-        is_last = (tiles.count > 0) & (tiles.start + tiles.count == cache.lengths[tiles.seq])
+        is_last = (tiles.count > 0) & (tiles.start + tiles.count == (cache.lengths + lengths)[tiles.seq])
         tile_last = chunk.hidden[jnp.arange(len(is_last)), jnp.maximum(tiles.count - 1, 0)]
-        return cache, last_hidden.at[jnp.where(is_last, tiles.seq, len(tokens))].set(tile_last, mode="drop")
+        return last_hidden.at[jnp.where(is_last, tiles.seq, len(tokens))].set(tile_last, mode="drop")
 
     checked, ctx = token_status(model, tokens, lengths), StepContext(model.dtype, kernels)
     runs = Runs(tokens, jnp.zeros_like(lengths), jnp.where(checked == Status.OK, lengths, 0), tokens.shape[1])
     no_hidden = jnp.zeros((len(tokens), model.config.hidden_size), model.dtype)
-    cache, hidden, planned, load = append_runs(model, cache, runs, budget, ctx, keep_last_hidden, no_hidden)
-    return cache, StepOutput(compute_logits(model, hidden, ctx), _either_failure(checked, planned), load, kernels)
+    filled, hidden, planned, load = prefill_runs(model, cache, runs, budget, ctx, None, keep_last, no_hidden)
+    return filled, StepOutput(compute_logits(model, hidden, ctx), _either_failure(checked, planned), load, kernels)
 
 
 @functools.partial(jax.jit, static_argnames="kernels")

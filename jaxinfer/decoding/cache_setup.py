@@ -17,7 +17,6 @@ from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.spmd import model_devices
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.speculation.drafter import Drafter
-from jaxinfer.speculation.mtp import MTPDrafter
 
 
 def init_cache(
@@ -57,8 +56,7 @@ def cache_layout(
     if check_count("max_model_len", max_model_len) > config.max_model_len:
         raise ValueError(f"max_model_len={max_model_len} is more than this model's {config.max_model_len}.")
     specs = [mixer.cache_spec(options) for mixer in config.mixers]
-    if config.mtp and isinstance(drafter, MTPDrafter):
-        specs.append(config.mtp.cache_spec(options))
+    specs += drafter._cache_specs(config, options) if drafter is not None else []
     return CacheLayout(
         layer_specs=tuple(specs),
         num_seqs=check_count("num_seqs", num_seqs, maximum=MAX_ROWS),

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,8 @@ from jaxinfer.cache.view import LayerCache, layer_caches, with_pools_of
 from jaxinfer.core.status import Status, first_failure
 from jaxinfer.models.decoder import ExpertLoad, Model, no_load, run_decoder
 from jaxinfer.models.layers.context import StepContext
+from jaxinfer.speculation.drafter import Drafter
 from kernels_pallas.ragged import count_pieces
-
-Notes = TypeVar("Notes")
 
 
 class Pass(NamedTuple):
@@ -69,29 +68,34 @@ def commit(model: Model, cache: Cache, done: Pass, counts: Int[Array, " tiles"])
     return drop_dead_blocks(dataclasses.replace(cache, lengths=lengths))
 
 
-def append_runs(
+def prefill_runs(
     model: Model,
     cache: Cache,
     runs: Runs,
     budget: int,
     ctx: StepContext,
-    visit: Callable[[Cache, Chunk, Notes], tuple[Cache, Notes]],
-    notes: Notes,
-) -> tuple[Cache, Notes, Int[Array, " seqs"], ExpertLoad]:
-    """Prefills in chunks of at most `budget` tokens, and shows each to `visit`. Also returns statuses and the load."""
+    drafter: Drafter | None = None,
+    visit: Callable[[Chunk, Any], Any] = lambda chunk, notes: notes,
+    notes: Any = None,
+) -> tuple[Cache, Any, Int[Array, " seqs"], ExpertLoad]:
+    """Prefills in chunks of at most `budget` tokens, and shows each to the drafter and to `visit`.
+
+    Also returns the notes that `visit` has kept, the statuses and the load.
+    """
     cached = cache.lengths
     cache, counts, status = reserve(cache, runs.counts, runs.max_count)
     width = min(TILE_WIDTH, budget, runs.max_count)
     chunk_tiles = min(budget // width, len(cached) * -(-runs.max_count // width))
 
-    def run_chunk(chunk: jax.Array, carry: tuple[Cache, Notes, ExpertLoad]) -> tuple[Cache, Notes, ExpertLoad]:
+    def run_chunk(index: jax.Array, carry: tuple[Cache, Any, ExpertLoad]) -> tuple[Cache, Any, ExpertLoad]:
         cache, notes, load = carry
-        tiles = cut_tiles(cached, counts, width, chunk * chunk_tiles + jnp.arange(chunk_tiles, dtype=jnp.int32))
+        tiles = cut_tiles(cached, counts, width, index * chunk_tiles + jnp.arange(chunk_tiles, dtype=jnp.int32))
         columns = (tiles.start + (runs.first - cached)[tiles.seq])[:, None] + jnp.arange(width + 1)
         tokens = runs.tokens.at[tiles.seq[:, None], columns].get(mode="clip")
         done = run_tiles(model, cache, tokens[:, :-1], tiles, ctx)
-        cache, notes = visit(commit(model, cache, done, tiles.count), Chunk(tiles, done.hidden, tokens[:, 1:]), notes)
-        return cache, notes, load + done.load
+        cache, chunk = commit(model, cache, done, tiles.count), Chunk(tiles, done.hidden, tokens[:, 1:])
+        cache = cache if drafter is None else drafter._on_prefill(model, cache, chunk, ctx)
+        return cache, visit(chunk, notes), load + done.load
 
     num_chunks = -(-count_pieces(counts, width).sum(dtype=jnp.int32) // chunk_tiles)
     cache, notes, load = lax.fori_loop(jnp.int32(0), num_chunks, run_chunk, (cache, notes, no_load(model)))

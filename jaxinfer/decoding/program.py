@@ -11,20 +11,20 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jaxinfer.cache.fork import first_sequences, fork
-from jaxinfer.cache.groups import Cache, CacheLayout
+from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.planner import BlockPlan, plan_blocks
 from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.core.status import Status, first_failure
 from jaxinfer.decoding import loop
+from jaxinfer.decoding.config import Hooks, StepConfig
 from jaxinfer.decoding.outputs import GenerateOutput
-from jaxinfer.decoding.passes import token_status
+from jaxinfer.decoding.passes import Runs, prefill_runs, token_status
 from jaxinfer.models.decoder import ExpertLoad, Model
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.sampling.packing import NO_LIMIT, PackedSampling, out_of_range, seed_words
 from jaxinfer.sampling.row_state import Emitted, RowState, Speculation
 from jaxinfer.sampling.sampler import History, sample_keys
-from jaxinfer.speculation.drafter import Drafter
 
 
 class Prompts(NamedTuple):
@@ -32,18 +32,12 @@ class Prompts(NamedTuple):
     lengths: Int[Array, " batch"]
     key: jax.Array
     sampling: PackedSampling
-    drafter: Drafter | None
+    hooks: Hooks
 
 
 @dataclasses.dataclass(frozen=True)
-class Sizes:
-    """All that is static."""
-
-    layout: CacheLayout
+class Sizes(StepConfig):
     max_new_tokens: int
-    num_drafts: int
-    budget: int
-    kernels: KernelReport
 
 
 @struct.dataclass
@@ -51,7 +45,7 @@ class Progress:
     """All of a generation but its cache."""
 
     rows: RowState
-    drafter: Drafter | None
+    hooks: Hooks
     emitted: Emitted
     load: ExpertLoad
     kernels: KernelReport = struct.field(pytree_node=False)
@@ -91,19 +85,23 @@ def output_of(progress: Progress, prompt_width: int) -> GenerateOutput:
 
 @jax.jit
 def next_plan(cache: Cache, progress: Progress) -> BlockPlan:
-    counts, lookahead = loop.next_writes(progress.rows, progress.drafter)
+    counts, lookahead = loop.next_writes(progress.rows, progress.hooks.drafter)
     return plan_blocks(cache, counts, lookahead=lookahead)
 
 
 def _start(model: Model, cache: Cache, prompts: Prompts, *, sizes: Sizes) -> tuple[Cache, Progress]:
+    """Prefills each prompt once, but for its last token, and forks it for its samples.
+
+    The last token is left to the first decode step. So prefill needs no logits, there is one sampler, and an MTP head
+    always knows the token that follows.
+    """
     model, prompts = lax.stop_gradient((model, prompts))
-    rows, drafter, n = _start_rows(model, prompts, sizes), prompts.drafter, prompts.sampling.n
-    firsts, ctx = jax.tree.map(lambda x: x[::n], rows), StepContext(model.dtype, sizes.kernels)
-    cache = first_sequences(cache, len(prompts.tokens))
-    cache, status, load = loop.prefill_rows(model, cache, firsts, drafter, prompts.tokens.shape[1], sizes.budget, ctx)
-    # Each sample counts its prompt's tokens in the experts' load, though they ran once.
-    cache, rows, load = fork(cache, n), rows.with_failures(jnp.repeat(status, n)), load * n
-    return cache, Progress(rows, drafter, Emitted.nothing(rows, sizes.max_new_tokens), load, sizes.kernels)
+    rows, n, (batch, width) = _start_rows(model, prompts, sizes), prompts.sampling.n, prompts.tokens.shape
+    cache, ctx = first_sequences(cache, batch), StepContext(model.dtype, sizes.kernels)
+    runs = Runs(rows.history.tokens[::n], cache.lengths, jnp.maximum(rows.history.lengths[::n] - 1, 0), width)
+    cache, _, status, load = prefill_runs(model, cache, runs, sizes.budget, ctx, prompts.hooks.drafter)
+    rows, emitted = rows.with_failures(jnp.repeat(status, n)), Emitted.nothing(rows, sizes.max_new_tokens)
+    return fork(cache, n), Progress(rows, prompts.hooks, emitted, load * n, sizes.kernels)  # each row counts its prompt
 
 
 def _run(model: Model, cache: Cache, progress: Progress, *, max_steps: int) -> tuple[Cache, Progress]:
@@ -112,7 +110,7 @@ def _run(model: Model, cache: Cache, progress: Progress, *, max_steps: int) -> t
         model,
         cache,
         rows,
-        progress.drafter,
+        progress.hooks,
         progress.emitted,
         rows.history.prompt_lengths,
         max_steps,
@@ -126,7 +124,7 @@ run = jax.jit(on_mesh(_run), static_argnames="max_steps")
 
 
 def _start_rows(model: Model, prompts: Prompts, sizes: Sizes) -> RowState:
-    tokens, lengths, key, sampling, drafter = prompts
+    tokens, lengths, key, sampling, hooks = prompts
     (batch, width), max_model_len = tokens.shape, sizes.layout.max_model_len
     status = token_status(model, tokens, lengths)
     status = first_failure(
@@ -140,16 +138,11 @@ def _start_rows(model: Model, prompts: Prompts, sizes: Sizes) -> RowState:
     drawn = lax.map(lambda row: jax.random.bits(jax.random.fold_in(key, row), (2,), jnp.uint32), jnp.arange(batch))
     seeds = jnp.where(sampling.seed[:, None] >= 0, seed_words(sampling), drawn)
     sampling = dataclasses.replace(sampling, max_tokens=jnp.minimum(sampling.max_tokens, sizes.max_new_tokens))
-    rows = RowState(History(tokens, lengths, lengths), sampling, seeds, lengths > 0, jnp.zeros(batch, bool), status)
-    rows = jax.tree.map(lambda x: jnp.repeat(x, sampling.n, axis=0), rows)
-    num_rows = batch * sampling.n
-    return dataclasses.replace(
-        rows,
-        keys=sample_keys(rows.keys, jnp.tile(jnp.arange(sampling.n), batch)),
-        speculation=None
-        if drafter is None
-        else Speculation.start(num_rows, sizes.num_drafts, drafter.init_state(num_rows)),
+    history, sampling, seeds, status = jax.tree.map(
+        lambda x: jnp.repeat(x, sampling.n, axis=0), (History(tokens, lengths, lengths), sampling, seeds, status)
     )
+    keys = sample_keys(seeds, jnp.tile(jnp.arange(sampling.n), batch))
+    return dataclasses.replace(loop.start_rows(history, sampling, keys, hooks, sizes.num_drafts), status=status)
 
 
 def _with_width(tokens: jax.Array, width: int) -> jax.Array:

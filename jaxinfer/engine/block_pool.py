@@ -1,11 +1,11 @@
-"""The host's record of who holds each block of a pool. A program borrows some rows of it, and allocates in them."""
+"""The host's record of who holds each block of a cache group. The engine's programs only read its table."""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
 
-from jaxinfer.cache.allocator import NO_BLOCK, Blocks
+from jaxinfer.cache.allocator import NO_BLOCK
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.cache.specs import GroupSpec
 
@@ -25,9 +25,9 @@ class BlockPool:
         self.spec = spec
         rows = layout.num_seqs + 1  # the last stays empty, and pads a batch
         self.table = np.full((rows, spec.blocks_for(layout.max_model_len)), NO_BLOCK, np.int32)
-        self.num_held = np.zeros(rows, np.int32)
+        self.num_held = np.zeros(rows, np.int32)  # the end of each row's live range
         self.holders = np.zeros(layout.pool_size(spec), np.int32)  # rows that list the block
-        self.pins = np.zeros_like(self.holders)  # entries of the prefix index that keep it
+        self.pins = np.zeros_like(self.holders)  # entries of the prefix cache that keep it
         self.copies: list[tuple[int, int]] = []  # source and target, to be made in order before the next program
 
     @property
@@ -50,21 +50,35 @@ class BlockPool:
     def missing(self, row: int, length: int) -> int:
         return max(0, self.spec.blocks_for(length) - int(self.num_held[row]))
 
-    def append(self, row: int, blocks: list[int]) -> None:
-        held = self.num_held[row]
-        self.table[row, held : held + len(blocks)] = blocks
-        self.num_held[row] += len(blocks)
+    def append(self, row: int, blocks: Any, *, dead: int = 0) -> None:
+        """After so many `dead` columns, which stay empty."""
+        start = self.num_held[row] + dead
+        self.table[row, start : start + len(blocks)] = blocks
+        self.num_held[row] = start + len(blocks)
         self.holders[blocks] += 1
+
+    def grow(self, lengths: dict[int, int]) -> None:
+        """Gives each of these rows free blocks up to its length."""
+        free = self._free_blocks()
+        for row, length in lengths.items():
+            if count := self.missing(row, length):
+                assert count <= len(free), "The scheduler promised more blocks than there are."
+                self.append(row, free[:count])
+                free = free[count:]
+
+    def shrink(self, row: int, first: int, stop: int) -> None:
+        """Releases the row's blocks outside these columns."""
+        for start, end in ((0, first), (stop, self.num_held[row])):
+            if start < end:
+                blocks = self.table[row, start:end]
+                self.holders[blocks[blocks != NO_BLOCK]] -= 1
+                blocks[:] = NO_BLOCK
+        self.num_held[row] = min(stop, self.num_held[row])
 
     def exchange(self, row: int, column: int, block: int) -> None:
         self.holders[self.table[row, column]] -= 1
         self.holders[block] += 1
         self.table[row, column] = block
-
-    def release(self, row: int) -> None:
-        held = self.table[row, : self.num_held[row]]
-        self.holders[held] -= 1
-        held[:], self.num_held[row] = NO_BLOCK, 0
 
     def copy_of(self, source: int) -> int:
         """A free block that will hold what `source` holds now. The caller must hold or pin it."""
@@ -72,23 +86,12 @@ class BlockPool:
         self.copies.append((source, target))
         return target
 
-    def lend(self, rows: np.ndarray) -> Blocks:
-        free, stack = self._free_blocks(), np.zeros_like(self.holders)
-        stack[: len(free)] = free[::-1]
-        fields: Any = (self.table[rows], self.num_held[rows], np.int32(len(free)), self.holders + self.pins, stack)
-        return Blocks(*fields)
-
-    def take_back(self, rows: np.ndarray, table: np.ndarray, num_held: np.ndarray) -> None:
-        """Records what the device's allocator granted."""
-        for index in np.flatnonzero(num_held > self.num_held[rows]):
-            self.append(rows[index], table[index, self.num_held[rows[index]] : num_held[index]].tolist())
+    def take_copies(self) -> list[tuple[int, int]]:
+        copies, self.copies = self.copies, []
+        return copies
 
     def _free_blocks(self) -> np.ndarray:
         return np.flatnonzero((self.holders | self.pins) == 0)
 
 
 BlockPools = dict[str, BlockPool]  # by group name
-
-
-def new_pools(layout: CacheLayout) -> BlockPools:
-    return {name: BlockPool(spec, layout) for spec, name in layout.group_names.items()}

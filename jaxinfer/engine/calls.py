@@ -1,64 +1,48 @@
 """The three ways to wait for requests: for all of them, piece by piece, or a step at a time."""
 
 import collections
-import weakref
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 from jaxinfer.core.errors import RequestError
 from jaxinfer.core.progress import ProgressBar, shows_bar
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import is_integer
-from jaxinfer.engine.core import EngineCore
-from jaxinfer.engine.request import GenerateRequest, Inbox, Request
+from jaxinfer.engine.request import GenerateRequest, Request
 from jaxinfer.engine.results import Completion
+from jaxinfer.engine.thread import EngineThread
 
 PROGRESS_DELAY = 2  # seconds before a bar appears
 
 
-def finished(core: EngineCore, requests: Sequence[Request]) -> Iterator[Any]:
-    """Yields the requests as they end. Leaving early aborts the rest."""
-    pending = [request for request in requests if not request.ended]
-    yield from (request for request in requests if request.ended)
-    remaining = len(pending)
-    try:
-        core.submit(pending)
+def wait_for_all(engine: EngineThread, requests: Sequence[Request], progress: bool | None) -> None:
+    shown = bool(requests) and requests[-1].prompt_index > 0 and shows_bar(progress)
+    remaining, since = sum(not request.ended for request in requests), engine.num_failures
+    engine.submit(requests)
+    with ProgressBar(total=remaining, unit="seq", delay=PROGRESS_DELAY, disable=not shown) as bar:
         while remaining:
-            for request in filter(None, core.advance(pending[0].inbox, lambda each: each.ended and each)):
-                remaining -= 1
-                yield request
-    finally:
-        core.abandon(pending)
-
-
-def wait_for_all(core: EngineCore, requests: Sequence[Request], progress: bool | None) -> None:
-    several = bool(requests) and requests[-1].prompt_index > 0
-    shown = several and shows_bar(progress)
-    ending: Any = finished(core, requests)
-    try:
-        with ProgressBar(total=len(requests), unit="seq", delay=PROGRESS_DELAY, disable=not shown) as bar:
-            for _ in ending:
-                bar.update()
-    finally:
-        ending.close()
+            ended = sum(engine.advance(requests[0].call_id, lambda request: request.ended is not None, since))
+            remaining -= ended
+            bar.update(ended)
 
 
 class Stream(Generator[Completion, None, None]):
     """The pieces of some samples. Unlike a generator function's, it can be closed while another thread waits in it."""
 
-    def __init__(self, core: EngineCore, samples: list[GenerateRequest]) -> None:
-        self._core, self._samples = core, samples
+    def __init__(self, engine: EngineThread, samples: list[GenerateRequest]) -> None:
+        self._engine, self._samples = engine, samples
         self._sent = dict.fromkeys(samples, (0, 0))  # tokens and characters, of those that have not ended
         self._ready: collections.deque[Completion] = collections.deque()
         self._started = self._closed = False
 
     def send(self, value: None) -> Completion:
         try:
+            since = self._engine.num_failures
             if not self._started and not self._closed:
                 self._started = True
-                self._core.submit(self._samples)
+                self._engine.submit(self._samples)
             while self._sent and not self._ready and not self._closed:
-                pieces = self._core.advance(self._samples[0].inbox, self._read)
+                pieces = self._engine.advance(self._samples[0].call_id, self._read, since, lambda: not self._closed)
                 self._ready.extend(piece for piece in pieces if piece.token_ids or piece.finish_reason)
             if self._closed or not self._ready:
                 raise StopIteration
@@ -73,7 +57,7 @@ class Stream(Generator[Completion, None, None]):
 
     def close(self) -> None:
         if not self._closed:
-            self._core.abandon(self._samples)
+            self._engine.abandon(self._samples)
             self._closed = True
 
     __del__ = close
@@ -89,38 +73,45 @@ class Stream(Generator[Completion, None, None]):
 class Stepper:
     """The requests of `add_request`, until their ends have been reported."""
 
-    def __init__(self, core: EngineCore) -> None:
-        self.inbox: Inbox = {}
+    def __init__(self, engine: EngineThread, call_id: int) -> None:
+        self.call_id = call_id
         self.open: set[GenerateRequest] = set()
-        self._known: dict[int, list[weakref.ref[GenerateRequest]]] = {}  # by request; `open` keeps them alive
-        self._core = core
+        self._by_id: dict[int, list[GenerateRequest]] = {}
+        self._last_id = -1
+        self._engine = engine
         self._reporting = False  # still set after a step that was interrupted
 
     def add(self, samples: list[GenerateRequest]) -> int:
+        request_id = samples[0].request_id
         try:
-            self._known[samples[0].request_id] = list(map(weakref.ref, samples))
+            self._by_id[request_id], self._last_id = samples, max(self._last_id, request_id)
             self.open.update(samples)
-            self._core.submit(samples)
+            self._engine.submit(samples)
         except BaseException:
-            self.open.difference_update(samples)
-            self._core.abandon(samples)
+            self.abort(request_id)
             raise
-        return samples[0].request_id
+        return request_id
 
     def step(self) -> list[Completion]:
+        engine, since = self._engine, self._engine.num_failures
         if self._reporting:
-            self._core.read(lambda: self.inbox.update((sample, None) for sample in list(self.open) if sample.ended))
+            engine.run(lambda _: engine.note_changes(sample for sample in list(self.open) if sample.ended))
         self._reporting = True
-        changed = self._core.advance(self.inbox, lambda sample: (sample, sample.result()), lambda: bool(self.open))
+        changed = engine.advance(self.call_id, lambda sample: (sample, sample.result()), since, lambda: bool(self.open))
         completions = [completion for sample, completion in changed if sample in self.open]
-        self.open -= {sample for sample, completion in changed if completion.finish_reason}
+        ended = {sample for sample, completion in changed if completion.finish_reason}
+        for request_id in {sample.request_id for sample in ended}:
+            if all(each in ended or each not in self.open for each in reversed(self._by_id.get(request_id, ()))):
+                self._by_id.pop(request_id, None)
+        self.open -= ended  # last, and in one statement, so that an interrupt loses no result
         self._reporting = False
         return completions
 
     def abort(self, request_id: Any) -> list[Completion]:
-        if not is_integer(request_id) or request_id not in self._known:
+        if not is_integer(request_id) or not 0 <= request_id <= self._last_id:
             raise RequestError(f"request_id={quoted(request_id)} is not one that add_request returned.")
-        samples = [sample for each in self._known[request_id] if (sample := each()) is not None and sample in self.open]
-        self._core.abandon(samples)
+        samples = [sample for sample in self._by_id.get(request_id, ()) if sample in self.open]
+        self._engine.abandon(samples)
         self.open.difference_update(samples)
-        return sorted(self._core.read(lambda: [each.result() for each in samples]), key=lambda each: each.sample_index)
+        self._by_id.pop(request_id, None)
+        return self._engine.run(lambda _: [sample.result() for sample in samples])

@@ -4,11 +4,14 @@ Costs are rough, in units of one token's arithmetic.
 """
 
 import collections
+import logging
 import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from jaxinfer.engine.config import EngineConfig
+
+logger = logging.getLogger(__name__)
 
 CHUNK_GROWTH = 4
 MIN_TOP = 8
@@ -29,15 +32,18 @@ Size = TypeVar("Size", DecodeSize, PrefillSize)
 
 
 class CompiledSizes:
-    def __init__(self, settings: EngineConfig, vocab_size: int) -> None:
+    def __init__(self, config: EngineConfig, vocab_size: int) -> None:
         self.used: set[DecodeSize | PrefillSize] = set()
-        self.row_counts = _ladder(1, 2, settings.layout.num_seqs)
-        self.chunks = _ladder(
-            settings.tile_width, CHUNK_GROWTH, settings.budget - settings.budget % settings.tile_width
-        )
+        self.row_counts = _ladder(1, 2, config.layout.num_seqs)
+        self.chunks = _ladder(config.tile_width, CHUNK_GROWTH, config.budget - config.budget % config.tile_width)
         self._top_counts = [0, *_ladder(MIN_TOP, CHUNK_GROWTH, vocab_size)]
-        self._pass_cost, self._compile_cost = (16, 2**12) if settings.on_cpu else (128, 2**17)
+        self._pass_cost, self._compile_cost = (16, 2**12) if config.on_cpu else (128, 2**17)
         self._waste: collections.Counter[DecodeSize | PrefillSize] = collections.Counter()
+
+    def use(self, size: DecodeSize | PrefillSize) -> None:
+        if size not in self.used:
+            logger.info("The engine has run a new program: %s.", size)
+            self.used.add(size)
 
     def rows_for(self, count: int) -> int:
         return next((rows for rows in self.row_counts if rows >= count), self.row_counts[-1])

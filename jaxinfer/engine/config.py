@@ -1,25 +1,23 @@
 """What is fixed for the life of an engine, and what it counts."""
 
+import collections
 import dataclasses
+import functools
 
-import numpy as np
-
-from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.cache.tiles import TILE_WIDTH
-from jaxinfer.core.kernel_report import KernelReport
-from jaxinfer.speculation.drafter import Drafter
+from jaxinfer.decoding.config import Hooks, StepConfig
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class EngineConfig:
-    layout: CacheLayout
-    kernels: KernelReport
-    budget: int  # tokens prefilled in a step
-    drafter: Drafter | None
-    num_drafts: int
-    lookahead: int  # positions that the drafter writes past a step's own
+@dataclasses.dataclass(frozen=True)
+class EngineConfig(StepConfig):
+    hooks: Hooks
     caching: bool
     snapshot_interval: int
+
+    @functools.cached_property
+    def lookahead(self) -> dict[str, int]:
+        """By group, the positions that the drafter writes past a step's own."""
+        return {} if self.hooks.drafter is None else self.hooks.drafter._lookahead(self.num_drafts)
 
     @property
     def tile_width(self) -> int:
@@ -35,8 +33,8 @@ class EngineConfig:
 
 @dataclasses.dataclass
 class Counters:
-    drafted: np.ndarray  # by draft position
-    accepted: np.ndarray
+    drafted: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)  # by draft position
+    accepted: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0

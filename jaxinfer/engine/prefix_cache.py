@@ -1,8 +1,8 @@
 """Finds the blocks that earlier requests left behind for a prefix.
 
 It is a tree with a node for each full page. A node is filed in its parent's dict under its tokens, so a lookup is a
-chain of hashes that also compares the tokens, and a collision confuses nothing. Under a node hang its ends: points
-within the next page where a sequence can resume, each with the partly filled page and a snapshot of recurrent state.
+chain of hashes that also compares the tokens, and a collision confuses nothing. Under a node hang its resume
+points: places within the next page, each with the partly filled page and a snapshot of recurrent state.
 """
 
 import collections
@@ -10,6 +10,9 @@ import dataclasses
 import itertools
 from typing import NamedTuple
 
+import numpy as np
+
+from jaxinfer.cache.allocator import NO_BLOCK
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.engine.block_pool import BlockPools
 from jaxinfer.text.pairs import common_length
@@ -21,12 +24,12 @@ PAGELESS_NODES = 2**14  # with no attention, no pool bounds the tree
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Entry:
-    """A node or an end."""
+    """A node or a resume point."""
 
     filed_in: dict[Key, "Entry"]
     key: Key  # the tokens since the parent, and those after them that the blocks depend on
     length: int
-    blocks: dict[str, int]  # by group name
+    blocks: dict[str, int]  # by group name; a node may lose the page of a group that has moved past it
     children: dict[Key, "Entry"] = dataclasses.field(default_factory=dict)
     resume_points: dict[Key, "Entry"] = dataclasses.field(default_factory=dict)
     users: int = 0  # running sequences whose path it is on
@@ -35,13 +38,13 @@ class Entry:
 class Hit(NamedTuple):
     length: int
     path: list[Entry]
-    end: Entry | None
+    resume_point: Entry | None
     seen: int  # how far earlier sequences agree with this one, whether or not it can resume there
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class PrefixLease:
-    """A running sequence's part of the index."""
+    """A running sequence's part of the tree."""
 
     row: int
     path: list[Entry]
@@ -57,13 +60,14 @@ class PrefixCache:
         self._max_snapshots = layout.num_snapshots
         self.next_tokens = max(spec.next_tokens for spec in layout.layer_specs)
         self._root = Entry({}, (), 0, {})
+        self._leases: dict[PrefixLease, None] = {}
         # Least recently used first. An entry is always older than its parent, so the tree shrinks from its leaves.
         self._evictable: collections.OrderedDict[Entry, None] = collections.OrderedDict()
         self._snapshots: collections.OrderedDict[Entry, None] = collections.OrderedDict()
 
     @property
     def needs_snapshots(self) -> bool:
-        """If so, an end can only be made at the length that the sequence has now."""
+        """If so, a resume point can only be made at the length that the sequence has now."""
         return bool(self._recurrent)
 
     def match(self, tokens: list[int], limit: int) -> Hit:
@@ -77,37 +81,49 @@ class PrefixCache:
         for depth, node in reversed(list(enumerate(nodes))):
             lengths = range(min(node.length + self._span - 1, limit), node.length - 1, -1) if node.resume_points else ()
             for length in lengths:
-                if end := node.resume_points.get(self._key(tokens, node, length)):
-                    return Hit(length, nodes[1 : depth + 1], end, seen)
-            if not self.needs_snapshots:
-                return Hit(node.length, nodes[1:], None, seen)
+                point = node.resume_points.get(self._key(tokens, node, length))
+                if point and self._is_whole(hit := Hit(length, nodes[1 : depth + 1], point, seen)):
+                    return hit
+            if not self.needs_snapshots and self._is_whole(hit := Hit(node.length, nodes[1 : depth + 1], None, seen)):
+                return hit
         return Hit(0, [], None, seen)
+
+    def spared_by(self, hit: Hit) -> dict[str, int]:
+        """The hit's columns that take no available block: those that are dead, or that a running sequence holds."""
+        return {
+            name: len(hit.path) - int(np.count_nonzero(pool.holders[self._live_pages(hit, name)] == 0))
+            for name, pool in self._paged.items()
+        }
 
     def lease(self, row: int, hit: Hit) -> PrefixLease:
         """Gives a row the hit's full pages to share, and its own copy of each block that it will write to."""
+        self._leases[lease := PrefixLease(row, list(hit.path))] = None
         for node in hit.path:
             self._use(node)
         for name, pool in self._paged.items():
-            pool.append(row, [node.blocks[name] for node in hit.path])
-        if hit.end is None:
-            return PrefixLease(row, list(hit.path))
-        self._touch(hit.end)
-        # This may evict the end itself. Its blocks keep their contents until the copies are made.
-        self.make_room(dict.fromkeys(hit.end.blocks, 1))
-        for name, block in hit.end.blocks.items():
-            self._pools[name].append(row, [self._pools[name].copy_of(block)])
-        return PrefixLease(row, list(hit.path), [hit.end])
+            pages = self._live_pages(hit, name)
+            pool.append(row, pages, dead=len(hit.path) - len(pages))
+        if point := hit.resume_point:
+            self._touch(point)
+            # This may evict the point itself. Its blocks keep their contents until the copies are made.
+            self.make_room(dict.fromkeys(point.blocks, 1))
+            for name, block in point.blocks.items():
+                self._pools[name].append(row, [self._pools[name].copy_of(block)])
+            lease.resume_points.append(point)
+        return lease
 
     def add_pages(self, lease: PrefixLease, tokens: list[int], length: int) -> None:
         """Files the row's full pages up to `length`. Where one is filed already, the row gives up its own for that."""
         for column in range(len(lease.path), length // self._span):
             parent = lease.path[-1] if lease.path else self._root
             key = self._key(tokens, parent, parent.length + self._span)
-            if node := parent.children.get(key):
-                for name, block in node.blocks.items():
-                    self._pools[name].exchange(lease.row, column, block)
-            else:
-                node = self._file(parent.children, key, parent.length + self._span, self._pages(lease, column))
+            node = parent.children.get(key) or self._file(parent.children, key, parent.length + self._span, {})
+            for name, own in self._pages(lease, column).items():
+                if name in node.blocks:
+                    self._pools[name].exchange(lease.row, column, node.blocks[name])
+                else:
+                    node.blocks[name] = own
+                    self._pools[name].pins[own] += 1
             self._use(node)
             lease.path.append(node)
 
@@ -121,6 +137,8 @@ class PrefixCache:
         if key not in parent.resume_points:
             # The row may go on writing to its page: nobody reads past `length`, and nobody else writes to it.
             blocks = self._pages(lease, column) if filled else {}
+            if NO_BLOCK in blocks.values():  # a stop string has cut the row back to before its live range
+                return
             if self.needs_snapshots and len(self._snapshots) == self._max_snapshots:
                 self._remove(next(iter(self._snapshots)))
             for name, pool in self._recurrent.items():
@@ -132,10 +150,11 @@ class PrefixCache:
 
     def release(self, lease: PrefixLease) -> None:
         for pool in self._pools.values():
-            pool.release(lease.row)
-        for end in lease.resume_points:
-            if end in self._evictable:
-                self._evictable.move_to_end(end)
+            pool.shrink(lease.row, 0, 0)
+        del self._leases[lease]
+        for point in lease.resume_points:
+            if point in self._evictable:
+                self._evictable.move_to_end(point)
         for node in reversed(lease.path):
             node.users -= 1
             if not node.users:
@@ -145,16 +164,29 @@ class PrefixCache:
 
     def make_room(self, counts: dict[str, int]) -> None:
         """Evicts until each group has that many free blocks. The scheduler has seen to it that they are available."""
+
+        def has_room() -> bool:
+            return all(self._pools[name].num_free >= count for name, count in counts.items())
+
         for _ in range(len(self._evictable)):
-            if all(self._pools[name].num_free >= count for name, count in counts.items()):
-                return
+            if has_room() or not self._evictable:
+                break
             oldest = next(iter(self._evictable))
-            if any(pool.holders[oldest.blocks[name]] for name, pool in self._paged.items()):
-                self._evictable.move_to_end(oldest)  # an end on the page of a running row would free nothing
+            held = [self._paged[name].holders[block] for name, block in oldest.blocks.items() if name in self._paged]
+            if held and all(held):
+                self._evictable.move_to_end(oldest)  # a point on the page of a running row would free nothing
             else:
                 self._remove(oldest)
-            if not self._evictable:
-                return
+        if not has_room():  # what is left lies on the paths of running rows, before their live ranges
+            for node in {node for lease in self._leases for node in lease.path}:
+                for name in [name for name, block in node.blocks.items() if not self._pools[name].holders[block]]:
+                    self._pools[name].pins[node.blocks.pop(name)] -= 1
+
+    def _live_pages(self, hit: Hit, name: str) -> list[int]:
+        return [node.blocks.get(name, NO_BLOCK) for node in hit.path[self._pools[name].spec.first_live(hit.length) :]]
+
+    def _is_whole(self, hit: Hit) -> bool:
+        return all(NO_BLOCK not in self._live_pages(hit, name) for name in self._paged)
 
     def _key(self, tokens: list[int], parent: Entry, length: int) -> Key:
         return tuple(tokens[parent.length : length + self.next_tokens])
@@ -181,11 +213,11 @@ class PrefixCache:
         node.users += 1
         self._evictable.pop(node, None)
 
-    def _touch(self, end: Entry) -> None:
+    def _touch(self, point: Entry) -> None:
         for queue, groups in ((self._evictable, self._paged), (self._snapshots, self._recurrent)):
-            if groups.keys() & end.blocks.keys():
-                queue[end] = None
-                queue.move_to_end(end)
+            if groups.keys() & point.blocks.keys():
+                queue[point] = None
+                queue.move_to_end(point)
 
     def _remove(self, entry: Entry) -> None:
         """With all that hangs under it."""

@@ -1,4 +1,7 @@
-"""The engine's three compiled programs. They donate the cache and the board."""
+"""The engine's three compiled programs. They donate the cache and the rows.
+
+The rows stay on the device between calls, but for their sampling settings, whose shapes depend on who is running.
+"""
 
 import dataclasses
 import functools
@@ -7,34 +10,31 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxinfer.cache.groups import Cache, Pool
 from jaxinfer.cache.tiles import Chunk
 from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.decoding import loop
-from jaxinfer.decoding.passes import Runs, append_runs
+from jaxinfer.decoding.config import Hooks
+from jaxinfer.decoding.passes import Runs, prefill_runs
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.spmd import on_mesh
-from jaxinfer.sampling.packing import NO_TOKEN, PackedSampling, seed_words
-from jaxinfer.sampling.row_state import Emitted, RowState, Speculation, where_rows
+from jaxinfer.sampling.packing import PackedSampling
+from jaxinfer.sampling.row_state import Emitted, RowState, where_rows
 from jaxinfer.sampling.sampler import History, sample_keys
 from jaxinfer.speculation.drafter import Drafter
-
-
-class Board(NamedTuple):
-    """What stays on the device for each seat, beside its blocks."""
-
-    tokens: Int[Array, "seats max_model_len"]
-    drafts: Int[Array, "seats K"] | None
-    drafter_state: Any
 
 
 class Edits(NamedTuple):
     copies: dict[str, Int[Array, "most 2"]]  # by group: source and target, then -1
     tokens: Int[Array, "3 most"]  # row, position and value; padding has a row past the end
-    arrived: Bool[Array, " seats"]
+    # Of the request that arrives in each row. A length of 0 leaves the row as it is.
+    lengths: Int[Array, " rows"]
+    prompt_lengths: Int[Array, " rows"]
+    seeds: UInt32[Array, "rows 2"]
+    sample_indices: Int[Array, " rows"]
 
 
 class Scores(NamedTuple):
@@ -44,7 +44,7 @@ class Scores(NamedTuple):
     is_greedy: Bool[Array, " budget"]
 
 
-_Notes = tuple[Scores | None, Int[Array, " seats"]]  # and the tokens whose hidden state is not finite
+_Notes = tuple[Scores | None, Int[Array, " rows"]]  # and the tokens whose hidden state is not finite
 
 
 class Outcome(NamedTuple):
@@ -57,17 +57,17 @@ class Outcome(NamedTuple):
 
 @functools.partial(jax.jit, donate_argnums=(1, 2))
 @on_mesh
-def edit(model: Model, cache: Cache, board: Board, drafter: Drafter | None, edits: Edits) -> tuple[Cache, Board]:
+def edit(model: Model, cache: Cache, rows: RowState, hooks: Hooks, edits: Edits) -> tuple[Cache, RowState]:
     groups = {
         name: dataclasses.replace(group, pools=_copy_blocks(group.pools, edits.copies[name]))
         for name, group in cache.groups.items()
     }
-    rows, positions, values = edits.tokens
-    board = board._replace(tokens=board.tokens.at[rows, positions].set(values, mode="drop"))
-    if drafter is not None:
-        fresh = (jnp.full((len(edits.arrived), 1), NO_TOKEN, jnp.int32), drafter.init_state(len(edits.arrived)))
-        board = Board(board.tokens, *where_rows(edits.arrived, fresh, board[1:]))
-    return dataclasses.replace(cache, groups=groups), board
+    row, position, value = edits.tokens
+    tokens = rows.history.tokens.at[row, position].set(value, mode="drop")
+    history, keys = History(tokens, edits.lengths, edits.prompt_lengths), sample_keys(edits.seeds, edits.sample_indices)
+    rows = where_rows(edits.lengths > 0, loop.start_rows(history, None, keys, hooks, rows.drafts.shape[1]), rows)
+    rows = dataclasses.replace(rows, history=dataclasses.replace(rows.history, tokens=tokens))
+    return dataclasses.replace(cache, groups=groups), rows
 
 
 def _copy_blocks(pools: dict[int, Pool], copies: jax.Array) -> dict[int, Pool]:
@@ -89,32 +89,30 @@ def _copy_blocks(pools: dict[int, Pool], copies: jax.Array) -> dict[int, Pool]:
 def prefill(
     model: Model,
     cache: Cache,
-    tokens: Int[Array, "seats max_model_len"],
+    tokens: Int[Array, "rows max_model_len"],
     drafter: Drafter | None,
-    counts: Int[Array, " seats"],
-    num_scored: Int[Array, " seats"] | None,
+    counts: Int[Array, " rows"],
+    num_scored: Int[Array, " rows"] | None,
     *,
     chunk: int,
     budget: int,
     kernels: KernelReport,
-) -> tuple[Cache, _Notes, Int[Array, " seats"]]:
-    """Caches the next `counts` tokens of each seat, at most `budget` in all, and scores the last `num_scored`."""
+) -> tuple[Cache, _Notes, Int[Array, " rows"]]:
+    """Caches the next `counts` tokens of each row, at most `budget` in all, and scores the last `num_scored`."""
     ends, ctx = cache.lengths + counts, StepContext(model.dtype, kernels)
 
-    def visit(cache: Cache, done: Chunk, notes: _Notes) -> tuple[Cache, _Notes]:
-        (scores, non_finite), seat, positions = notes, done.tiles.seq[:, None], done.tiles.positions
+    def visit(done: Chunk, notes: _Notes) -> _Notes:
+        (scores, non_finite), row, positions = notes, done.tiles.seq[:, None], done.tiles.positions
         if scores is not None and num_scored is not None:
-            scored = (positions >= 0) & (positions >= (ends - num_scored)[seat])
-            places = jnp.where(scored, (jnp.cumsum(num_scored) - ends)[seat] + positions, budget)
+            scored = (positions >= 0) & (positions >= (ends - num_scored)[row])
+            places = jnp.where(scored, (jnp.cumsum(num_scored) - ends)[row] + positions, budget)
             scores = _score(model, done, places, scores)
-        non_finite = non_finite.at[seat].add(
-            ((positions >= 0) & ~jnp.isfinite(done.hidden).all(axis=2)).sum(1, keepdims=True)
-        )
-        return loop.keep_drafter_up(model, cache, drafter, done, ctx), (scores, non_finite)
+        found = (positions >= 0) & ~jnp.isfinite(done.hidden).all(axis=2)
+        return scores, non_finite.at[row].add(found.sum(axis=1, keepdims=True))
 
     blank = None if num_scored is None else Scores(jnp.zeros(budget, jnp.float32), jnp.zeros(budget, bool))
     runs, start = Runs(tokens, cache.lengths, counts, budget), (blank, jnp.zeros(len(counts), int))
-    return append_runs(model, cache, runs, chunk, ctx, visit, start)[:3]
+    return prefill_runs(model, cache, runs, chunk, ctx, drafter, visit, start)[:3]
 
 
 def _score(model: Model, done: Chunk, places: Int[Array, "tiles width"], scores: Scores) -> Scores:
@@ -137,33 +135,20 @@ def _score(model: Model, done: Chunk, places: Int[Array, "tiles width"], scores:
 def decode(
     model: Model,
     cache: Cache,
-    board: Board,
-    drafter: Drafter | None,
+    all_rows: RowState,
+    hooks: Hooks,
     sampling: PackedSampling,
-    facts: Int[Array, "3 rows"],
+    chosen: Int[Array, " rows"],
     steps: Int[Array, ""],
     *,
     max_steps: int,
     kernels: KernelReport,
-) -> tuple[Cache, Board, Outcome]:
-    """`facts` has each row's seat (past the end, for padding), prompt length and sample index."""
-    seats, prompt_lengths, sample_indices = facts
-    running = seats < len(board.tokens)
-    own: Board = jax.tree.map(lambda array: array.at[seats].get(mode="clip"), board)
-    speculation = None
-    if own.drafts is not None:
-        speculation = Speculation(own.drafts, own.drafter_state, *jnp.zeros((2, *own.drafts.shape), jnp.int32))
-    history = History(own.tokens, jnp.where(running, cache.lengths + 1, 0), prompt_lengths)
-    keys = sample_keys(seed_words(sampling), sample_indices)
-    rows = RowState(history, sampling, keys, running, jnp.zeros_like(running), jnp.zeros_like(seats), speculation)
-
-    emitted = Emitted.nothing(rows, max_steps * (rows.drafts.shape[1] + 1))
-    cache, rows, emitted, _ = loop.decode(
-        model, cache, rows, drafter, emitted, history.lengths, steps, StepContext(model.dtype, kernels)
-    )
-
-    own = own._replace(tokens=rows.history.tokens)
-    if after := rows.speculation:
-        own = Board(own.tokens, after.drafts, after.drafter_state)
-    board = jax.tree.map(lambda array, new: array.at[seats].set(new, mode="drop"), board, own)
-    return cache, board, Outcome(emitted, rows.history.lengths, rows.running, rows.stopped, rows.status)
+) -> tuple[Cache, RowState, Outcome]:
+    """Steps the `chosen` rows, which are padded with one past the end."""
+    rows = jax.tree.map(lambda array: array.at[chosen].get(mode="clip"), all_rows)
+    rows = dataclasses.replace(rows, sampling=sampling, running=chosen < len(all_rows.running))
+    emitted, ctx = Emitted.nothing(rows, max_steps * (rows.drafts.shape[1] + 1)), StepContext(model.dtype, kernels)
+    cache, rows, emitted, _ = loop.decode(model, cache, rows, hooks, emitted, rows.history.lengths, steps, ctx)
+    kept = dataclasses.replace(rows, sampling=all_rows.sampling)  # which is None
+    all_rows = jax.tree.map(lambda array, new: array.at[chosen].set(new, mode="drop"), all_rows, kept)
+    return cache, all_rows, Outcome(emitted, rows.history.lengths, rows.running, rows.stopped, rows.status)

@@ -1,19 +1,24 @@
-"""A sequence that a caller waits for. It is all that the engine needs to start the sequence again from nothing.
-
-Each update is one statement with no call in it, which a KeyboardInterrupt cannot split.
-"""
+"""A sequence that a caller waits for. It is all that the engine needs to start the sequence again from nothing."""
 
 import bisect
 import dataclasses
 import enum
 import math
-from typing import Any, NamedTuple
 
+from jaxinfer.engine.config import Counters
+from jaxinfer.engine.plan import Prefilled, Produced
 from jaxinfer.engine.results import Completion, FinishReason, Likelihood
 from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.text.detokenizer import Detokenizer
 
-Inbox = dict[Any, None]  # a caller's requests that have changed since it last looked, in order
+
+class OutputMode(enum.Enum):
+    """How soon the host wants to see a request's tokens."""
+
+    STREAM = enum.auto()
+    STEP = enum.auto()
+    CHECK = enum.auto()  # the caller waits for the end, but the host looks for stop strings
+    END = enum.auto()
 
 
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)
@@ -22,7 +27,8 @@ class Request:
     prompt_length: int
     max_length: int  # that `tokens` can reach
     prompt_index: int
-    inbox: Inbox
+    call_id: int  # shared by the requests that one caller waits for
+    output_mode: OutputMode = OutputMode.END
     next_turn_at: int = 0  # how much of a chat's prompt its next turn will start with
     logprobs: list[float] = dataclasses.field(default_factory=list)
     num_cached_tokens: int | None = None  # set when it first runs
@@ -37,9 +43,6 @@ class Request:
     def label(self) -> str:
         return f"prompt {self.prompt_index}"
 
-    def abort(self) -> None:
-        self.ended = self.ended or "abort"
-
 
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)
 class ScoreRequest(Request):
@@ -47,14 +50,11 @@ class ScoreRequest(Request):
 
     is_greedy: bool = True
 
-    def extend(self, logprobs: list[float], greedy: bool) -> None:
-        start = len(self.logprobs)
-        done = self.prompt_length + start + len(logprobs) == len(self.tokens)
-        ended: FinishReason | None = (
-            ("error" if math.isnan(sum(self.logprobs + logprobs)) else "length") if done else None
-        )
-        self.inbox[self] = None
-        self.logprobs[start:], self.is_greedy, self.ended = logprobs, self.is_greedy and greedy, ended
+    def extend(self, new: Prefilled, counters: Counters) -> None:
+        self.logprobs += new.logprobs
+        self.is_greedy &= new.is_greedy
+        if self.prompt_length + len(self.logprobs) == len(self.tokens):
+            self.ended = "error" if math.isnan(sum(self.logprobs)) else "length"
 
     def result(self) -> Likelihood:
         return Likelihood(
@@ -67,25 +67,6 @@ class ScoreRequest(Request):
         )
 
 
-class OutputMode(enum.Enum):
-    """How soon the host wants to see a sample's tokens."""
-
-    STREAM = enum.auto()
-    STEP = enum.auto()
-    CHECK = enum.auto()  # the caller waits for the end, but the host looks for stop strings
-    END = enum.auto()
-
-
-class Produced(NamedTuple):
-    """What one round of decoding gave a row."""
-
-    tokens: list[int]
-    logprobs: list[float]
-    top_logprobs: list[dict[int, float]]
-    ended: FinishReason | None
-    trials: list[list[int]]  # see Emitted
-
-
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)
 class GenerateRequest(Request):
     """One sample of one prompt."""
@@ -95,39 +76,32 @@ class GenerateRequest(Request):
     sample_index: int
     has_siblings: bool
     detokenizer: Detokenizer | None  # may lag behind the tokens when there are no stop strings to look for
-    output_mode: OutputMode
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
-    accepted_mask: list[bool] = dataclasses.field(default_factory=list)  # an interrupt may leave it too long
+    accepted_mask: list[bool] = dataclasses.field(default_factory=list)
     num_drafted: int = 0
 
     @property
     def label(self) -> str:
         return f"request {self.request_id}" + f", sample {self.sample_index}" * self.has_siblings
 
-    def extend(self, new: Produced) -> tuple[list[int], list[int]]:
-        """Returns the draft position of each draft that counts, and of each accepted one."""
-        count, ended, detokenizer = len(new.tokens), new.ended, self.detokenizer
-        if detokenizer and detokenizer.stops:
-            before, shown = detokenizer, count - (ended == "stop")
-            detokenizer = before.feed(new.tokens[:shown])
-            if detokenizer.first_stop:
-                count = bisect.bisect_left(
-                    range(shown), True, key=lambda n: bool(before.feed(new.tokens[:n]).first_stop)
-                )
-                ended, detokenizer = "stop", before.feed(new.tokens[:count])
-        length, start = len(self.tokens), len(self.logprobs)
-        drafted, accepted = _tally(new.trials[:count], stopped=ended == "stop")
+    def extend(self, new: Produced, counters: Counters) -> None:
+        """Keeps the new tokens up to the one that completes a stop string."""
+        count, self.ended = len(new.tokens), new.ended
+        if (before := self.detokenizer) and before.stops:
+            shown = count - (new.ended == "stop")
+            self.detokenizer = before.feed(new.tokens[:shown])
+            if self.detokenizer.first_stop:
+                count = bisect.bisect(range(shown), False, key=lambda n: bool(before.feed(new.tokens[:n]).first_stop))
+                self.ended, self.detokenizer = "stop", before.feed(new.tokens[:count])
+        self.tokens += new.tokens[:count]
+        self.logprobs += new.logprobs[:count]
+        self.top_logprobs += new.top_logprobs[:count]
+        self.accepted_mask += [bool(is_draft) for _, _, is_draft in new.trials[:count]] or [False] * count
+        drafted, accepted = _tally(new.trials[:count], stopped=self.ended == "stop")
         self.num_drafted += len(drafted)
-        self.accepted_mask[start:] = [bool(is_draft) for _, _, is_draft in new.trials[:count]] or [False] * count
-        self.inbox[self] = None
-        self.tokens[length:], self.logprobs[start:], self.top_logprobs[start:], self.detokenizer, self.ended = (
-            new.tokens[:count],
-            new.logprobs[:count],
-            new.top_logprobs[:count],
-            detokenizer,
-            ended,
-        )
-        return drafted, accepted
+        counters.generated_tokens += count
+        counters.drafted.update(drafted)
+        counters.accepted.update(accepted)
 
     def result(self, first_token: int = 0, first_character: int = 0) -> Completion:
         text = self._text()
@@ -144,8 +118,8 @@ class GenerateRequest(Request):
             request_id=self.request_id,
             num_cached_tokens=self.num_cached_tokens or 0,
             num_drafted=self.num_drafted,
-            num_accepted=sum(self.accepted_mask[: len(self.logprobs)]),
-            accepted_mask=self.accepted_mask[first_token : len(self.logprobs)],
+            num_accepted=sum(self.accepted_mask),
+            accepted_mask=self.accepted_mask[first_token:],
         )
 
     def _text(self) -> str | None:
@@ -163,6 +137,7 @@ class GenerateRequest(Request):
 
 
 def _tally(trials: list[list[int]], *, stopped: bool) -> tuple[list[int], list[int]]:
+    """The position of each draft that counts, and of each accepted one."""
     drafted = [position for place, offered, _ in trials if place == 0 for position in range(offered)]
     if stopped and trials:  # the drafts after a stop were never judged
         place, offered, _ = trials[-1]

@@ -1,168 +1,199 @@
-"""The engine's arrays on the device. It packs the scheduler's decisions for the programs, and reads their results."""
+"""The engine's side of the device. It packs a plan for the programs, runs them, and reads their results."""
 
 import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxinfer.cache.groups import Cache, cache_partition
+from jaxinfer.cache.allocator import BlockTable
+from jaxinfer.cache.groups import Cache, Group, cache_partition
 from jaxinfer.core.status import Status
+from jaxinfer.decoding import loop
 from jaxinfer.decoding.cache_setup import allocate_cache
 from jaxinfer.engine import programs
-from jaxinfer.engine.block_pool import BlockPools
-from jaxinfer.engine.compiled_sizes import DecodeSize, PrefillSize
+from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize, PrefillSize
 from jaxinfer.engine.config import EngineConfig
-from jaxinfer.engine.request import GenerateRequest, Produced, ScoreRequest
+from jaxinfer.engine.plan import MAX_STEPS, Prefilled, Produced, StepPlan, Work
+from jaxinfer.engine.request import GenerateRequest, ScoreRequest
 from jaxinfer.engine.results import FinishReason
-from jaxinfer.engine.scheduler import MAX_STEPS, RunningRequest
-from jaxinfer.models.decoder import Model
+from jaxinfer.engine.weights import Weights
 from jaxinfer.models.spmd import model_sharding
-from jaxinfer.sampling.packing import NO_TOKEN, pack_sampling
+from jaxinfer.sampling.packing import NO_TOKEN, pack_sampling, split_seed, stop_columns
 from jaxinfer.sampling.params import SamplingParams
+from jaxinfer.sampling.sampler import History
 
 EDIT_TOKENS, EDIT_COPIES = 8192, 128  # in one call of `edit`
 _IDLE = SamplingParams()
 
 
 class Runner:
-    def __init__(self, model: Model, settings: EngineConfig) -> None:
-        layout, drafter, whole = settings.layout, settings.drafter, model_sharding(model)
-        self._settings = settings
-        self._decode_options: Any = {"max_steps": MAX_STEPS, "kernels": settings.kernels}
-        self._all_rows = np.arange(layout.num_seqs)
-        cache = allocate_cache(model, layout)
-        shardings = jax.tree.map(functools.partial(model_sharding, model), cache_partition(cache))
-        self.cache: Cache = jax.device_put(cache, shardings)
-        board: Any = (np.zeros((layout.num_seqs, layout.max_model_len), np.int32), None, None)
-        if drafter is not None:
-            drafts = np.full((layout.num_seqs, settings.num_drafts), NO_TOKEN, np.int32)
-            board = (board[0], drafts, jax.tree.map(np.array, drafter.init_state(layout.num_seqs)))
-        self._board, self._drafter = jax.device_put((programs.Board(*board), drafter), whole)
+    def __init__(self, weights: Weights, config: EngineConfig) -> None:
+        self.weights, self._config, self._num_rows = weights, config, config.layout.num_seqs
+        self.sizes = CompiledSizes(config, weights.model.config.vocab_size)
+        self.cache: Any = None  # allocated at first use, as the rows are
+        self._rows: Any = None
+        self._hooks = jax.device_put(config.hooks, model_sharding(weights.placed))
+        self._decode_options: Any = {"max_steps": MAX_STEPS, "kernels": config.kernels}
 
-    def close(self) -> None:
-        """Frees the memory now, though a traceback may keep this object alive."""
-        for array in jax.tree.leaves((self.cache, self._board)):
+    def run(self, plan: StepPlan) -> list[Prefilled] | list[Produced]:
+        """A result for each row that prefills or decodes."""
+        self._edit(plan)
+        if plan.prefill:
+            tokens = self._config.tile_width * sum(self._config.tiles_for(work.to_prefill) for work in plan.prefill)
+            scoring = any(isinstance(work.request, ScoreRequest) for work in plan.prefill)
+            size = self.sizes.for_prefill(tokens, scoring, min(self._config.budget, plan.expected_tokens))
+            # After the edit: a program respells the cache's shardings, and decode would compile for both spellings.
+            with self._first_decode_compiling(plan):
+                return self._prefill(plan, size)
+        if plan.decode:
+            return self._decode(plan, self.sizes.for_decode(_size_for(plan.decode), plan.steps, plan.expected_rows))
+        return []
+
+    def warm_up(self, tables: dict[str, BlockTable], row_counts: Iterable[int] | None) -> None:
+        self._edit(idle := StepPlan(tables), even_if_idle=True)
+        for chunk in self.sizes.chunks:
+            self._prefill(idle, PrefillSize(chunk, False))
+        for rows in self.sizes.row_counts if row_counts is None else map(self.sizes.rows_for, row_counts):
+            self._decode(idle, DecodeSize(rows, 0, stop_columns([_IDLE])))
+
+    def release(self) -> None:
+        """Frees the memory now, though a traceback may keep the arrays alive."""
+        for array in jax.tree.leaves((self.cache, self._rows)):
             if isinstance(array, jax.Array) and not array.is_deleted():
                 array.delete()
+        self.cache = self._rows = None
 
-    def edit(
-        self, model: Model, pools: BlockPools, arrivals: Sequence[RunningRequest] = (), *, even_if_idle: bool = False
-    ) -> None:
-        """Makes the ledgers' copies, and puts the tokens of new seats on the board."""
-        arrived = np.isin(self._all_rows, [seat.row for seat in arrivals])
-        writes = np.concatenate([np.zeros((3, 0), np.int32), *map(_token_writes, arrivals)], axis=1, dtype=np.int32)
-        while even_if_idle or writes.size or any(pool.copies for pool in pools.values()):
-            tokens = np.full((3, EDIT_TOKENS), len(arrived), np.int32)
+    def _allocate(self) -> None:
+        model, config = self.weights.placed, self._config
+        cache = allocate_cache(model, config.layout)
+        self.cache = jax.device_put(
+            cache, jax.tree.map(functools.partial(model_sharding, model), cache_partition(cache))
+        )
+        tokens: Any = np.zeros((self._num_rows, config.layout.max_model_len), np.int32)
+        history, keys = History(tokens, tokens[:, 0], tokens[:, 0]), np.zeros((self._num_rows, 2), np.uint32)
+        start = functools.partial(loop.start_rows, num_drafts=config.num_drafts)
+        shapes = jax.eval_shape(start, history, None, keys, self._hooks)
+        self._rows = jax.device_put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), model_sharding(model))
+
+    def _edit(self, plan: StepPlan, even_if_idle: bool = False) -> None:
+        """Makes the plan's copies and starts its arrivals, in as many calls as that takes."""
+        writes = np.concatenate(
+            [np.zeros((3, 0), np.int32), *map(_token_writes, plan.arrivals)], axis=1, dtype=np.int32
+        )
+        most_copies = max(map(len, plan.copies.values()), default=0)
+        calls = max(even_if_idle, -(-writes.shape[1] // EDIT_TOKENS), -(-most_copies // EDIT_COPIES))
+        if calls and self.cache is None:
+            self._allocate()
+        for call in range(calls):
+            tokens = np.full((3, EDIT_TOKENS), self._num_rows, np.int32)
             tokens[:, : writes.shape[1]], writes = writes[:, :EDIT_TOKENS], writes[:, EDIT_TOKENS:]
-            copies = {name: np.full((EDIT_COPIES + 1, 2), -1, np.int32) for name in pools}
-            for name, pool in pools.items():
-                now, pool.copies = pool.copies[:EDIT_COPIES], pool.copies[EDIT_COPIES:]
+            copies = {name: np.full((EDIT_COPIES + 1, 2), -1, np.int32) for name in plan.tables}
+            for name, pairs in plan.copies.items():
+                now = pairs[call * EDIT_COPIES :][:EDIT_COPIES]
                 copies[name][: len(now)] = np.reshape(now, (-1, 2))
-            edits: Any = (copies, tokens, arrived)
-            cache = self._lent(pools, self._all_rows[:1], np.zeros(1, np.int32))
-            self.cache, self._board = programs.edit(model, cache, self._board, self._drafter, programs.Edits(*edits))
-            even_if_idle = False
+            edits: Any = (copies, tokens, *self._arrivals(plan.arrivals if call == calls - 1 else ()))
+            cache = self._cache_for(plan, np.zeros(1, np.int32), np.zeros(1, np.int32))
+            self.cache, self._rows = programs.edit(
+                self.weights.placed, cache, self._rows, self._hooks, programs.Edits(*edits)
+            )
 
-    def prefill(
-        self, model: Model, pools: BlockPools, runs: dict[RunningRequest, int], size: PrefillSize
-    ) -> tuple[dict[ScoreRequest, tuple[list[float], bool]], np.ndarray]:
-        """Returns the continuations' new log-probabilities with whether all are greedy, and the rows that met a NaN."""
-        self.edit(model, pools)
-        cached, counts, num_scored = np.zeros((3, len(self._all_rows)), np.int32)
-        for seat, count in runs.items():
-            cached[seat.row], counts[seat.row] = seat.cached, count
-            num_scored[seat.row] = max(0, seat.cached + count - seat.request.reusable)
+    def _arrivals(self, arrivals: Sequence[Work]) -> tuple[np.ndarray, ...]:
+        lengths, prompt_lengths, sample_indices = np.zeros((3, self._num_rows), np.int32)
+        seeds = np.zeros((self._num_rows, 2), np.uint32)
+        for request, row, *_ in arrivals:
+            if isinstance(request, GenerateRequest):  # the others never decode
+                lengths[row], prompt_lengths[row] = len(request.tokens), request.prompt_length
+                seeds[row], sample_indices[row] = split_seed(request.params.seed or 0), request.sample_index
+        return lengths, prompt_lengths, seeds, sample_indices
+
+    def _prefill(self, plan: StepPlan, size: PrefillSize) -> list[Prefilled]:
+        cached, counts, num_scored = np.zeros((3, self._num_rows), np.int32)
+        for work in plan.prefill:
+            cached[work.row], counts[work.row] = work.cached, work.to_prefill
+            num_scored[work.row] = max(0, work.cached + work.to_prefill - work.request.reusable)
         self.cache, *results = programs.prefill(
-            model,
-            self._lent(pools, self._all_rows, cached),
-            self._board.tokens,
-            self._drafter,
+            self.weights.placed,
+            self._cache_for(plan, np.arange(self._num_rows), cached),
+            self._rows.history.tokens,
+            self._hooks.drafter,
             counts,
             num_scored if size.scoring else None,
             chunk=size.chunk,
-            budget=self._settings.budget,
-            kernels=self._settings.kernels,
+            budget=self._config.budget,
+            kernels=self._config.kernels,
         )
-        (scores, non_finite), status = self._read(pools, self._all_rows, results)
+        (scores, non_finite), status = jax.device_get(results)
         _check_planned(status)
-        found, ends = {}, np.cumsum(num_scored)
-        for seat in runs:
-            if isinstance(seat.request, ScoreRequest) and num_scored[seat.row]:
-                own = slice(ends[seat.row] - num_scored[seat.row], ends[seat.row])
-                found[seat.request] = (scores.logprobs[own].tolist(), bool(scores.is_greedy[own].all()))
-        return found, non_finite
+        self.sizes.use(size)
+        logprobs, is_greedy = scores or np.zeros((2, 0))
+        ends, prefilled = np.cumsum(num_scored), []
+        for row in (work.row for work in plan.prefill):
+            own = slice(ends[row] - num_scored[row], ends[row])
+            prefilled.append(Prefilled(logprobs[own].tolist(), bool(is_greedy[own].all()), bool(non_finite[row])))
+        return prefilled
 
-    def decode(
-        self,
-        model: Model,
-        pools: BlockPools,
-        seats: dict[GenerateRequest, RunningRequest],
-        steps: int,
-        size: DecodeSize,
-    ) -> list[Produced]:
-        self.edit(model, pools)
-        rows, arguments = self._pack_decode(pools, seats, steps, size)
-        self.cache, self._board, outcome = programs.decode(model, *arguments, **self._decode_options)
-        outcome = self._read(pools, rows, outcome)
+    def _decode(self, plan: StepPlan, size: DecodeSize) -> list[Produced]:
+        self.cache, self._rows, outcome = programs.decode(*self._decode_arguments(plan, size), **self._decode_options)
+        outcome = jax.device_get(outcome)
         _check_planned(outcome.status)
-        return [_produced(outcome, index, sample) for index, sample in enumerate(seats)]
+        self.sizes.use(size)
+        return [_produced(outcome, index, work.request) for index, work in enumerate(plan.decode)]
 
-    def start_compiling_decode(self, model: Model, pools: BlockPools, size: DecodeSize) -> threading.Thread:
-        """XLA compiles a program mostly on one core. JAX keeps the result, and `decode` finds it there."""
-        _, arguments = self._pack_decode(pools, {}, 0, size)
-        lowered = programs.decode.lower(model, *arguments, **self._decode_options)
-
-        def compile_quietly() -> None:
-            with contextlib.suppress(Exception):  # `decode` will meet it again, in the caller's thread
-                lowered.compile()
-
-        thread = threading.Thread(target=compile_quietly)
-        thread.start()
-        return thread
-
-    def _pack_decode(
-        self, pools: BlockPools, seats: dict[GenerateRequest, RunningRequest], steps: int, size: DecodeSize
-    ) -> tuple[np.ndarray, tuple[Any, ...]]:
-        """The seats' rows, and the program's arguments after the model."""
-        facts, cached = np.zeros((3, size.rows), np.int32), np.zeros(size.rows, np.int32)
-        facts[0] = len(self._all_rows)  # padding has a row past the end
-        for index, (sample, seat) in enumerate(seats.items()):
-            facts[:, index], cached[index] = (seat.row, sample.prompt_length, sample.sample_index), seat.cached
-        sampling = pack_sampling([sample.params for sample in seats] + [_IDLE] * (size.rows - len(seats)))
+    def _decode_arguments(self, plan: StepPlan, size: DecodeSize) -> tuple[Any, ...]:
+        padding = size.rows - len(plan.decode)
+        rows = np.array([work.row for work in plan.decode] + [self._num_rows] * padding, np.int32)
+        cached = np.array([work.cached for work in plan.decode] + [0] * padding, np.int32)
+        sampling = pack_sampling([work.request.params for work in plan.decode] + [_IDLE] * padding)
         spare = size.stops - sampling.stop_token_ids.shape[1]
         stops: Any = np.pad(sampling.stop_token_ids, ((0, 0), (0, spare)), constant_values=NO_TOKEN)
-        return facts[0], (
-            self._lent(pools, facts[0], cached),
-            self._board,
-            self._drafter,
-            dataclasses.replace(sampling, stop_token_ids=stops, logprobs=size.top),
-            facts,
-            np.int32(steps),
-        )
+        sampling = dataclasses.replace(sampling, stop_token_ids=stops, logprobs=size.top)
+        cache = self._cache_for(plan, rows, cached)
+        return self.weights.placed, cache, self._rows, self._hooks, sampling, rows, np.int32(plan.steps)
 
-    def _lent(self, pools: BlockPools, rows: np.ndarray, lengths: Any) -> Cache:
-        groups = {
-            name: dataclasses.replace(group, blocks=pools[name].lend(rows)) for name, group in self.cache.groups.items()
-        }
-        return dataclasses.replace(self.cache, groups=groups, lengths=lengths)
+    def _cache_for(self, plan: StepPlan, rows: np.ndarray, lengths: np.ndarray) -> Cache:
+        """The pools, with a sequence for each of these rows."""
 
-    def _read(self, pools: BlockPools, rows: np.ndarray, results: Any) -> Any:
-        """The results and the granted blocks come to the host together."""
-        tables = {name: (group.blocks.table, group.blocks.num_held) for name, group in self.cache.groups.items()}
-        tables, results = jax.device_get((tables, results))
-        for name, pool in pools.items():
-            pool.take_back(rows, *tables[name])
-        return results
+        def table(name: str, _: Group) -> BlockTable:
+            whole = plan.tables[name]
+            return BlockTable(whole.table[rows], whole.num_held[rows], whole.num_free)
+
+        return dataclasses.replace(self.cache._with_blocks(table), lengths=lengths)
+
+    @contextlib.contextmanager
+    def _first_decode_compiling(self, plan: StepPlan) -> Iterator[None]:
+        """Beside the first prefill, since XLA compiles mostly on one core. Not on a GPU, where it times kernels."""
+        samples = [work for work in plan.arrivals if isinstance(work.request, GenerateRequest)]
+        if self.sizes.used or not samples or not self._config.on_cpu:
+            yield
+            return
+        size = self.sizes.for_decode(_size_for(samples), 1, plan.expected_rows)
+        lowered = programs.decode.lower(*self._decode_arguments(plan, size), **self._decode_options)
+
+        def compile_quietly() -> None:  # JAX keeps the result, and `decode` finds it there
+            with contextlib.suppress(Exception):  # or meets the error again
+                lowered.compile()
+
+        (compiling := threading.Thread(target=compile_quietly)).start()
+        try:
+            yield
+        finally:
+            compiling.join()
+        self.sizes.use(size)
 
 
-def _token_writes(seat: RunningRequest) -> np.ndarray:
-    tokens = seat.request.tokens
-    return np.stack([np.full(len(tokens), seat.row), np.arange(len(tokens)), tokens])
+def _size_for(rows: Sequence[Work]) -> DecodeSize:
+    params = [work.request.params for work in rows]
+    return DecodeSize(len(params), max(each.logprobs or 0 for each in params), stop_columns(params))
+
+
+def _token_writes(work: Work) -> np.ndarray:
+    tokens = work.request.tokens
+    return np.stack([np.full(len(tokens), work.row), np.arange(len(tokens)), tokens])
 
 
 def _check_planned(status: np.ndarray) -> None:

@@ -6,30 +6,29 @@ whatever the prefix cache still has of it.
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+import itertools
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from jaxinfer.cache.occupancy import Occupancy, Owner
-from jaxinfer.engine.block_pool import new_pools
+import numpy as np
+
+from jaxinfer.cache.allocator import BlockTable
+from jaxinfer.engine.block_pool import BlockPool
 from jaxinfer.engine.config import Counters, EngineConfig
+from jaxinfer.engine.plan import MAX_STEPS, StepPlan, Work
 from jaxinfer.engine.prefix_cache import Hit, PrefixCache, PrefixLease
-from jaxinfer.engine.request import GenerateRequest, OutputMode, Request, ScoreRequest
+from jaxinfer.engine.request import OutputMode, Request, ScoreRequest
 from jaxinfer.text.pairs import common_length
 
+logger = logging.getLogger(__name__)
+Counts = collections.Counter[str]  # of blocks, by group
+
+PATIENT = (OutputMode.CHECK, OutputMode.END)
 # Decode steps in a round trip to the host, which on an accelerator costs about as much as a step.
 ROUND_STEPS = 16
-CPU_STEPS = {
-    OutputMode.STREAM: 1,
-    OutputMode.STEP: ROUND_STEPS,
-    OutputMode.CHECK: ROUND_STEPS,
-    OutputMode.END: ROUND_STEPS,
-}
-ACCELERATOR_STEPS = {
-    OutputMode.STREAM: 4,
-    OutputMode.STEP: ROUND_STEPS,
-    OutputMode.CHECK: ROUND_STEPS,
-    OutputMode.END: 64,
-}
-MAX_STEPS = max(ACCELERATOR_STEPS.values())
+CPU_STEPS = dict.fromkeys(OutputMode, ROUND_STEPS) | {OutputMode.STREAM: 1}
+ACCELERATOR_STEPS = CPU_STEPS | {OutputMode.STREAM: 4, OutputMode.END: MAX_STEPS}
 
 
 @dataclasses.dataclass(eq=False)
@@ -48,199 +47,223 @@ class RunningRequest:
     def to_prefill(self) -> int:
         return len(self.request.tokens) - 1 - self.cached  # the last token enters through a decode step
 
+    def work(self, count: int = 0) -> Work:
+        return Work(self.request, self.row, self.cached, count)
+
 
 class Scheduler:
-    def __init__(self, settings: EngineConfig, counters: Counters, requests: Iterable[Request]) -> None:
-        self.pools = new_pools(settings.layout)
+    """A **round** is a plan that prefills, if there are prompts to prefill, and then one that decodes."""
+
+    def __init__(self, config: EngineConfig, counters: Counters, requests: Iterable[Request] = ()) -> None:
+        self.pools = {name: BlockPool(spec, config.layout) for spec, name in config.layout.group_names.items()}
         self.waiting = collections.OrderedDict.fromkeys(requests)
-        self.seats: dict[Request, RunningRequest] = {}  # oldest first
-        self._index = PrefixCache(self.pools, settings.layout)
-        self._settings, self._counters = settings, counters
-        self._budget_tiles = settings.budget // settings.tile_width
-        self._free_rows = list(reversed(range(settings.layout.num_seqs)))
-        self._awaited: dict[
-            Request, tuple[RunningRequest, int]
-        ] = {}  # whose prefill a request waits for, and up to where
+        self.running: dict[Request, RunningRequest] = {}  # oldest first
+        self.mid_round = False  # whether the last plan prefilled
+        self._prefix_cache = PrefixCache(self.pools, config.layout)
+        self._config, self._counters = config, counters
+        self._budget_tiles = config.budget // config.tile_width
+        self._free_rows = list(reversed(range(config.layout.num_seqs)))
+        self._awaited: dict[Request, tuple[RunningRequest, int]] = {}  # whose prefill it waits for, and up to where
         self._held_back: list[Request] = []  # some that wait only for other prompts to be prefilled
 
-    def admit(self) -> list[RunningRequest]:
-        """Preempts until all can take a step, then seats those that fit. Returns the new seats."""
-        while not self._fits(self._needs(self.seats.values(), 1)):  # one request always fits
-            self.preempt_newest()
+    @property
+    def tables(self) -> dict[str, BlockTable]:
+        fields: Any = {name: (pool.table, pool.num_held, np.int32(0)) for name, pool in self.pools.items()}
+        return {name: BlockTable(*each) for name, each in fields.items()}
 
-        # Those that run are promised a whole round, or a newcomer would be preempted as soon as it was prefilled.
-        promised = self._needs(self.seats.values(), ROUND_STEPS)
-        prefilling = [seat for seat in self.seats.values() if seat.to_prefill]
-        admitted: list[RunningRequest] = []
-        self._held_back, open_rows = [], len(self._free_rows)
-        for request, _ in zip(self.waiting, range(open_rows), strict=False):
-            leader, shared = self._awaited.get(request, (None, 0))
-            if leader and leader in prefilling and leader.cached < shared:
-                self._held_back.append(request)
-                continue
-            self._awaited.pop(request, None)
-            hit = self._index.match(request.tokens, request.reusable)
-            if self._follows_another(request, hit, prefilling):
-                self._held_back.append(request)
-                continue
-            if not self._fits(promised + self._needs_to_start(request, hit)):
-                break
-            tiles = sum(self._settings.tiles_for(self._next_run(seat)) for seat in prefilling)
-            if hit.length < len(request.tokens) - 1 and tiles >= self._budget_tiles:
-                self._held_back.append(request)
-                break
-            admitted.append(seat := self._seat(request, hit))
-            prefilling += [seat] if seat.to_prefill else []
-            promised += self._needs([seat], ROUND_STEPS)
-        for seat in admitted:
-            del self.waiting[seat.request]
-        return admitted
+    def plan(self) -> StepPlan:
+        """Assigns every block that the step may write, drafts and lookahead included."""
+        arrivals, runs = ([], {}) if self.mid_round else (self._admit(), self._choose_prefill())
+        decoding, steps = ([], 0) if runs else self._choose_decode()
+        self.mid_round = bool(runs)
+        if not (arrivals or runs or decoding):
+            return StepPlan(self.tables)
+        lengths = {each.row: each.cached + count for each, count in runs.items()} or self._reaches(decoding, steps)
+        self._prefix_cache.make_room(self._missing(lengths))
+        for pool in self.pools.values():
+            pool.grow(lengths)
+        expected = [each.to_prefill for each in runs]
+        expected += [len(each.tokens) for each in itertools.islice(self.waiting, self._config.layout.num_seqs)]
+        return StepPlan(
+            tables=self.tables,
+            copies={name: pool.take_copies() for name, pool in self.pools.items()},
+            arrivals=[each.work() for each in arrivals],
+            prefill=[each.work(count) for each, count in runs.items()],
+            decode=[each.work() for each in decoding],
+            steps=steps,
+            expected_tokens=self._config.tile_width * sum(map(self._config.tiles_for, expected)),
+            expected_rows=len(self.running) + len(self.waiting),
+        )
 
-    def plan_prefill(self) -> dict[RunningRequest, int]:
-        """How many tokens each seat prefills now. Their blocks are free."""
-        runs, tiles = {}, self._budget_tiles
-        for seat in self.seats.values():
-            if count := min(self._next_run(seat), tiles * self._settings.tile_width):
-                runs[seat] = count
-                tiles -= self._settings.tiles_for(count)
-        self._index.make_room(self._missing((seat, seat.cached + count) for seat, count in runs.items()))
-        return runs
-
-    def plan_decode(self) -> tuple[list[RunningRequest], int]:
-        """Who decodes, and for how many steps. The blocks of them all are free, drafts and lookahead included."""
-        seats = [seat for seat in self.seats.values() if not seat.to_prefill]
-        prefilling = self._held_back + [seat.request for seat in self.seats.values() if seat.to_prefill]
-        # A call that returns all its answers at once is done sooner if it first fills the batch with its own prompts.
-        calls_still_prefilling = {id(request.inbox) for request in prefilling}
-        if not seats or all(id(seat.request.inbox) in calls_still_prefilling and _is_patient(seat) for seat in seats):
-            return [], 0
-        steps = 1 if prefilling else ROUND_STEPS if self.waiting else MAX_STEPS
-        by_pace = CPU_STEPS if self._settings.on_cpu else ACCELERATOR_STEPS
-        for sample in (seat.request for seat in seats if isinstance(seat.request, GenerateRequest)):
-            awaits_first = sample.output_mode == OutputMode.STREAM and not sample.logprobs
-            steps = min(steps, 1 if awaits_first else by_pace[sample.output_mode])
-        while steps > 1 and not self._fits(self._needs(seats, steps)):
-            steps -= 1
-        self._index.make_room(self._needs(seats, steps))
-        return seats, steps
-
-    def settle(self, seat: RunningRequest, cached: int) -> None:
-        """Takes note that a program has brought the seat's cache to that length."""
-        seat.cached, request = cached, seat.request
-        passed = sorted(mark for mark in seat.resume_points if mark <= cached)
-        seat.resume_points.difference_update(passed)
-        if seat.shares:
-            self._index.add_pages(seat.lease, request.tokens, min(cached, len(request.tokens) - 1))
-            for mark in passed:
-                self._index.add_resume_point(seat.lease, request.tokens, mark)
-        if request.ended:
-            self.remove(request)
-
-    def preempt_newest(self) -> None:
-        request = next(reversed(self.seats))
-        self.remove(request)
-        self.waiting[request] = None
-        self.waiting.move_to_end(request, last=False)
-        self._counters.preemptions += 1
+    def apply(self, plan: StepPlan, results: Sequence[Any]) -> list[Request]:
+        """Takes in a result for each of the plan's rows. Returns the requests that have something new."""
+        changed = []
+        for work, result in zip(plan.prefill or plan.decode, results, strict=True):
+            running, request = self.running[work.request], work.request
+            if plan.prefill:
+                # A NaN may have spread to the earlier tokens of its chunk, and other prompts must not inherit it.
+                running.shares = running.shares and not result.non_finite
+            if plan.decode or result.logprobs:
+                request.extend(result, self._counters)
+                changed.append(request)
+            self._settle(running, work.cached + (work.to_prefill or len(result.tokens)))
+        return changed
 
     def remove(self, request: Request) -> None:
         """What it has computed stays in the prefix cache. Nobody goes on from an error or a scored choice."""
         self.waiting.pop(request, None)
         self._awaited.pop(request, None)
-        if seat := self.seats.pop(request, None):
-            length = min(seat.cached, len(request.tokens) - 1)  # a stop string may have cut the tokens short
-            resumable = length == seat.cached or not self._index.needs_snapshots
+        if running := self.running.pop(request, None):
+            length = min(running.cached, len(request.tokens) - 1)  # a stop string may have cut the tokens short
+            resumable = length == running.cached or not self._prefix_cache.needs_snapshots
             dead_end = request.ended == "error" or (request.ended and isinstance(request, ScoreRequest))
-            if seat.shares and resumable and not dead_end:
-                self._index.add_resume_point(seat.lease, request.tokens, length, leaving=True)
-            self._index.release(seat.lease)
-            self._free_rows.append(seat.row)
+            if running.shares and resumable and not dead_end:
+                self._prefix_cache.add_resume_point(running.lease, request.tokens, length, leaving=True)
+            self._prefix_cache.release(running.lease)
+            self._free_rows.append(running.row)
 
-    def occupancy(self) -> list[Occupancy]:
-        return [
-            Occupancy(
-                name,
-                pool.spec,
-                [Owner(request.label, seat.cached, pool.held(seat.row)) for request, seat in self.seats.items()],
-                pool.pins > 0,
-            )
-            for name, pool in self.pools.items()
-        ]
+    def preempt_newest(self) -> None:
+        request = next(reversed(self.running))
+        logger.debug("Preempting %s at %d tokens.", request.label, len(request.tokens))
+        self.remove(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
+        self._counters.preemptions += 1
 
-    def _seat(self, request: Request, hit: Hit) -> RunningRequest:
-        resume_points = {
-            request.prompt_length - 1,
-            request.next_turn_at - self._index.next_tokens,
-            self._whole_pages(hit.seen),
-        }
-        if self._index.needs_snapshots:
-            resume_points.update(range(0, request.reusable, self._settings.snapshot_interval))
-        resume_points = {
-            mark for mark in resume_points if hit.length < mark < len(request.tokens) and self._settings.caching
-        }
-        self.seats[request] = RunningRequest(
-            request, self._index.lease(self._free_rows.pop(), hit), hit.length, resume_points, self._settings.caching
-        )
+    def _admit(self) -> list[RunningRequest]:
+        """Preempts until all can take a step, then starts those that fit."""
+        while not self._fits(self._needs(self.running.values(), 1)):  # one request always fits
+            self.preempt_newest()
+
+        # Those that run are promised a whole round, or a newcomer would be preempted as soon as it was prefilled.
+        promised = self._needs(self.running.values(), ROUND_STEPS)
+        prefilling = [each for each in self.running.values() if each.to_prefill]
+        admitted: list[RunningRequest] = []
+        self._held_back = []
+        for request in itertools.islice(self.waiting, len(self._free_rows)):
+            leader, shared = self._awaited.get(request, (None, 0))
+            if leader and leader in prefilling and leader.cached < shared:
+                self._held_back.append(request)
+                continue
+            self._awaited.pop(request, None)
+            hit = self._prefix_cache.match(request.tokens, request.reusable)
+            if self._follows_another(request, hit, prefilling):
+                self._held_back.append(request)
+                continue
+            if not self._fits(promised + self._needs_to_start(request, hit)):
+                break
+            tiles = sum(self._config.tiles_for(self._next_run(each)) for each in prefilling)
+            if hit.length < len(request.tokens) - 1 and tiles >= self._budget_tiles:
+                self._held_back.append(request)
+                break
+            admitted.append(running := self._start(request, hit))
+            prefilling += [running] if running.to_prefill else []
+            promised += self._needs([running], ROUND_STEPS)
+        for running in admitted:
+            del self.waiting[running.request]
+        return admitted
+
+    def _choose_prefill(self) -> dict[RunningRequest, int]:
+        """How many tokens each prefills now."""
+        runs, tiles = {}, self._budget_tiles
+        for running in self.running.values():
+            if count := min(self._next_run(running), tiles * self._config.tile_width):
+                runs[running] = count
+                tiles -= self._config.tiles_for(count)
+        return runs
+
+    def _choose_decode(self) -> tuple[list[RunningRequest], int]:
+        """Who decodes, and for how many steps."""
+        ready = [each for each in self.running.values() if not each.to_prefill]
+        prefilling = self._held_back + [each.request for each in self.running.values() if each.to_prefill]
+        # A call that returns all its answers at once is done sooner if it first fills the batch with its own prompts.
+        calls = {request.call_id for request in prefilling}
+        if all(each.request.call_id in calls and each.request.output_mode in PATIENT for each in ready):
+            return [], 0
+        steps = 1 if prefilling else ROUND_STEPS if self.waiting else MAX_STEPS
+        by_mode = CPU_STEPS if self._config.on_cpu else ACCELERATOR_STEPS
+        for request in (each.request for each in ready):
+            awaits_first = request.output_mode == OutputMode.STREAM and not request.logprobs
+            steps = min(steps, 1 if awaits_first else by_mode[request.output_mode])
+        while steps > 1 and not self._fits(self._needs(ready, steps)):
+            steps -= 1
+        return ready, steps
+
+    def _settle(self, running: RunningRequest, cached: int) -> None:
+        """Files what the row has cached up to that length, and takes back the blocks that it does not need."""
+        running.cached, request = cached, running.request
+        passed = sorted(length for length in running.resume_points if length <= cached)
+        running.resume_points.difference_update(passed)
+        if running.shares:
+            self._prefix_cache.add_pages(running.lease, request.tokens, min(cached, len(request.tokens) - 1))
+            for length in passed:
+                self._prefix_cache.add_resume_point(running.lease, request.tokens, length)
+        for name, pool in self.pools.items():
+            reach = cached + self._config.lookahead.get(name, 0)
+            pool.shrink(running.row, pool.spec.first_live(cached), pool.spec.blocks_for(reach))
+
+    def _start(self, request: Request, hit: Hit) -> RunningRequest:
+        cache, caching = self._prefix_cache, self._config.caching
+        lengths = {request.prompt_length - 1, request.next_turn_at - cache.next_tokens, self._whole_pages(hit.seen)}
+        if cache.needs_snapshots:
+            lengths.update(range(0, request.reusable, self._config.snapshot_interval))
+        lengths = {length for length in lengths if hit.length < length < len(request.tokens) and caching}
+        lease = cache.lease(self._free_rows.pop(), hit)
+        self.running[request] = RunningRequest(request, lease, hit.length, lengths, caching)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = hit.length
             self._counters.prompt_tokens += request.prompt_length
             self._counters.cached_tokens += hit.length
-        return self.seats[request]
+        return self.running[request]
 
     def _follows_another(self, request: Request, hit: Hit, prefilling: list[RunningRequest]) -> bool:
         """Whether one of those is about to cache more of this request's prompt. If so, it is asked to keep that."""
-        ahead = self._index.next_tokens
-        least = min(self._whole_pages(hit.length) + self._settings.layout.options.page_size, request.reusable)
-        if not self._settings.caching or least == hit.length:
+        ahead = self._prefix_cache.next_tokens
+        least = min(self._whole_pages(hit.length) + self._config.layout.options.page_size, request.reusable)
+        if not self._config.caching or least == hit.length:
             return False
         nearby = slice(hit.length, least + ahead)
-        for seat in prefilling:
-            if seat.request.tokens[nearby] == request.tokens[nearby]:
-                shared = min(common_length(seat.request.tokens, request.tokens) - ahead, len(seat.request.tokens) - 1)
+        for running in prefilling:
+            if running.request.tokens[nearby] == request.tokens[nearby]:
+                shared = min(
+                    common_length(running.request.tokens, request.tokens) - ahead, len(running.request.tokens) - 1
+                )
                 shared = request.reusable if shared >= request.reusable else self._whole_pages(shared)
-                if shared > max(hit.length, seat.cached):
-                    seat.resume_points.add(shared)
-                    self._awaited[request] = seat, shared
+                if shared > max(hit.length, running.cached):
+                    running.resume_points.add(shared)
+                    self._awaited[request] = running, shared
                     return True
         return False
 
     def _whole_pages(self, length: int) -> int:
         """In the pages of one rank, so that DCP does not move a snapshot."""
-        return length - length % self._settings.layout.options.page_size
+        return length - length % self._config.layout.options.page_size
 
-    def _next_run(self, seat: RunningRequest) -> int:
-        """A snapshot is taken between programs, so a run ends at the next mark."""
+    def _next_run(self, running: RunningRequest) -> int:
+        """A snapshot is taken between programs, so a run ends at the next resume point."""
         return (
-            min(seat.resume_points) - seat.cached
-            if seat.resume_points and self._index.needs_snapshots
-            else seat.to_prefill
+            min(running.resume_points) - running.cached
+            if running.resume_points and self._prefix_cache.needs_snapshots
+            else running.to_prefill
         )
 
     def _reach(self, request: Request, steps: int) -> int:
         """The length that its writes may reach in so many steps after prefill, whatever is cached or accepted."""
-        growth = steps * (self._settings.num_drafts + 1) + self._settings.lookahead
+        growth = steps * (self._config.num_drafts + 1) + max(self._config.lookahead.values(), default=0)
         return min(len(request.tokens) + growth, request.max_length) - 1
 
-    def _needs(self, seats: Iterable[RunningRequest], steps: int) -> collections.Counter[str]:
-        return self._missing((seat, self._reach(seat.request, steps)) for seat in seats)
+    def _reaches(self, running: Iterable[RunningRequest], steps: int) -> dict[int, int]:
+        return {each.row: self._reach(each.request, steps) for each in running}
 
-    def _missing(self, lengths: Iterable[tuple[RunningRequest, int]]) -> collections.Counter[str]:
-        counts: collections.Counter[str] = collections.Counter()
-        for seat, length in lengths:
-            for name, pool in self.pools.items():
-                counts[name] += pool.missing(seat.row, length)
-        return counts
+    def _needs(self, running: Iterable[RunningRequest], steps: int) -> Counts:
+        return self._missing(self._reaches(running, steps))
 
-    def _needs_to_start(self, request: Request, hit: Hit) -> collections.Counter[str]:
-        """Only the pages that a running sequence holds already come at no cost."""
-        reach = self._reach(request, 1)
-        counts = collections.Counter({name: pool.spec.blocks_for(reach) for name, pool in self.pools.items()})
-        counts.subtract(name for node in hit.path if node.users for name in node.blocks)
-        return counts
+    def _missing(self, lengths: dict[int, int]) -> Counts:
+        return Counts({name: sum(map(pool.missing, lengths, lengths.values())) for name, pool in self.pools.items()})
 
-    def _fits(self, counts: collections.Counter[str]) -> bool:
+    def _needs_to_start(self, request: Request, hit: Hit) -> Counts:
+        counts = Counts({name: pool.spec.blocks_for(self._reach(request, 1)) for name, pool in self.pools.items()})
+        return counts - Counts(self._prefix_cache.spared_by(hit))
+
+    def _fits(self, counts: Counts) -> bool:
         return all(count <= self.pools[name].num_available for name, count in counts.items())
-
-
-def _is_patient(seat: RunningRequest) -> bool:
-    return isinstance(seat.request, GenerateRequest) and seat.request.output_mode in (OutputMode.CHECK, OutputMode.END)

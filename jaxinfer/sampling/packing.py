@@ -69,8 +69,8 @@ def pack_sampling(params: SamplingParams | Sequence[SamplingParams], *, batch: i
         "top_p": [max(one.top_p, 1e-30) for one in each],  # not to round to 0
         "max_tokens": [min(one.max_tokens or NO_LIMIT, NO_LIMIT) for one in each],
         "stop_token_ids": [ids + [NO_TOKEN] * (columns - len(ids)) for ids in stops],
-        "seed": [-1 if one.seed is None else one.seed % 2**31 for one in each],
-        "seed_high": [(one.seed or 0) // 2**31 for one in each],
+        "seed": [-1 if one.seed is None else split_seed(one.seed)[1] for one in each],
+        "seed_high": [split_seed(one.seed or 0)[0] for one in each],
     }
     arrays: dict[str, Any] = {name: np.array(values[name], dtype) for name, dtype in _DTYPES.items()}
     return PackedSampling(**arrays, n=each[0].n, logprobs=max(one.logprobs or 0 for one in each))
@@ -107,6 +107,11 @@ def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:
         check_count("logprobs", sampling.logprobs or 0, minimum=0),
     )
     return dataclasses.replace(sampling, **arrays, n=n, logprobs=logprobs)
+
+
+def split_seed(seed: int) -> tuple[int, int]:
+    """As `seed_words` has it."""
+    return divmod(seed, 2**31)
 
 
 def seed_words(sampling: PackedSampling) -> UInt32[Array, "rows 2"]:

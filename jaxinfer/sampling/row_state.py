@@ -29,7 +29,10 @@ class Speculation:
 
 @struct.dataclass
 class RowState:
-    """Once a running row is prefilled, the cache holds all of its history but the last token."""
+    """All that a row has beside its blocks, in both drivers. Every leaf has rows as its first axis.
+
+    Once a running row is prefilled, the cache holds all of its history but the last token.
+    """
 
     history: History
     sampling: PackedSampling
@@ -37,7 +40,8 @@ class RowState:
     running: Bool[Array, " rows"]
     stopped: Bool[Array, " rows"]  # ended on a stop token
     status: Int[Array, " rows"]
-    speculation: Speculation | None = None
+    speculation: Speculation | None
+    processor_states: tuple[Any, ...]
 
     @property
     def drafts(self) -> Int[Array, "rows K"]:

@@ -5,6 +5,7 @@ is accepted if it is that token. So the output is plain decoding's, token for to
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jaxinfer.core.status import Status, first_failure
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.sampling.packing import NO_TOKEN
+from jaxinfer.sampling.processors import LogitsProcessor, advance, process
 from jaxinfer.sampling.row_state import Emitted, RowState, put_runs
 from jaxinfer.sampling.sampler import Ahead
 
@@ -25,11 +27,14 @@ def accept(
     rows: RowState,
     logits: Float[Array, "rows K+1 vocab"],
     num_offered: Int[Array, " rows"],
+    processors: Sequence[LogitsProcessor],
     ctx: StepContext,
 ) -> tuple[RowState, Emitted, Int[Array, " rows"], Bool[Array, " rows"]]:
     """Returns the rows with their new tokens, those tokens, their count, and which rows met non-finite logits."""
     history, place = rows.history, jnp.arange(logits.shape[1], dtype=jnp.int32)
-    tokens = rows.sample(logits, Ahead(rows.drafts, place), ctx)
+    tokens = rows.sample(
+        process(processors, rows.processor_states, logits, rows.drafts), Ahead(rows.drafts, place), ctx
+    )
     emitted, finite = _with_logprobs(tokens, logits, rows.sampling.logprobs)
     stops = _is_stop(config, rows, tokens)
 
@@ -49,11 +54,12 @@ def accept(
         emitted = dataclasses.replace(emitted, trials=jnp.stack(trials, axis=2, dtype=jnp.int32))
     # A draft may be what spoiled the positions before it, so only a step without drafts can fail a row.
     rows = rows.with_failures(first_failure((non_finite & (num_offered == 0), Status.NON_FINITE_LOGITS)))
+    tokens = put_runs(history.tokens, history.lengths, counts, tokens)
+    extended = dataclasses.replace(history, tokens=tokens, lengths=history.lengths + counts)
     rows = dataclasses.replace(
         rows,
-        history=dataclasses.replace(
-            history, tokens=put_runs(history.tokens, history.lengths, counts, tokens), lengths=history.lengths + counts
-        ),
+        history=extended,
+        processor_states=advance(processors, rows.processor_states, extended, history.lengths, len(place)),
         running=rows.running & ~stopped & (counts < rows.room),
         stopped=rows.stopped | stopped,
         speculation=speculation,

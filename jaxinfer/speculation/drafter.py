@@ -8,11 +8,16 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from jaxinfer.cache.groups import Cache
+from jaxinfer.cache.options import StepOptions
+from jaxinfer.cache.specs import GroupSpec
+from jaxinfer.cache.tiles import Chunk
 from jaxinfer.core import display
+from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.linear import embed
-from jaxinfer.sampling.row_state import RowState
+from jaxinfer.sampling.row_state import RowState, where_rows
 from jaxinfer.sampling.sampler import Ahead
 
 MAX_DRAFTS = 8
@@ -74,3 +79,39 @@ class Drafter(struct.PyTreeNode):
         It runs inside the jitted step. A wrong guess costs time and never changes the output.
         """
         raise NotImplementedError
+
+    # The hooks below are for a drafter that keeps a part of its state in the cache, as an MTP head does.
+
+    _uses_head = False
+
+    def _cache_specs(self, config: ModelConfig, options: StepOptions) -> list[GroupSpec]:
+        """Those of its own layers, whose pools come after the model's."""
+        return []
+
+    def _lookahead(self, num_drafts: int) -> dict[str, int]:
+        """By group, the most positions that it writes past a step's own."""
+        return {}
+
+    def _on_prefill(self, model: Model, cache: Cache, chunk: Chunk, ctx: StepContext) -> Cache:
+        return cache
+
+    def _draft(self, context: DraftContext, state: Any, cache: Cache) -> tuple[Int[Array, "rows K"], Any, Cache]:
+        drafts, new_state = _checked(self.propose(context, state), context._rows.drafts.shape, state)
+        return drafts, where_rows(context.num_new > 0, new_state, state), cache
+
+
+def _checked(proposal: Any, shape: tuple[int, ...], old_state: Any) -> tuple[jax.Array, Any]:
+    if not isinstance(proposal, tuple) or len(proposal) != 2:
+        raise ValueError(f"A drafter's propose must return (drafts, state), not a {type(proposal).__name__}.")
+    drafts, state = jnp.asarray(proposal[0]), proposal[1]
+    if drafts.shape != shape or not jnp.issubdtype(drafts.dtype, jnp.integer):
+        raise ValueError(
+            f"A drafter must propose integers of shape {list(shape)}, [rows, num_speculative_tokens], "
+            f"not {drafts.dtype} of shape {list(drafts.shape)}."
+        )
+    before, after = (
+        jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", tree) for tree in (old_state, state)
+    )
+    if before != after:
+        raise ValueError(f"A drafter's propose must return a state like that of its init_state, {before}, not {after}.")
+    return drafts.astype(jnp.int32), state

@@ -1,14 +1,18 @@
 """Drafts with the model's MTP head. Its state is a group of the cache, so it is paged, split and shared like any."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int
 
 from jaxinfer.cache.groups import Cache
-from jaxinfer.cache.specs import DraftAttentionSpec
+from jaxinfer.cache.options import StepOptions
+from jaxinfer.cache.specs import DraftAttentionSpec, GroupSpec
 from jaxinfer.cache.tiles import Chunk, one_tile_each
 from jaxinfer.cache.view import layer_caches, with_pools_of
+from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.linear import embed
@@ -19,14 +23,25 @@ from jaxinfer.speculation.drafter import DraftContext, Drafter
 class MTPDrafter(Drafter):
     """Between steps, the head has a slot for every cached token, written from the model's own hidden states."""
 
-    def propose(self, context: DraftContext, state: Cache) -> tuple[Int[Array, "rows K"], Cache]:
+    _uses_head = True
+
+    def _cache_specs(self, config: ModelConfig, options: StepOptions) -> list[GroupSpec]:
+        return [config.mtp.cache_spec(options)] if config.mtp else []
+
+    def _lookahead(self, num_drafts: int) -> dict[str, int]:
+        return {DraftAttentionSpec.kind: num_drafts - 1}
+
+    def _on_prefill(self, model: Model, cache: Cache, chunk: Chunk, ctx: StepContext) -> Cache:
+        return run_head(model, cache, chunk, ctx)[1]
+
+    def _draft(self, context: DraftContext, state: Any, cache: Cache) -> tuple[Int[Array, "rows K"], Any, Cache]:
         model, ctx, rows = context._model, context._step, context._rows
-        row, count, cached = jnp.arange(len(context.lengths)), context.num_speculative_tokens, state.lengths
+        row, count, cached = jnp.arange(len(context.lengths)), context.num_speculative_tokens, cache.lengths
 
         # The slots of the accepted drafts were written from guessed hidden states, so they are written again.
         tiles = one_tile_each(cached - context.num_new, context.num_new, count + 1)
         next_tokens = context.tokens.at[row[:, None], tiles.positions + 1].get(mode="clip")
-        hidden, cache = run_head(model, state, Chunk(tiles, context.hidden, next_tokens), ctx)
+        hidden, cache = run_head(model, cache, Chunk(tiles, context.hidden, next_tokens), ctx)
         hidden = hidden[row, jnp.maximum(context.num_new - 1, 0)]
         drafts = jnp.full((len(row), count), NO_TOKEN, jnp.int32)
         drafts = drafts.at[:, 0].set(context.choose(context.logits(hidden), drafts, 0))
@@ -35,7 +50,7 @@ class MTPDrafter(Drafter):
             index: jax.Array, carry: tuple[Cache, jax.Array, jax.Array]
         ) -> tuple[Cache, jax.Array, jax.Array]:
             cache, hidden, drafts = carry
-            writes = rows.running & (context.num_new > 0) & (index <= lookahead(count, rows.room))
+            writes = rows.running & (context.num_new > 0) & (index <= rows.room)
             tiles = one_tile_each(cached + index - 1, writes.astype(jnp.int32), 1)
             hidden, cache = run_head(model, cache, Chunk(tiles, hidden[:, None], drafts[:, index - 1, None]), ctx)
             chosen = context.choose(context.logits(hidden[:, 0]), drafts, index)
@@ -43,19 +58,7 @@ class MTPDrafter(Drafter):
 
         if count > 1:
             cache, _, drafts = lax.fori_loop(1, count, draft_next, (cache, hidden, drafts))
-        return drafts, cache
-
-
-def lookahead(num_drafts: int, room: jax.Array) -> jax.Array:
-    """The slots that drafts 2 to K write past the cached tokens, for a row that may still produce `room` tokens.
-
-    They stop where plain decoding's writes would, so speculation never needs more blocks for a whole request.
-    """
-    return jnp.clip(room, 0, num_drafts - 1)
-
-
-def lookahead_by_group(num_drafts: int, room: jax.Array) -> dict[str, jax.Array]:
-    return {DraftAttentionSpec.kind: lookahead(num_drafts, room)}
+        return drafts, state, cache
 
 
 def run_head(model: Model, cache: Cache, chunk: Chunk, ctx: StepContext) -> tuple[jax.Array, Cache]:

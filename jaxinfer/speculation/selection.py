@@ -43,7 +43,7 @@ def select_drafter(model: Model, drafter: Any, num_drafts: Any) -> Drafter | Non
 
 def _check_own_drafter(drafter: Drafter) -> None:
     name = type(drafter).__name__
-    if type(drafter).propose is Drafter.propose:
+    if type(drafter).propose is Drafter.propose and type(drafter)._draft is Drafter._draft:
         raise ValueError(f"{name} must implement propose(self, context, state).")
     for leaf in jax.tree.leaves(drafter):
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):

@@ -1,4 +1,4 @@
-"""A completion's text, decoded as its tokens arrive. The values are immutable, so an interrupt cannot half-feed one.
+"""A completion's text, decoded as its tokens arrive. It is immutable, so a caller can try a few tokens and go back.
 
 It is the UTF-8 of the tokens' bytes, however they are cut into rounds. The tokenizer's own `decode` will not do: with
 byte fallback, half a character at either end turns every character of the same run of bytes into U+FFFD.

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 import jaxinfer as ji
+from jaxinfer.engine.plan import StepPlan
 from tests.speculation.contents import assert_same_contents, contents
 
 LENGTH = 64
@@ -43,7 +44,7 @@ def drain(llm):
 
 def entries(llm):
     """Each entry of the prefix index, with the tokens that lead to it."""
-    index = llm._core._scheduler._index
+    index = llm._engine.core.scheduler._prefix_cache
     found = [([], index._root)]
     for tokens, node in found:
         found += [
@@ -56,10 +57,13 @@ def entries(llm):
 
 def audit(llm):
     """Counts every block's holders afresh, and checks that no two sequences can write to one."""
-    stats, scheduler = llm.stats(), llm._core._scheduler
+    stats, scheduler = llm.stats(), llm._engine.core.scheduler
     for name, pool in scheduler.pools.items():
         held, pinned = collections.Counter(), {entry.blocks[name] for _, entry in entries(llm) if name in entry.blocks}
-        rows = {seat: pool.table[seat.row, : pool.num_held[seat.row]].tolist() for seat in scheduler.seats.values()}
+        rows = {
+            running: pool.table[running.row, : pool.num_held[running.row]].tolist()
+            for running in scheduler.running.values()
+        }
         for blocks in rows.values():
             held.update(blocks)
         assert (pool.table >= 0).sum() == held.total()
@@ -67,18 +71,19 @@ def audit(llm):
         use = stats.pools[name]
         assert (use.in_use, use.cached) == (len(held), len(pinned - held.keys()))
         assert use.free + use.cached + use.in_use == use.total == len(pool.holders)
-        for seat, blocks in rows.items():
-            assert len(blocks) >= pool.spec.blocks_for(seat.cached)
-            writable = blocks[seat.cached // pool.spec.block_tokens :] if pool.spec.block_tokens else blocks
+        for running, blocks in rows.items():
+            assert len(blocks) >= pool.spec.blocks_for(running.cached)
+            writable = blocks[running.cached // pool.spec.block_tokens :] if pool.spec.block_tokens else blocks
             assert all(held[block] == 1 for block in writable)
             assert pool.spec.block_tokens or not pinned & set(writable)
 
 
 def assert_snapshots_are_states(llm, model):
     """Every snapshot equals the state of a fresh prefill of its tokens. Returns their lengths."""
-    core, lengths = llm._core, []
-    core._batch.edit(core.weights.placed, core._scheduler.pools)
-    pools = core._batch.cache.groups["recurrent"].pools
+    core, lengths = llm._engine.core, []
+    copies = {name: pool.take_copies() for name, pool in core.scheduler.pools.items()}
+    core.runner.run(StepPlan(core.scheduler.tables, copies))
+    pools = core.runner.cache.groups["recurrent"].pools
     for tokens, entry in entries(llm):
         if "recurrent" in entry.blocks:
             padded = np.pad(tokens, (0, LENGTH - len(tokens)))[None]

@@ -31,7 +31,7 @@ def test_choices_equal_transformers_and_share_their_context(engine, drafting, wi
 @pytest.mark.slow_except("True")
 @pytest.mark.parametrize("caching", [True, False])
 def test_it_resumes_after_a_preemption(engine, drafting, monkeypatch, caching):
-    llm, tokens, admit, steps = engine(enable_prefix_caching=caching), random_tokens(3, 30), Scheduler.admit, []
+    llm, tokens, admit, steps = engine(enable_prefix_caching=caching), random_tokens(3, 30), Scheduler._admit, []
 
     def preempt_twice(scheduler):
         steps.append(None)
@@ -39,7 +39,7 @@ def test_it_resumes_after_a_preemption(engine, drafting, monkeypatch, caching):
             scheduler.preempt_newest()
         return admit(scheduler)
 
-    monkeypatch.setattr(Scheduler, "admit", preempt_twice)
+    monkeypatch.setattr(Scheduler, "_admit", preempt_twice)
     logprobs = [each.logprobs for each in llm.loglikelihood(tokens[:, :1], tokens[:, 1:])]
     np.testing.assert_allclose(logprobs, ji.token_logprobs(drafting, tokens)[:, 1:], atol=1e-4)
     assert llm.stats().num_preemptions == 2

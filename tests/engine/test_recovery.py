@@ -224,11 +224,13 @@ def test_an_abort_does_the_same_work_however_long_the_queue(attention_only):
             next(count)
             return trace
 
+        llm._engine.run(lambda _: sys.settrace(trace))
         sys.settrace(trace)
         try:
             aborted = llm.abort(requests[queued // 2])
         finally:
             sys.settrace(None)
+            llm._engine.run(lambda _: sys.settrace(None))
         assert [each.finish_reason for each in aborted] == ["abort"] and llm.stats().num_waiting == queued - 1
         return next(count)
 

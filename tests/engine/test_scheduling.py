@@ -1,6 +1,5 @@
 import contextlib
 import dataclasses
-import threading
 
 import jax
 import numpy as np
@@ -54,7 +53,7 @@ def test_preemption_at_each_step_in_turn(engine, drafting, caching):
         for step, piece in enumerate(llm.stream(X[:11], HOT)):
             pieces.append(piece)
             if step == victim_step:
-                llm._core._scheduler.preempt_newest()
+                llm._engine.core.scheduler.preempt_newest()
             audit(llm)
         assert [[token for piece in pieces for token in piece.token_ids]] == solo(drafting, X[:11], HOT)
     assert num_steps > 5
@@ -153,13 +152,13 @@ def test_the_first_decode_compiles_once_and_beside_the_prefill(attention_only, c
     llm = ji.LLM(attention_only, mesh=mesh, max_model_len=13)  # a size of its own
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         completions = llm.generate([X[:3], Y[:5]], [greedy(4), greedy(2, logprobs=1)])
-    for program, in_this_thread in (("jit(prefill)", [True]), ("jit(decode)", [False])):
-        assert [each is threading.current_thread() for name, each in compilations if name == program] == in_this_thread
+    for program, in_its_thread in (("jit(prefill)", [True]), ("jit(decode)", [False])):
+        assert [each is llm._engine._thread for name, each in compilations if name == program] == in_its_thread
     assert [len(each.token_ids) for each in completions] == [4, 2] and llm.stats().num_compilations == 3
 
 
 def test_a_batch_shrinks_once_that_is_worth_a_compilation(drafting):
-    sizes = CompiledSizes(ji.LLM(drafting, **SIZES | {"max_num_seqs": 24})._core.settings, 211)
+    sizes = CompiledSizes(ji.LLM(drafting, **SIZES | {"max_num_seqs": 24})._config, 211)
     sizes.used.add(sizes.for_decode(DecodeSize(2, 0, 16), 16, expected_rows=100))
     chosen = [sizes.for_decode(DecodeSize(3, 0, 16), 16, 3).rows for _ in range(20)]
     assert chosen == [24] * 12 + [4] * 8
@@ -181,7 +180,7 @@ def test_close_frees_the_pools(engine):
         return sum(array.nbytes for array in jax.live_arrays() if not array.is_deleted())
 
     with engine() as llm:
-        stream, pools = llm.stream(X, HOT), llm._core.settings.layout.device_bytes
+        stream, pools = llm.stream(X, HOT), llm._config.layout.device_bytes
         next(stream)
         before = alive()
     assert before - alive() >= pools

@@ -25,7 +25,7 @@ def test_default_sizes_leave_room_for_a_second_engine(hybrid, monkeypatch):
 def test_with_no_prefix_cache_there_are_no_pages_for_one(attention_only):
     def num_pages(caching):
         llm = ji.LLM(attention_only, max_num_seqs=1, max_model_len=128, enable_prefix_caching=caching)
-        return llm._core.settings.layout.num_pages
+        return llm._config.layout.num_pages
 
     assert (num_pages(True), num_pages(False)) == (10, 2)
 

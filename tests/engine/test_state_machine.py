@@ -66,7 +66,7 @@ def machine(build, model, totals):
             totals.append((stats.num_cached_tokens, stats.num_preemptions, sum(stats.drafted_by_position)))
 
         def work_done(self):
-            return {request: seat.cached for request, seat in self.llm._core._scheduler.seats.items()}
+            return {request: running.cached for request, running in self.llm._engine.core.scheduler.running.items()}
 
         def check(self, completions):
             for each in completions:

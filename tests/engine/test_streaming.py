@@ -8,7 +8,9 @@ import tokenizers
 import jaxinfer as ji
 from jaxinfer.api.request_builder import RequestBuilder
 from jaxinfer.engine.calls import Stream
-from jaxinfer.engine.request import OutputMode, Produced
+from jaxinfer.engine.config import Counters
+from jaxinfer.engine.plan import Produced
+from jaxinfer.engine.request import OutputMode
 from tests.engine.audit import greedy, ids, solo
 
 HOT = ji.SamplingParams(temperature=4, seed=0, max_tokens=40, ignore_eos=True, logprobs=2)
@@ -58,7 +60,9 @@ def byte_fallback():
 
 
 class Dictation:
-    """Stands in for the core: it hands a request the given tokens, a few at a time."""
+    """Stands in for the engine: it hands a request the given tokens, a few at a time."""
+
+    num_failures = 0
 
     def __init__(self, tokens, rng):
         self.tokens, self.rng = tokens, rng
@@ -66,10 +70,10 @@ class Dictation:
     def submit(self, samples):
         (self.sample,) = samples
 
-    def advance(self, inbox, read):
+    def advance(self, call_id, read, since, waits):
         count = self.rng.randint(1, 5)
         new, self.tokens = self.tokens[:count], self.tokens[count:]
-        self.sample.extend(Produced(new, [0.0] * len(new), [], None if self.tokens else "length", []))
+        self.sample.extend(Produced(new, [0.0] * len(new), [], None if self.tokens else "length", []), Counters())
         return [read(self.sample)]
 
     def abandon(self, samples):
@@ -95,7 +99,7 @@ def test_no_half_character_and_no_part_of_a_stop_string_is_shown(drafting, make,
     tokenizer = ji.Tokenizer(backend, {}, None)
     builder = RequestBuilder(dataclasses.replace(drafting.config, vocab_size=300), tokenizer, 99, 0)
     for seed in range(20):
-        samples = builder.samples(builder.prompts("x"), ji.SamplingParams(stop=stop), {}, OutputMode.STREAM)
+        samples = builder.samples(builder.prompts("x"), ji.SamplingParams(stop=stop), 0, OutputMode.STREAM)
         streamed = list(Stream(Dictation(tokenizer.encode(written), random.Random(seed)), samples))
         assert "".join(piece.text for piece in streamed) == shown
         assert [token for piece in streamed for token in piece.token_ids] == tokenizer.encode(consumed)

@@ -46,7 +46,7 @@ class Steered(MTPDrafter):
 
     sequences: jax.Array
 
-    def propose(self, context, cache):
+    def _draft(self, context, state, cache):
         steered = self.sequences
 
         class Recording(type(context)):
@@ -54,9 +54,8 @@ class Steered(MTPDrafter):
                 jax.debug.callback(lambda index, logits: SEEN.update({int(index): np.asarray(logits)}), index, logits)
                 return steered.at[np.arange(len(logits)), self.lengths + index].get(mode="clip")
 
-        return super().propose(
-            Recording(*(getattr(context, field.name) for field in dataclasses.fields(context))), cache
-        )
+        recording = Recording(*(getattr(context, field.name) for field in dataclasses.fields(context)))
+        return super()._draft(recording, state, cache)
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,7 @@ def llm(model, design):
 def stream(model, tokenizer, prompt, answer, rng, stop=()):
     """The pieces of a stream in which the model writes `answer`, in rounds of random lengths."""
     builder = RequestBuilder(model.config, tokenizer, 999, 0)
-    samples = builder.samples(builder.prompts(prompt), ji.SamplingParams(stop=stop), {}, OutputMode.STREAM)
+    samples = builder.samples(builder.prompts(prompt), ji.SamplingParams(stop=stop), 0, OutputMode.STREAM)
     return list(Stream(Dictation(answer, rng), samples))
 
 

@@ -1,0 +1,24 @@
+"""What both drivers give the step: its static sizes, and what plugs into it."""
+
+import dataclasses
+from typing import NamedTuple
+
+from jaxinfer.cache.groups import CacheLayout
+from jaxinfer.core.kernel_report import KernelReport
+from jaxinfer.sampling.processors import LogitsProcessor
+from jaxinfer.speculation.drafter import Drafter
+
+
+@dataclasses.dataclass(frozen=True)
+class StepConfig:
+    layout: CacheLayout
+    kernels: KernelReport
+    budget: int  # tokens prefilled in a pass
+    num_drafts: int
+
+
+class Hooks(NamedTuple):
+    """They are pytrees, so other weights or tables compile nothing."""
+
+    drafter: Drafter | None = None
+    processors: tuple[LogitsProcessor, ...] = ()

@@ -1,0 +1,123 @@
+"""The one thread that owns an EngineCore. Callers send it jobs, so a Ctrl-C only ever interrupts their waiting.
+
+It steps only in a job that a caller waits for: between calls, users may donate the weights that it shares with them.
+"""
+
+import atexit
+import contextlib
+import logging
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from jaxinfer.core.errors import EngineClosed
+from jaxinfer.core.interrupts import interruptible
+from jaxinfer.engine.core import EngineCore
+from jaxinfer.engine.request import Request
+
+logger = logging.getLogger(__name__)
+Result = TypeVar("Result")
+
+
+class EngineThread:
+    def __init__(self, core: EngineCore) -> None:
+        self.core = core
+        self.num_failures = 0
+        self._failure: BaseException | None = None
+        self._changed: dict[int, dict[Request, None]] = {}  # by call, since it last looked
+        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()  # whose `put` is safe in a finaliser
+        self._thread = threading.Thread(target=_work, args=(self._jobs,), name="jaxinfer-engine", daemon=True)
+        self._thread.start()
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    @interruptible
+    def run(self, job: Callable[[EngineCore], Result]) -> Result:
+        """Jobs run one at a time, in order."""
+        if not self._thread.is_alive():
+            raise EngineClosed("This LLM belongs to the process that this one was forked from. Make a new one.")
+        reply: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._jobs.put((lambda: job(self.core), reply))
+        result, error = reply.get()
+        if error is not None:
+            raise error
+        return result
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        def add(core: EngineCore) -> None:
+            core.check_usable()
+            core.add(requests)
+
+        self.run(add)
+
+    def advance(
+        self, call_id: int, read: Callable[[Any], Result], since: int, waits: Callable[[], bool] = lambda: True
+    ) -> list[Result]:
+        """Reads the call's requests that have changed, after a round if none has and it `waits` for more.
+
+        `since` is `num_failures` as it was when the caller began to wait. Any later failure reaches it.
+        """
+
+        def step_and_read(core: EngineCore) -> list[Result]:
+            if self._failure is not None and self.num_failures > since:
+                raise self._failure
+            with self.computing():
+                if call_id not in self._changed and waits():
+                    self.note_changes(core.run_round())
+            return [read(request) for request in self._changed.pop(call_id, ())]
+
+        return self.run(step_and_read)
+
+    def abandon(self, requests: Sequence[Request]) -> None:
+        """Aborts them before any later job. It does not wait, so the garbage collector may call it."""
+
+        def abort() -> None:
+            self.core.remove(requests)
+            for request in requests:
+                self._changed.get(request.call_id, {}).pop(request, None)
+            self._changed = {call_id: changed for call_id, changed in self._changed.items() if changed}
+
+        self._jobs.put((abort, None))
+
+    def note_changes(self, requests: Iterable[Request]) -> None:
+        """Only for jobs."""
+        for request in requests:
+            self._changed.setdefault(request.call_id, {})[request] = None
+
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        """Around the part of a job that runs programs. One that fails may have taken the donated pools with it."""
+        self.core.check_usable()
+        try:
+            yield
+        except BaseException as error:
+            logger.info("A step failed with %r, so the cache is made anew.", error)
+            self._failure, self.num_failures = error, self.num_failures + 1
+            self.core.reset()
+            raise
+
+
+def _work(jobs: queue.SimpleQueue[Any]) -> None:
+    """It holds nothing between jobs, so that an LLM that is dropped frees its memory and ends its thread."""
+    busy = threading.Lock()
+
+    @atexit.register
+    def wait_for_the_job() -> None:  # a process that exits while XLA runs in a daemon thread crashes
+        with busy:
+            pass
+
+    while message := jobs.get():
+        with busy:
+            job, reply = message
+            try:
+                outcome: Any = job(), None
+            except BaseException as error:
+                outcome = None, error
+                if reply is None:
+                    logger.exception("Aborting a request failed.")
+            del message, job
+            if reply is not None:
+                reply.put(outcome)
+            del outcome, reply
+    atexit.unregister(wait_for_the_job)

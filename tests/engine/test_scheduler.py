@@ -1,0 +1,187 @@
+"""The scheduler against a fake runner, so nothing compiles. JAXINFER_OPERATIONS=1000000 makes it a long run."""
+
+import collections
+import os
+import random
+
+import jax.numpy as jnp
+import pytest
+
+from jaxinfer.cache.groups import CacheLayout
+from jaxinfer.cache.options import StepOptions
+from jaxinfer.cache.specs import DraftAttentionSpec, PagedAttentionSpec, RecurrentSpec
+from jaxinfer.decoding.config import Hooks
+from jaxinfer.engine.config import Counters, EngineConfig
+from jaxinfer.engine.request import GenerateRequest, OutputMode, ScoreRequest
+from jaxinfer.engine.scheduler import Scheduler
+from jaxinfer.parallel.rules import MeshShape
+from jaxinfer.speculation.mtp import MTPDrafter
+from tests.engine.fake_runner import FakeRunner, continuation
+from tests.test_groups import WindowSpec
+
+OPERATIONS = int(os.environ.get("JAXINFER_OPERATIONS", "16000"))
+LENGTH = 40
+KINDS = {
+    "attention": ["full"],
+    "two shapes": ["full", "wide"],
+    "hybrid": ["full", "recurrent"],
+    "hybrid with a head": ["recurrent", "full", "draft"],
+    "recurrent": ["recurrent"],
+    "window": ["window"],
+    "window beside attention": ["window", "full"],
+    "all": ["window", "full", "recurrent", "draft"],
+}
+
+
+def engine_config(kinds, *, dcp=1, num_pages=14, budget=8, num_drafts=0, caching=True):
+    mesh = MeshShape(dcp=dcp)
+    options, heads = StepOptions(8, jnp.dtype("float32"), "cpu", mesh, 4), mesh.split_heads("cached heads", 1, 1)
+    paged = {"full": PagedAttentionSpec, "window": WindowSpec, "draft": DraftAttentionSpec}
+    specs = {name: kind(heads, 2, options, dcp) for name, kind in paged.items()}
+    specs |= {"wide": PagedAttentionSpec(heads, 4, options, dcp), "recurrent": RecurrentSpec(heads.heads, (2,), (1, 2))}
+    layout = CacheLayout(tuple(specs[kind] for kind in kinds), 4, LENGTH, options, num_pages, 3 * caching)
+    hooks = Hooks(MTPDrafter() if "draft" in kinds else None)
+    return EngineConfig(layout, None, budget, max(num_drafts, "draft" in kinds), hooks, caching, 12)
+
+
+def new_request(tokens, count, mode=OutputMode.END, call_id=0):
+    lengths = {"prompt_length": len(tokens), "max_length": min(LENGTH, len(tokens) + count)}
+    rest = {"request_id": 0, "sample_index": 0, "has_siblings": False, "detokenizer": None, "prompt_index": 0}
+    return GenerateRequest(tokens=list(tokens), call_id=call_id, output_mode=mode, params=None, **lengths, **rest)
+
+
+class Simulation:
+    def __init__(self, config, seed=0):
+        self.rng, self.counters, self.open = random.Random(seed), Counters(), []
+        self.scheduler, self.runner = Scheduler(config, self.counters), FakeRunner(config, self.rng)
+        self.texts = [[self.rng.randint(1, 40) for _ in range(LENGTH)] for _ in range(2)]
+
+    def add(self, request):
+        self.open.append(request)
+        self.scheduler.waiting[request] = None
+        return request
+
+    def arrive(self):
+        rng = self.rng
+        tokens = (rng.choice(self.texts)[: rng.randrange(LENGTH - 4)] + rng.choices([1, 2], k=rng.randrange(4))) or [3]
+        if len(tokens) > 1 and rng.random() < 0.15:
+            lengths = {"prompt_length": rng.randrange(1, len(tokens)), "max_length": len(tokens)}
+            self.add(ScoreRequest(tokens=tokens, prompt_index=0, call_id=0, **lengths))
+        else:
+            self.add(new_request(tokens, rng.choice([1, 2, 9, LENGTH]), rng.choice(list(OutputMode)), rng.randrange(3)))
+        self.texts = [*self.texts[-7:], tokens]
+
+    def step(self):
+        """One round, as the engine runs it."""
+        plans = []
+        while not plans or self.scheduler.mid_round:
+            plans.append(plan := self.scheduler.plan())
+            for request in self.scheduler.apply(plan, self.runner.run(plan)):
+                if request.ended:
+                    self.finish(request)
+        assert not self.open or plans[0].prefill or plans[0].decode
+        return plans
+
+    def finish(self, request):
+        self.scheduler.remove(request)
+        self.open.remove(request)
+        prompt, new = request.tokens[: request.prompt_length], request.tokens[request.prompt_length :]
+        if isinstance(request, ScoreRequest):
+            assert request.logprobs == [
+                -float(position) for position in range(len(prompt) - 1, len(request.tokens) - 1)
+            ]
+        else:
+            assert new == continuation(prompt, request.max_length)
+        self.texts.append(request.tokens)
+
+    def abort(self):
+        if self.open:
+            request = self.open.pop(self.rng.randrange(len(self.open)))
+            request.ended = "abort"
+            self.scheduler.remove(request)
+
+    def preempt(self):
+        if self.scheduler.running:
+            self.scheduler.preempt_newest()
+
+    def evict(self):
+        name, pool = self.rng.choice(list(self.scheduler.pools.items()))
+        if pool.spec.block_tokens:
+            self.scheduler._prefix_cache.make_room({name: (count := self.rng.randint(0, pool.num_available))})
+            assert pool.num_free >= count
+
+    def audit(self):
+        """Counts every block's holders and pins afresh."""
+        entries = [self.scheduler._prefix_cache._root]
+        for entry in entries:
+            entries += [*entry.children.values(), *entry.resume_points.values()]
+        for name, pool in self.scheduler.pools.items():
+            held = collections.Counter(
+                block for each in self.scheduler.running.values() for block in pool.held(each.row)
+            )
+            pinned = collections.Counter(entry.blocks[name] for entry in entries if name in entry.blocks)
+            blocks = range(len(pool.holders))
+            assert (
+                pool.holders.tolist() == [held[block] for block in blocks]
+                and (pool.table >= 0).sum() == pool.holders.sum()
+            )
+            assert pool.pins.tolist() == [pinned[block] for block in blocks]
+        assert {*self.open} == {*self.scheduler.running, *self.scheduler.waiting}
+
+    def drain(self):
+        for _ in range(LENGTH * LENGTH * len(self.open)):
+            if self.open:
+                self.step()
+        assert not self.open and not any(pool.holders.any() for pool in self.scheduler.pools.values())
+
+
+@pytest.mark.timeout(400 + OPERATIONS // 1000)
+@pytest.mark.parametrize("kinds", KINDS.values(), ids=KINDS)
+def test_random_operations_lose_no_block_and_always_make_progress(kinds, no_compilation):
+    totals = collections.Counter()
+    with no_compilation():
+        for seed in range(OPERATIONS // len(KINDS) // 200):
+            rng = random.Random(seed)
+            dcp, sizes = rng.choice([1, 2]), {"budget": rng.choice([3, 8, 128]), "num_drafts": rng.choice([0, 1, 4])}
+            config = engine_config(
+                kinds, dcp=dcp, num_pages=rng.choice([10, 14, 24]) // dcp, caching=seed % 5 > 0, **sizes
+            )
+            run = Simulation(config, seed)
+            for operation in rng.choices(
+                [run.arrive, run.step, run.abort, run.preempt, run.evict], [6, 20, 1, 1, 1], k=200
+            ):
+                operation()
+                run.audit()
+            run.drain()
+            totals.update(hits=run.counters.cached_tokens, preemptions=run.counters.preemptions)
+    assert totals["hits"] and totals["preemptions"]
+
+
+def test_a_full_hit_has_its_lookahead_in_the_plan():
+    run = Simulation(engine_config(KINDS["hybrid with a head"], num_drafts=6))
+    run.add(new_request([5] * 8, 1))
+    run.drain()
+    request = run.add(new_request([5] * 8, 30, OutputMode.STREAM))
+    plan = run.scheduler.plan()
+    (work,) = plan.decode
+    assert request.num_cached_tokens == work.cached == 7 and plan.steps == 1
+    assert plan.tables["draft_attention"].num_held[work.row] * 4 >= 7 + 7 + 5  # what is cached, verified and drafted
+
+
+def test_a_window_holds_only_its_live_pages_and_still_hits():
+    run, prompt = Simulation(engine_config(KINDS["window beside attention"], num_pages=24)), list(range(1, 31))
+    for cached in (0, 29):
+        request = run.add(new_request(prompt, 9, OutputMode.STREAM))
+        while not request.logprobs:
+            run.step()
+        in_use = {name: pool.use.in_use for name, pool in run.scheduler.pools.items()}
+        assert (request.num_cached_tokens, in_use) == (cached, {"window": 2, "full_attention": 8})
+        run.drain()
+
+
+def test_dcp_splits_pages_and_leaves_one_state_to_a_row():
+    for dcp, pages in ((1, 8), (2, 4)):
+        run = Simulation(engine_config(KINDS["hybrid"], dcp=dcp, budget=128, caching=False))
+        run.add(new_request([1] * 30, 9, OutputMode.STREAM))
+        run.step()
+        assert [pool.use.in_use for pool in run.scheduler.pools.values()] == [pages, 1]
