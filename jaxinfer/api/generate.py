@@ -111,7 +111,7 @@ def generate(
     """
     model, prompts, sizes, width = _prepare(**locals())
     if not len(prompts.tokens):
-        return _no_rows(model, width, prompts.sampling.logprobs, sizes)
+        return _no_rows(model, prompts, sizes, width)
     output = program.run_to_end(model, prompts, sizes=sizes)
     if prompts.tokens.shape[1] == width:
         return output
@@ -243,27 +243,10 @@ def _as_key(key: Any) -> jax.Array:
     raise RequestError(f"key must be one JAX random key, such as jax.random.key(0), not {quoted(key)}.")
 
 
-def _no_rows(model: Model, width: int, top: int, sizes: program.Sizes) -> GenerateOutput:
-    new = sizes.max_new_tokens
-
-    def empty(dtype: Any, *shape: int) -> jax.Array:
-        return jnp.zeros((0, *shape), dtype)
-
-    return GenerateOutput(
-        tokens=empty(jnp.int32, new),
-        logprobs=empty(jnp.float32, new),
-        lengths=empty(jnp.int32),
-        top_tokens=empty(jnp.int32, new, top),
-        top_logprobs=empty(jnp.float32, new, top),
-        sequences=empty(jnp.int32, width + new),
-        completion_mask=empty(bool, width + new),
-        stopped=empty(bool),
-        status=empty(jnp.int32),
-        num_drafted=empty(jnp.int32),
-        num_accepted=empty(jnp.int32),
-        accepted_mask=empty(bool, new),
-        drafted_by_position=empty(jnp.int32, sizes.num_drafts),
-        accepted_by_position=empty(jnp.int32, sizes.num_drafts),
-        tokens_per_expert=no_load(model),
-        kernels=sizes.kernels,
-    )
+def _no_rows(model: Model, prompts: program.Prompts, sizes: program.Sizes, width: int) -> GenerateOutput:
+    """The shapes of one row's output, with none."""
+    sampling = dataclasses.replace(pack_sampling(GREEDY), logprobs=prompts.sampling.logprobs)
+    one: Any = {"tokens": np.zeros((1, width), np.int32), "lengths": np.zeros(1, np.int32), "sampling": sampling}
+    shapes = program.run_to_end.eval_shape(model, prompts._replace(**one), sizes=sizes)
+    output = jax.tree.map(lambda x: jnp.zeros((0, *x.shape[1:]), x.dtype), shapes)
+    return dataclasses.replace(output, tokens_per_expert=no_load(model))

@@ -1,8 +1,10 @@
 """Moves a loaded model to another mesh."""
 
+import itertools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -14,30 +16,36 @@ from jaxinfer.models.weights import FusedWeights, device_bytes
 
 
 def reshard(model: Model, mesh: Mesh | None) -> Model:
-    """A copy of the model on another mesh, or with None on the default device.
-
-    It goes one weight at a time through the host, since its sections may be joined on one mesh and apart on the other.
-    """
+    """A copy of the model on another mesh, or with None on the default device. It moves one weight at a time."""
     check_model(model)
     check_not_donated(model)
     check_one_host(model.mesh, "reshard reads a model")
     if is_traced(model):
-        raise ValueError("reshard copies through the host, so call it outside jit.")
+        raise ValueError("reshard moves the weights between devices, so call it outside jit.")
     check_weights(model)
     specs = placed_specs(model.config, mesh)
     check_fits(
         "A second copy of the model", device_bytes(specs, model.dtype), local_devices(mesh), "Use ji.load(mesh=)."
     )
 
-    def is_sections(node: Any) -> bool:
+    # Only from the host can an array reach other hosts, or the default device without being committed to it.
+    through_host = mesh is None or mesh.is_multi_process
+
+    def is_fused(node: Any) -> bool:
         return isinstance(node, FusedWeights)
 
     def move(weight: Any, spec: Any) -> Any:
-        if not is_sections(spec):
-            return jax.device_put(np.asarray(weight), sharding_on(mesh, spec.partition))
-        whole = np.concatenate(jax.device_get(weight.arrays), spec.axis)
-        parts = np.split(whole, np.cumsum([part.shape[spec.axis] for part in spec.arrays[:-1]], dtype=int), spec.axis)
-        return FusedWeights(tuple(map(move, parts, spec.arrays)), spec.axis)
+        if not is_fused(spec):
+            source = np.asarray(weight) if through_host else weight
+            return jax.device_put(source, sharding_on(mesh, spec.partition), may_alias=False)
+        arrays, targets = weight.arrays, spec.arrays  # sections may be joined on one mesh and apart on the other
+        if len(arrays) < len(targets):
+            arrays = jnp.split(arrays[0], np.cumsum([each.shape[spec.axis] for each in targets[:-1]]), spec.axis)
+        moved = tuple(map(move, arrays, itertools.cycle(targets)))
+        if len(moved) > len(targets):
+            moved = (move(jnp.concatenate(moved, spec.axis), targets[0]),)
+        return FusedWeights(moved, spec.axis)
 
-    targets, structure = jax.tree.flatten(specs, is_leaf=is_sections)
-    return jax.tree.unflatten(structure, list(map(move, jax.tree.leaves(model, is_leaf=is_sections), targets)))
+    targets, structure = jax.tree.flatten(specs, is_leaf=is_fused)
+    with jax.set_mesh(None):  # the caller's may be either of the two
+        return jax.tree.unflatten(structure, list(map(move, jax.tree.leaves(model, is_leaf=is_fused), targets)))
