@@ -10,14 +10,18 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.gated_delta.inputs import DeltaInputs
+from kernels_pallas.numerics import on_accelerator
 
 CHUNK = 64
+MAX_SLOTS_PER_ROW = 1.5  # up to which a pass over the whole pool beats a gather and a scatter
 
 
 def step(
     inputs: DeltaInputs, states: jax.Array, slots: jax.Array, fresh: jax.Array, store: bool
 ) -> tuple[jax.Array, jax.Array]:
     """See `api.delta_rule_step`."""
+    if on_accelerator() and store and inputs.values.shape[1] == 1:
+        return _one_token(jax.tree.map(lambda x: x[:, 0], _per_value_head(inputs)), states, slots, fresh)
 
     def fold_token(state: jax.Array, token: DeltaInputs) -> tuple[jax.Array, jax.Array]:
         queries, keys, values, log_decay, beta = token
@@ -35,10 +39,36 @@ def step(
         return states, outputs.swapaxes(0, 1)
 
     # A CPU takes drafts a row at a time, or XLA would hold a copy of every layer's states during their commit.
-    if jax.default_backend() != "cpu" or inputs.values.shape[1] == 1:
+    if on_accelerator() or inputs.values.shape[1] == 1:
         return fold_rows(states, (inputs, slots, fresh))[::-1]
     states, outputs = lax.scan(fold_rows, states, jax.tree.map(lambda x: x[:, None], (inputs, slots, fresh)))
     return outputs[:, 0], states
+
+
+def _one_token(
+    token: DeltaInputs, states: jax.Array, slots: jax.Array, fresh: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The output follows from the old state, so an accelerator reads each state twice and writes it once."""
+    places = jnp.where(slots < 0, len(states), slots)
+    in_place = len(states) <= MAX_SLOTS_PER_ROW * len(slots)
+    from_zero = fresh | (slots < 0)
+
+    def for_states(x: jax.Array, idle: float = 0) -> jax.Array:
+        """Where most slots are in use, the rows go to their states, and not the states to the rows."""
+        return jnp.full((len(states), *x.shape[1:]), idle, x.dtype).at[places].set(x, mode="drop") if in_place else x
+
+    old = states if in_place else states[jnp.maximum(slots, 0)]
+    by_query, by_key = (_look_up(old, for_states(each)) for each in (token.queries, token.keys))
+    decay = jnp.exp(token.log_decay)[..., None]
+    by_query, by_key = (
+        jnp.where(from_zero[:, None, None], 0, decay * (each[jnp.maximum(slots, 0)] if in_place else each))
+        for each in (by_query, by_key)
+    )
+    update = token.values if token.beta is None else token.beta[..., None] * (token.values - by_key)
+    output = by_query + update * (token.keys * token.queries).sum(axis=-1, keepdims=True)
+    kept = jnp.where(for_states(from_zero)[:, None, None, None], 0, old * for_states(decay, 1)[..., None])
+    new = kept + for_states(update)[..., None] * for_states(token.keys)[..., None, :]
+    return output[:, None], new if in_place else states.at[places].set(new, mode="drop")
 
 
 def _look_up(

@@ -9,11 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
-from kernels_pallas.numerics import product
+from kernels_pallas.numerics import on_accelerator, product
 from kernels_pallas.ragged import count_pieces, locate_pieces
 
 SPAN_TOKENS = 128
-MIN_SPANS_ON_ACCELERATOR = 32  # per iteration, so that one long sequence still fills the device
+MAX_DECODE_ROWS = 64  # queries for a KV head in a tile
+# On an accelerator each turn of the loop waits for the host, so a turn is large and a short loop is left out.
+TURN_BYTES = 2**27  # of keys and values
+TURN_TOKENS_PER_TILE, MIN_TURN_TOKENS, PREFILL_TURN_TOKENS = 2048, 8192, 2**14
+MAX_TURNS_AT_ONCE = 4
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest score, sum of weights
 
@@ -28,14 +32,19 @@ def attend(
     """Each row attends to the first `visible` tokens in its tile's pages."""
     tiles, kv_heads, rows, dim = queries.shape
     page_size = pages.shape[3]
-    span_pages = max(1, SPAN_TOKENS // page_size)
+    is_prefill = on_accelerator() and rows > MAX_DECODE_ROWS
+    span_pages = max(1, SPAN_TOKENS * (1 + is_prefill) // page_size)
     span_tokens = span_pages * page_size
-    batch = tiles if jax.default_backend() == "cpu" else max(tiles, MIN_SPANS_ON_ACCELERATOR)
+    batch, most = tiles, tiles * -(-table.shape[1] // span_pages)  # spans: in a turn, and in all the tables
+    if on_accelerator():
+        tokens = PREFILL_TURN_TOKENS if is_prefill else max(tiles * TURN_TOKENS_PER_TILE, MIN_TURN_TOKENS)
+        batch = max(tiles, min(tokens, TURN_BYTES // (2 * kv_heads * dim * pages.dtype.itemsize)) // span_tokens)
+        batch = most if most <= batch * (1 if is_prefill else MAX_TURNS_AT_ONCE) else batch
 
     tile_tokens = visible.max(axis=1)
     num_spans = count_pieces(tile_tokens, span_tokens).sum()
 
-    def fold_spans(iteration: jax.Array, softmax: _Softmax) -> _Softmax:
+    def fold_spans(iteration: jax.Array | int, softmax: _Softmax) -> _Softmax:
         weighted, top, total = softmax
         # Spans past the last one lie beyond the last tile's tokens, and are masked.
         tile, offset = locate_pieces(tile_tokens, span_tokens, iteration * batch + jnp.arange(batch))
@@ -67,5 +76,8 @@ def attend(
         jnp.full((tiles, kv_heads, rows), jnp.finfo(jnp.float32).min, jnp.float32),
         jnp.zeros((tiles, kv_heads, rows), jnp.float32),
     )
-    weighted, top, total = lax.fori_loop(0, -(-num_spans // batch), fold_spans, empty)
+    if on_accelerator() and batch == most:
+        weighted, top, total = fold_spans(0, empty)
+    else:
+        weighted, top, total = lax.fori_loop(0, -(-num_spans // batch), fold_spans, empty)
     return (weighted / jnp.maximum(total, 1)[..., None]).astype(queries.dtype), top + jnp.log(total)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kernels_pallas.gated_delta import DeltaInputs, delta_rule_chunks, delta_rule_sequences, delta_rule_step
+from kernels_pallas.gated_delta import DeltaInputs, delta_rule_chunks, delta_rule_sequences, delta_rule_step, plain
 from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
 
 
@@ -46,12 +46,23 @@ def take(inputs, index):
     [(128, 128, 1, True), (64, 192, 1, True), (128, 64, 4, True), (128, 64, 9, False)],
 )
 def test_step_updates_its_slots_and_no_others(key_dim, value_dim, width, store, backend):
+    check_step(functools.partial(delta_rule_step, backend=backend), key_dim, value_dim, width, store)
+
+
+@pytest.mark.parametrize("slots_per_row", [1, 2], ids=["gathered", "in place"])
+def test_the_accelerators_plain_step_on_any_device(slots_per_row, monkeypatch):
+    monkeypatch.setattr(plain, "on_accelerator", lambda: True)
+    monkeypatch.setattr(plain, "MAX_SLOTS_PER_ROW", slots_per_row)
+    check_step(jax.jit(lambda *arrays, store: plain.step(*arrays, True)), 8, 12, 1, True)
+
+
+def check_step(step, key_dim, value_dim, width, store):
     inputs = random_inputs((4, width), key_dim=key_dim, value_dim=value_dim)
     states = np.random.default_rng(1).standard_normal((5, 4, value_dim, key_dim)).astype(np.float32)
     states[1] = np.nan
     slots, fresh = np.array([3, -1, 1, 0], np.int32), np.array([False, False, True, False])
 
-    outputs, updated = delta_rule_step(inputs, jnp.array(states), slots, fresh, store=store, backend=backend)
+    outputs, updated = step(inputs, jnp.array(states), slots, fresh, store=store)
 
     for row, slot in enumerate(slots):
         output, state = token_by_token(take(inputs, row), None if fresh[row] or slot < 0 else states[slot])

@@ -103,6 +103,16 @@ def test_plain_version_takes_any_page_size_in_float32(page_size):
     problem.check(*problem.run("plain"))
 
 
+@pytest.mark.parametrize("turn_bytes", [2**27, 1], ids=["at once", "in turns"])
+@pytest.mark.parametrize("counts", [(1, 3, 0), (40, 3, 0)], ids=["decode", "prefill"])
+def test_the_accelerators_plain_version_on_any_device(counts, turn_bytes, monkeypatch):
+    monkeypatch.setattr("kernels_pallas.paged_attention.plain.on_accelerator", lambda: True)
+    monkeypatch.setattr("kernels_pallas.paged_attention.plain.TURN_BYTES", turn_bytes)
+    problem = Problem((700, 129, 0), counts, 4, 2, 8, 16, jnp.float32)
+    attend = jax.jit(lambda *arrays: paged_attention.__wrapped__(*arrays))  # so that it is traced anew
+    problem.check(*attend(problem.queries, *problem.pool(TokenSplit(), 0), problem.positions))
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_long_ragged_batch(backend):
     """More steps per thread block than it has stages, so that buffers are reused."""
