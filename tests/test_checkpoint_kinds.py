@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 import jaxinfer as ji
 from jaxinfer import cli
 from tests.checkpoint_files import assert_same_model, edit_json, edit_tensors, halved
+from tests.tiny import CONFIGS
 from tests.tiny_tokenizer import TEMPLATE, save_tokenizer
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -277,3 +278,23 @@ def test_the_hub_gives_weights_from_the_commit_of_the_config(folder, tmp_path, m
         (place / "model.safetensors").unlink()
     with pytest.raises(ValueError, match="is GGUF"):
         ji.load(REPO)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "renames"),
+    [
+        ("qwen3_moe", {"mlp.gate.weight": "mlp.router.weight"}),
+        ("granitemoe", {"mtp.layers.0.mlp.": "mtp.layers.0.block_sparse_moe."}),
+        ("granitemoe", {"0.mlp.gate.": "0.block_sparse_moe.router.layer.", "0.mlp.ex": "0.block_sparse_moe.ex"}),
+    ],
+    ids=["router", "head", "head's router"],
+)
+def test_other_names_of_routers_and_of_a_heads_experts(tmp_path, name, renames):
+    ji.save(model := ji.random_model(CONFIGS[name] | {"mtp_num_hidden_layers": 1}, dtype="float32"), tmp_path)
+    tensors = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    for old, new in renames.items():
+        assert any(old in key for key in tensors)
+        tensors = {key.replace(old, new): value for key, value in tensors.items()}
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    assert_same_model(ji.load(tmp_path, dtype="float32"), model)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -236,11 +237,12 @@ class LLM:
             sizes = bounded_list("batch_sizes", batch_sizes, MAX_ROWS, "entries")
             batch_sizes = {check_count("A batch size", size): None for size in sizes}
 
-        def warm_up(core: EngineCore) -> None:
+        def run_idle(size: Any, core: EngineCore) -> None:
             with self._engine.computing():
-                core.runner.warm_up(core.scheduler.tables, batch_sizes)
+                core.runner.warm_up(core.scheduler.tables, size)
 
-        self._engine.run(warm_up)
+        for size in self._engine.core.runner.sizes.for_warm_up(batch_sizes):  # a job each, so that Ctrl-C ends it
+            self._engine.run(functools.partial(run_idle, size))
 
     def stats(self) -> Stats:
         return self._engine.run(EngineCore.stats)

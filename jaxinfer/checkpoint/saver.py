@@ -72,18 +72,16 @@ def save(model: Model, path: str | os.PathLike[str], *, tokenizer: str | os.Path
 
 def _check_savable(model: Model) -> None:
     if is_traced(model):
-        raise CheckpointError(
-            "ji.save writes files, so it cannot run under jit or grad. Save the model that they return."
-        )
+        raise ValueError("ji.save writes files, so it cannot run under jit or grad. Save the model that they return.")
     check_weights(model)
     for path, weight in jax.tree.leaves_with_path(model):
         name = f"model{jax.tree_util.keystr(path)}"
         if not jnp.issubdtype(weight.dtype, jnp.floating) or weight.dtype.itemsize < 2:
-            raise CheckpointError(f"{name} is {weight.dtype}. Cast the weights to float32, bfloat16 or float16.")
+            raise ValueError(f"{name} is {weight.dtype}. Cast the weights to float32, bfloat16 or float16.")
         if is_donated(weight):
-            raise CheckpointError(f"{name} was donated or deleted. Save the model that the donating function returned.")
+            raise ValueError(f"{name} was donated or deleted. Save the model that the donating function returned.")
         if isinstance(weight, jax.Array) and not weight.is_fully_addressable:
-            raise CheckpointError(f"{name} lies on several hosts, and ji.save needs all of the model on one.")
+            raise ValueError(f"{name} lies on several hosts, and ji.save needs all of the model on one.")
 
 
 def _tokenizer_texts(origins: list[Origin], tokenizer: str | os.PathLike[str] | None) -> dict[str, str]:

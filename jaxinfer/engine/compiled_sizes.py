@@ -6,10 +6,12 @@ Costs are rough, in units of one token's arithmetic.
 import collections
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 from jaxinfer.engine.config import EngineConfig
+from jaxinfer.sampling.packing import stop_columns
+from jaxinfer.sampling.params import SamplingParams
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +49,11 @@ class CompiledSizes:
 
     def rows_for(self, count: int) -> int:
         return next((rows for rows in self.row_counts if rows >= count), self.row_counts[-1])
+
+    def for_warm_up(self, row_counts: Iterable[int] | None) -> list[PrefillSize | DecodeSize]:
+        counts = self.row_counts if row_counts is None else dict.fromkeys(map(self.rows_for, row_counts))
+        stops = stop_columns([SamplingParams()])
+        return [*(PrefillSize(chunk, False) for chunk in self.chunks), *(DecodeSize(rows, 0, stops) for rows in counts)]
 
     def for_decode(self, needed: DecodeSize, steps: int, expected_rows: int) -> DecodeSize:
         def cost(size: DecodeSize) -> float:

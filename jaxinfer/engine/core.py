@@ -5,7 +5,7 @@ requests are recomputed.
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from jaxinfer.cache.occupancy import Occupancy, Owner
 from jaxinfer.core.errors import EngineClosed
@@ -23,12 +23,12 @@ class EngineCore:
         self.config, self._counters = config, Counters()
         self.scheduler, self.runner = Scheduler(config, self._counters), Runner(weights, config)
         self.histories: dict[int, list[Stats]] = {}  # those being recorded
-        self._unfinished: dict[Request, None] = {}
+        self.unfinished: dict[Request, None] = {}
         self._closed = False
         self._made_at = time.perf_counter()
 
     def step(self) -> list[Request]:
-        """Runs one program. Returns the requests that have something new."""
+        """Prefills or decodes. Returns the requests that have something new."""
         plan = self.scheduler.plan()
         changed = self.scheduler.apply(plan, self.runner.run(plan))
         if plan.prefill or plan.decode:
@@ -36,25 +36,26 @@ class EngineCore:
         self.remove([request for request in changed if request.ended])
         return changed
 
-    def run_round(self) -> Iterator[Request]:
+    def run_round(self, is_wanted: Callable[[], bool]) -> Iterator[Request]:
         """Prefills a chunk and decodes a few tokens."""
-        if self._unfinished:
+        while self.unfinished and is_wanted():
             yield from self.step()
-            if self.scheduler.mid_round:
-                yield from self.step()
-            self._record()
+            if not self.scheduler.mid_round:
+                self._record()
+                return
 
     def add(self, requests: Iterable[Request]) -> None:
         live = dict.fromkeys(request for request in requests if not request.ended)
-        self._unfinished |= live
+        self.unfinished |= live
         self.scheduler.waiting.update(live)
 
-    def remove(self, requests: Iterable[Request]) -> None:
+    def remove(self, requests: Sequence[Request]) -> None:
         """Those that have not ended are aborted."""
         for request in requests:
             request.ended = request.ended or "abort"
-            self._unfinished.pop(request, None)
             self.scheduler.remove(request)
+        for request in requests:  # last, so that after a failure `unfinished` still shows whose end is not reported
+            self.unfinished.pop(request, None)
 
     def replace_weights(self, weights: Weights) -> None:
         self.runner.weights = weights
@@ -66,7 +67,7 @@ class EngineCore:
 
     def close(self) -> None:
         self._closed = True
-        self.remove(list(self._unfinished))
+        self.remove(list(self.unfinished))
         self.reset()
 
     def check_usable(self) -> None:
@@ -104,5 +105,5 @@ class EngineCore:
 
     def _forget(self) -> None:
         """Drops all that is cached, and sends the running requests back to wait."""
-        self._unfinished = {request: None for request in self._unfinished if not request.ended}
-        self.scheduler = Scheduler(self.config, self._counters, self._unfinished)
+        self.unfinished = {request: None for request in self.unfinished if not request.ended}
+        self.scheduler = Scheduler(self.config, self._counters, self.unfinished)

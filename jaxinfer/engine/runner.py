@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -54,12 +54,12 @@ class Runner:
             return self._decode(plan, self.sizes.for_decode(_size_for(plan.decode), plan.steps, plan.expected_rows))
         return []
 
-    def warm_up(self, tables: dict[str, BlockTable], row_counts: Iterable[int] | None) -> None:
+    def warm_up(self, tables: dict[str, BlockTable], size: PrefillSize | DecodeSize) -> None:
         self._edit(idle := StepPlan(tables), even_if_idle=True)
-        for chunk in self.sizes.chunks:
-            self._prefill(idle, PrefillSize(chunk, False))
-        for rows in self.sizes.row_counts if row_counts is None else map(self.sizes.rows_for, row_counts):
-            self._decode(idle, DecodeSize(rows, 0, stop_columns([_IDLE])))
+        if isinstance(size, PrefillSize):
+            self._prefill(idle, size)
+        else:
+            self._decode(idle, size)
 
     def release(self) -> None:
         """Frees the memory now, though a traceback may keep the arrays alive."""

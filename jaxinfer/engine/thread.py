@@ -1,18 +1,20 @@
 """The one thread that owns an EngineCore. Callers send it jobs, so a Ctrl-C only ever interrupts their waiting.
 
-It steps only in a job that a caller waits for: between calls, users may donate the weights that it shares with them.
+It starts a step only while a caller waits: between calls, users may donate the weights that it shares with them.
 """
 
 import atexit
 import contextlib
+import copy
 import logging
+import os
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from jaxinfer.core.errors import EngineClosed
 from jaxinfer.core.interrupts import interruptible
 from jaxinfer.engine.core import EngineCore
 from jaxinfer.engine.request import Request
@@ -35,14 +37,17 @@ class EngineThread:
     @interruptible
     def run(self, job: Callable[[EngineCore], Result]) -> Result:
         """Jobs run one at a time, in order."""
-        if not self._thread.is_alive():
-            raise EngineClosed("This LLM belongs to the process that this one was forked from. Make a new one.")
+        if sys.is_finalizing() or not self._thread.is_alive():  # no other thread runs at exit, or after a fork
+            return job(self.core)
         reply: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._jobs.put((lambda: job(self.core), reply))
         result, error = reply.get()
-        if error is not None:
-            raise error
-        return result
+        try:
+            if error is not None:
+                raise error
+            return result
+        finally:
+            del error  # or its traceback and this frame would keep each other, and the caller's arrays, alive
 
     def submit(self, requests: Sequence[Request]) -> None:
         def add(core: EngineCore) -> None:
@@ -61,13 +66,17 @@ class EngineThread:
 
         def step_and_read(core: EngineCore) -> list[Result]:
             if self._failure is not None and self.num_failures > since:
-                raise self._failure
+                raise copy.copy(self._failure)
             with self.computing():
-                if call_id not in self._changed and waits():
-                    self.note_changes(core.run_round())
+                if call_id not in self._changed:
+                    self.note_changes(core.run_round(lambda: not interrupted and waits()))
             return [read(request) for request in self._changed.pop(call_id, ())]
 
-        return self.run(step_and_read)
+        interrupted = False
+        try:
+            return self.run(step_and_read)
+        finally:
+            interrupted = True
 
     def abandon(self, requests: Sequence[Request]) -> None:
         """Aborts them before any later job. It does not wait, so the garbage collector may call it."""
@@ -92,8 +101,11 @@ class EngineThread:
         try:
             yield
         except BaseException as error:
-            logger.info("A step failed with %r, so the cache is made anew.", error)
-            self._failure, self.num_failures = error, self.num_failures + 1
+            logger.info("A step failed with %s, so the cache is made anew.", repr(error))
+            self._failure, self.num_failures = RuntimeError(repr(error)), self.num_failures + 1
+            with contextlib.suppress(Exception):  # not every exception can be copied
+                self._failure = copy.copy(error)  # without the traceback, which holds the step's arrays
+            self.note_changes(request for request in self.core.unfinished if request.ended)
             self.core.reset()
             raise
 
@@ -104,8 +116,12 @@ def _work(jobs: queue.SimpleQueue[Any]) -> None:
 
     @atexit.register
     def wait_for_the_job() -> None:  # a process that exits while XLA runs in a daemon thread crashes
-        with busy:
-            pass
+        try:
+            with busy:
+                pass
+        except KeyboardInterrupt:  # the user will not wait
+            sys.stdout.flush()
+            os._exit(130)
 
     while message := jobs.get():
         with busy:

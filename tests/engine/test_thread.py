@@ -1,15 +1,18 @@
 """The engine's thread: what a Ctrl-C, an exception and the end of the process do to it."""
 
+import contextlib
 import gc
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from jaxinfer.engine import programs
+from jaxinfer.engine.scheduler import Scheduler
 from tests.engine.audit import audit, drain, greedy, ids, solo
 from tests.tiny import random_tokens
 
@@ -66,6 +69,41 @@ def test_an_exception_reaches_each_waiting_caller_and_no_other(engine, drafting,
     assert ids(llm.generate(Y, greedy(5))) == solo(drafting, Y, greedy(5))
 
 
+def test_a_failure_after_a_request_has_ended_still_reports_that_end(engine, drafting, monkeypatch):
+    llm, settle = engine(), Scheduler._settle
+    stream = llm.stream(X[:2], greedy(3))
+    first = next(stream).token_ids
+
+    def fail_at_an_end(scheduler, running, cached):
+        if running.request.ended:
+            raise RuntimeError("a fault")
+        settle(scheduler, running, cached)
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="a fault"):
+        patch.setattr(Scheduler, "_settle", fail_at_an_end)
+        llm.generate(Y[:1], greedy(30))
+    assert [first + [token for piece in stream for token in piece.token_ids]] == solo(drafting, X[:2], greedy(3))
+
+
+def test_a_failure_keeps_nothing_of_its_caller_alive(engine, monkeypatch):
+    llm, alive = engine(), weakref.WeakSet()
+    monkeypatch.setattr(programs, "decode", lambda *arguments, **options: 1 / 0)
+
+    def train():
+        alive.add(optimiser_state := threading.Event())
+        llm.generate(X[:1], greedy(3))
+        return optimiser_state
+
+    gc.disable()
+    try:
+        with contextlib.suppress(ZeroDivisionError):
+            train()
+        llm.stats()
+        assert not alive
+    finally:
+        gc.enable()
+
+
 def test_it_steps_only_while_a_caller_waits_and_ends_with_its_llm(engine):
     llm = engine()
     stream = llm.stream(X[:2], greedy(50))
@@ -91,12 +129,18 @@ def after_the_main_thread():
     threading.main_thread().join()
     print(len(llm.generate([2], params)[0].token_ids))
 
+class Closer:
+    def __del__(self, llm=llm, write=sys.stdout.write):
+        llm.close()
+        write("closed")
+
+closer = Closer()
 threading.Thread(target=after_the_main_thread).start()
 """
 
 
-def test_a_process_that_never_closes_it_exits(checkpoint):
+def test_a_process_exits_though_it_is_open_and_can_use_it_to_the_last(checkpoint):
     done = subprocess.run(
         [sys.executable, "-c", PROGRAM, checkpoint("llama")], capture_output=True, timeout=200, text=True
     )
-    assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (0, "3\n", False)
+    assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (0, "3\nclosed", False)

@@ -36,7 +36,9 @@ NAMES: Names = {
     "shared_gate": "mlp.shared_expert_gate.weight",
 }
 
-# An MTP head has Qwen3.5's names in every family, which the format of saved heads relies on.
+QWEN_VARIANTS = (single_experts("mlp"), {"router": "mlp.router.weight"})
+
+# An MTP head is written under Qwen3.5's names in every family, and is also read under the family's own.
 MTP_PREFIXES = ("mtp.", "model.mtp.")
 MTP_NAMES: Names = {
     **NAMES,
@@ -64,7 +66,9 @@ class Family:
 
         return (
             with_layouts({**NAMES, **self.names}, self.variants).under(self.prefixes, "embedding"),
-            with_layouts(MTP_NAMES, [single_experts("mlp")]).under(MTP_PREFIXES, "mtp.join"),
+            with_layouts(MTP_NAMES, [single_experts("mlp"), self.names, *self.variants]).under(
+                MTP_PREFIXES, "mtp.join"
+            ),
         )
 
     def tensor_names(self, role: str) -> list[str]:

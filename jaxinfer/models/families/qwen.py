@@ -12,7 +12,7 @@ from jaxinfer.models.families.common import (
     read_mlp,
     read_moe,
 )
-from jaxinfer.models.families.family import Family, single_experts
+from jaxinfer.models.families.family import QWEN_VARIANTS, Family, single_experts
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.layers.decoder_layer import MixerConfig
 from jaxinfer.models.layers.mlp import MLPConfig
@@ -65,4 +65,4 @@ def _require_no_window(reader: ConfigReader) -> None:
 
 
 QWEN2, QWEN3 = Family(read_qwen2), Family(read_qwen3)
-QWEN3_MOE = Family(read_qwen3_moe, variants=[single_experts("mlp")], published=single_experts("mlp"))
+QWEN3_MOE = Family(read_qwen3_moe, variants=QWEN_VARIANTS, published=single_experts("mlp"))

@@ -12,7 +12,7 @@ from jaxinfer.models.families.common import (
     read_mixers,
     read_moe,
 )
-from jaxinfer.models.families.family import Family, single_experts
+from jaxinfer.models.families.family import QWEN_VARIANTS, Family, single_experts
 from jaxinfer.models.families.qwen import read_sparse_layers
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.layers.decoder_layer import MixerConfig
@@ -87,5 +87,5 @@ def _read_mixers(reader: ConfigReader) -> tuple[tuple[MixerConfig, ...], int]:
     return read_mixers(reader, {"linear_attention": delta, "full_attention": attention}, pattern), max_model_len
 
 
-DENSE, WITH_EXPERTS = (Family(read, _NAMES, [_NEXT_NAMES]) for read in (read_dense, read_with_experts))
-NEXT = Family(read_next, _NAMES, [_NEXT_NAMES], published=_NEXT_NAMES)
+DENSE, WITH_EXPERTS = (Family(read, _NAMES, [_NEXT_NAMES, *QWEN_VARIANTS]) for read in (read_dense, read_with_experts))
+NEXT = Family(read_next, _NAMES, [_NEXT_NAMES, *QWEN_VARIANTS], published=_NEXT_NAMES)

@@ -44,7 +44,7 @@ class StepContext:
 
     @or_fused(fusion.gated_linear)
     def gated_linear(self, x: jax.Array, linear: Linear, activation: str) -> jax.Array:
-        return gated(self.linear(x, linear), activation)
+        return gated(linear(x, self.dtype, self.backend("projection")), activation)
 
     def norm(self, x: Residual, norm: RMSNorm) -> tuple[Residual, jax.Array]:
         """The stream, and its norm."""

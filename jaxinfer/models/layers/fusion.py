@@ -48,11 +48,11 @@ def run_layers(
 ) -> tuple[Residual, list[Any], list[jax.Array]]:
     """Runs them in turn. Returns the stream, their caches, and the loads of those that have experts."""
     prefetches = ctx.backend("projection") != "plain" and ctx.positions.size <= projection.MAX_NARROW_ROWS
+    prefetches &= len(layers) > 1 and not any(map(_has_experts, layers))
     updated, loads = [], []
     # The last layer prefetches for the first, only so that it reuses a trace.
     for layer, cache, following in zip(layers, caches, (*layers[1:], layers[0]), strict=True):
-        is_next = prefetches and len(layers) > 1 and not _has_experts(layer)
-        x, cache, load = _run_layer(layer, x, cache, ctx, _weights(following)[:1] if is_next else ())
+        x, cache, load = _run_layer(layer, x, cache, ctx, _weights(following)[:1] if prefetches else ())
         updated.append(cache)
         loads += [] if load is None else [load]
     return x, updated, loads

@@ -52,11 +52,12 @@ class MoEConfig:
         experts, units = scope.mesh.split("experts", count), scope.mesh.split("expert units", self.size)
         gate_up = scope.sections({"experts.gate": self.size, "experts.up": self.size}, hidden, experts=count)
         down = scope.tensor("experts.down", hidden, self.size, experts=count)
+        shared = MLPConfig(self.shared_size, activation=self.activation)
         return MoE(
             router=Linear(scope.tensor("router", count, hidden)),
             gate_up=Linear(FusedWeights.of([part.split(0, experts).split(1, units) for part in gate_up], axis=1)),
             down=Linear(down.split(0, experts).split(2, units)),
-            shared=MLPConfig(self.shared_size).specs(scope, "shared") if self.shared_size else None,
+            shared=shared.specs(scope, "shared") if shared.size else None,
             shared_gate=Linear(scope.tensor("shared_gate", 1, hidden)) if self.shared_gate else None,
             config=self,
             experts=experts,
@@ -100,7 +101,7 @@ class MoE:
 
         if shared := self.shared:
             gate = jax.nn.sigmoid(ctx.linear(x, self.shared_gate, jnp.float32)) if self.shared_gate else 1
-            mixed += gate * ctx.linear(ctx.gated_linear(x, shared.gate_up, self.config.activation), shared.down)
+            mixed += gate * ctx.linear(ctx.gated_linear(x, shared.gate_up, shared.activation), shared.down)
         return mixed.astype(x.dtype), self.experts.gather(load, axis=0)
 
     @or_fused(fusion.few_experts)
