@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from kernels_pallas.grouped_matmul.tiling import cut_groups, tile_height
+from kernels_pallas.grouped_matmul.tiling import tile_height
 from kernels_pallas.numerics import product
+from kernels_pallas.ragged import count_pieces, locate_pieces
 
 MIN_HEIGHT = 64  # a product of so many rows still takes no longer than reading its matrix
 MAX_HEIGHT = 1024
-TILES_AT_ONCE = 32
+TILES_AT_ONCE = 16
 
 
 def multiply(
@@ -45,29 +46,29 @@ def _all_groups(
     transposed: bool,
 ) -> jax.Array:
     """One product takes every group's first tile, and reads the matrices in place. A loop takes the other tiles."""
-    height = min(tile_height(len(rows), len(matrices), MIN_HEIGHT, MAX_HEIGHT), largest_group)
+    # Twice the average group, so that few have a second tile.
+    height = min(tile_height(2 * len(rows), len(matrices), MIN_HEIGHT, MAX_HEIGHT), largest_group)
 
     def multiply_tiles(first_rows: jax.Array, matrices: jax.Array) -> jax.Array:  # [tiles, height, outputs]
         blocks = rows.at[first_rows[:, None] + jnp.arange(height)].get(mode="clip")
         return product("tri,tio->tro" if transposed else "tri,toi->tro", blocks, matrices, rows.dtype)
 
-    result = multiply_tiles(starts, matrices).at[group, jnp.arange(len(rows)) - starts[group]].get(mode="clip")
+    nth, offset = jnp.divmod(jnp.arange(len(rows)) - starts[group], height)  # of each row, within its group
+    result = multiply_tiles(starts, matrices).at[group, offset].get(mode="clip")
     if largest_group <= height:
         return result
 
-    # These tiles are cut from what the first ones leave, so their starts lack the rows that those took.
-    tiles = cut_groups(jnp.maximum(group_sizes - height, 0), len(rows), height)
-    taken = jnp.cumsum(jnp.minimum(group_sizes, height))
-    at_once = min(TILES_AT_ONCE, len(matrices))
+    # Each further tile follows a full one, which bounds their number.
+    at_once, further = min(TILES_AT_ONCE, len(matrices)), jnp.maximum(group_sizes - height, 0)
+    counts, most_turns = count_pieces(further, height), -(-len(rows) // (height * at_once))
 
-    def run_tiles(turn: jax.Array, result: jax.Array) -> jax.Array:
-        tile = turn * at_once + jnp.arange(at_once)
-        owner, start, size = (each.at[tile].get(mode="clip") for each in (tiles.group, tiles.start, tiles.size))
-        first_rows = start + taken.at[owner].get(mode="clip")
-        products = multiply_tiles(first_rows, matrices.at[owner].get(mode="clip"))
-        real = (tile < tiles.num_used)[:, None] & (jnp.arange(height) < size[:, None])
-        return result.at[jnp.where(real, first_rows[:, None] + jnp.arange(height), len(rows))].set(
-            products, mode="drop"
-        )
+    def run_tiles(turn: jax.Array, products: jax.Array) -> jax.Array:
+        owner, start = locate_pieces(further, height, turn * at_once + jnp.arange(at_once))
+        new = multiply_tiles(starts[owner] + height + start, matrices.at[owner].get(mode="clip"))
+        return lax.dynamic_update_slice_in_dim(products, new, turn * at_once, axis=0)
 
-    return lax.fori_loop(jnp.int32(0), -(-tiles.num_used // at_once), run_tiles, result)
+    products = jnp.zeros((most_turns * at_once, height, result.shape[1]), result.dtype)
+    products = lax.fori_loop(0, -(-counts.sum() // at_once), run_tiles, products)
+    tile = (jnp.cumsum(counts) - counts)[group] + nth - 1
+    result = jnp.where((nth == 0)[:, None], result, products.at[tile, offset].get(mode="clip"))
+    return lax.optimization_barrier(result)  # fused into the sum over a token's experts, the gathers are far slower

@@ -61,15 +61,18 @@ def attend(
         # Unused slots may hold NaN, which a weight of 0 would not hide.
         values = jnp.where((token < tile_tokens[tile, None])[:, None, :, None], gather(1), 0)
 
-        new_top = top.at[tile].max(scores.max(axis=-1))
+        def by_tile(x: jax.Array, neutral: float) -> jax.Array:  # [tiles, batch, kv_heads, rows]
+            return jnp.where((tile == jnp.arange(tiles)[:, None])[..., None, None], x, neutral)
+
+        # For prefill's many rows, a GPU is slower to scatter these two than to reduce them under a mask.
+        best = scores.max(axis=-1)
+        new_top = jnp.maximum(top, by_tile(best, -jnp.inf).max(axis=1)) if is_prefill else top.at[tile].max(best)
         weights = jnp.exp(scores - new_top[tile][..., None])
         decay = jnp.exp(top - new_top)
         span_weighted = product("bhrt,bhtd->bhrd", weights.astype(values.dtype), values)
-        return (
-            (weighted * decay[..., None]).at[tile].add(span_weighted),
-            new_top,
-            (total * decay).at[tile].add(weights.sum(axis=-1)),
-        )
+        total, sums = total * decay, weights.sum(axis=-1)
+        total = total + by_tile(sums, 0).sum(axis=1) if is_prefill else total.at[tile].add(sums)
+        return (weighted * decay[..., None]).at[tile].add(span_weighted), new_top, total
 
     empty = (
         jnp.zeros((tiles, kv_heads, rows, dim), jnp.float32),
