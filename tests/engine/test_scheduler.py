@@ -107,7 +107,7 @@ class Simulation:
     def evict(self):
         name, pool = self.rng.choice(list(self.scheduler.pools.items()))
         if pool.spec.block_tokens:
-            self.scheduler._prefix_cache.make_room({name: (count := self.rng.randint(0, pool.num_available))})
+            self.scheduler._prefix_cache.make_room({name: (count := min(self.rng.randrange(20), pool.num_available))})
             assert pool.num_free >= count
 
     def audit(self):

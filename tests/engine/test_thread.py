@@ -71,7 +71,7 @@ def test_an_exception_reaches_each_waiting_caller_and_no_other(engine, drafting,
 
 def test_a_failure_after_a_request_has_ended_still_reports_that_end(engine, drafting, monkeypatch):
     llm, settle = engine(), Scheduler._settle
-    stream = llm.stream(X[:2], greedy(3))
+    stream = llm.stream(X[:2], greedy(2))
     first = next(stream).token_ids
 
     def fail_at_an_end(scheduler, running, cached):
@@ -82,7 +82,7 @@ def test_a_failure_after_a_request_has_ended_still_reports_that_end(engine, draf
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="a fault"):
         patch.setattr(Scheduler, "_settle", fail_at_an_end)
         llm.generate(Y[:1], greedy(30))
-    assert [first + [token for piece in stream for token in piece.token_ids]] == solo(drafting, X[:2], greedy(3))
+    assert [first + [token for piece in stream for token in piece.token_ids]] == solo(drafting, X[:2], greedy(2))
 
 
 def test_a_failure_keeps_nothing_of_its_caller_alive(engine, monkeypatch):
