@@ -21,6 +21,7 @@ from jaxinfer.engine.request import Request
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+_queues: weakref.WeakKeyDictionary[threading.Thread, Any] = weakref.WeakKeyDictionary()  # of jobs
 
 
 class EngineThread:
@@ -32,12 +33,13 @@ class EngineThread:
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()  # whose `put` is safe in a finaliser
         self._thread = threading.Thread(target=_work, args=(self._jobs,), name="jaxinfer-engine", daemon=True)
         self._thread.start()
+        _queues[self._thread] = self._jobs
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
     @interruptible
     def run(self, job: Callable[[EngineCore], Result]) -> Result:
         """Jobs run one at a time, in order."""
-        if sys.is_finalizing() or not self._thread.is_alive():  # no other thread runs at exit, or after a fork
+        if not self._thread.is_alive():  # at exit, or after a fork
             return job(self.core)
         reply: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._jobs.put((lambda: job(self.core), reply))
@@ -112,28 +114,27 @@ class EngineThread:
 
 def _work(jobs: queue.SimpleQueue[Any]) -> None:
     """It holds nothing between jobs, so that an LLM that is dropped frees its memory and ends its thread."""
-    busy = threading.Lock()
-
-    @atexit.register
-    def wait_for_the_job() -> None:  # a process that exits while XLA runs in a daemon thread crashes
-        try:
-            with busy:
-                pass
-        except KeyboardInterrupt:  # the user will not wait
-            sys.stdout.flush()
-            os._exit(130)
-
     while message := jobs.get():
-        with busy:
-            job, reply = message
-            try:
-                outcome: Any = job(), None
-            except BaseException as error:
-                outcome = None, error
-                if reply is None:
-                    logger.exception("Aborting a request failed.")
-            del message, job
-            if reply is not None:
-                reply.put(outcome)
-            del outcome, reply
-    atexit.unregister(wait_for_the_job)
+        job, reply = message
+        try:
+            outcome: Any = job(), None
+        except BaseException as error:
+            outcome = None, error
+            if reply is None:
+                logger.exception("Aborting a request failed.")
+        del message, job
+        if reply is not None:
+            reply.put(outcome)
+        del outcome, reply
+
+
+@atexit.register
+def _end_threads() -> None:
+    """Python would kill one that still runs or frees an array inside XLA, and that aborts the process."""
+    try:
+        for thread, jobs in list(_queues.items()):
+            jobs.put(None)
+            thread.join()
+    except KeyboardInterrupt:  # the user will not wait
+        sys.stdout.flush()
+        os._exit(130)

@@ -144,3 +144,20 @@ def test_a_process_exits_though_it_is_open_and_can_use_it_to_the_last(checkpoint
         [sys.executable, "-c", PROGRAM, checkpoint("llama")], capture_output=True, timeout=200, text=True
     )
     assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (0, "3\nclosed", False)
+
+
+LEAVES_JOBS_BEHIND = """
+import atexit, sys, time
+atexit.register(lambda: print(thread.is_alive()))  # it runs last
+import jaxinfer as ji
+llm = ji.LLM(sys.argv[1], max_model_len=32)
+thread = llm._engine._thread
+for job in (lambda: time.sleep(1), lambda: print("done")):
+    llm._engine._jobs.put((job, None))
+"""
+
+
+def test_the_thread_finishes_its_jobs_and_ends_before_the_process(checkpoint):
+    """Otherwise the process aborts, if the thread is freeing the pools just then."""
+    command = [sys.executable, "-c", LEAVES_JOBS_BEHIND, checkpoint("llama")]
+    assert subprocess.check_output(command, timeout=200, text=True) == "done\nFalse\n"
