@@ -88,7 +88,7 @@ class Stepper:
             self.open.update(samples)
             self._engine.submit(samples)
         except BaseException:
-            self.abort(request_id)
+            self._drop(request_id)
             raise
         return request_id
 
@@ -110,8 +110,13 @@ class Stepper:
     def abort(self, request_id: Any) -> list[Completion]:
         if not is_integer(request_id) or not 0 <= request_id <= self._last_id:
             raise RequestError(f"request_id={quoted(request_id)} is not one that add_request returned.")
+        samples = self._drop(request_id)
+        return self._engine.run(lambda _: [sample.result() for sample in samples])
+
+    def _drop(self, request_id: int) -> list[GenerateRequest]:
+        """Aborts its open samples, and does not wait for the engine."""
         samples = [sample for sample in self._by_id.get(request_id, ()) if sample in self.open]
         self._engine.abandon(samples)
         self.open.difference_update(samples)
         self._by_id.pop(request_id, None)
-        return self._engine.run(lambda _: [sample.result() for sample in samples])
+        return samples

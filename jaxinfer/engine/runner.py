@@ -23,7 +23,7 @@ from jaxinfer.engine.request import GenerateRequest, ScoreRequest
 from jaxinfer.engine.results import FinishReason
 from jaxinfer.engine.weights import Weights
 from jaxinfer.models.spmd import model_sharding
-from jaxinfer.sampling.packing import NO_TOKEN, pack_sampling, split_seed, stop_columns
+from jaxinfer.sampling.packing import pack_rows, split_seed, stop_columns
 from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.sampling.sampler import History
 
@@ -148,10 +148,8 @@ class Runner:
         padding = size.rows - len(plan.decode)
         rows = np.array([work.row for work in plan.decode] + [self._num_rows] * padding, np.int32)
         cached = np.array([work.cached for work in plan.decode] + [0] * padding, np.int32)
-        sampling = pack_sampling([work.request.params for work in plan.decode] + [_IDLE] * padding)
-        spare = size.stops - sampling.stop_token_ids.shape[1]
-        stops: Any = np.pad(sampling.stop_token_ids, ((0, 0), (0, spare)), constant_values=NO_TOKEN)
-        sampling = dataclasses.replace(sampling, stop_token_ids=stops, logprobs=size.top)
+        sampling = pack_rows([work.request.params for work in plan.decode] + [_IDLE] * padding, size.stops)
+        sampling = dataclasses.replace(sampling, logprobs=size.top)
         cache = self._cache_for(plan, rows, cached)
         return self.weights.placed, cache, self._rows, self._hooks, sampling, rows, np.int32(plan.steps)
 

@@ -63,6 +63,11 @@ def pack_sampling(params: SamplingParams | Sequence[SamplingParams], *, batch: i
 
     columns = stop_columns(each)
     check_limit("The batch", len(each) * columns, MAX_TOKENS, "stop tokens", "Give fewer, or split it.")
+    return pack_rows(each, columns)
+
+
+def pack_rows(each: Sequence[SamplingParams], columns: int) -> PackedSampling:
+    """With so many columns of stop tokens. It refuses nothing: the engine packs several callers' rows together."""
     stops = [list(one.stop_token_ids or ()) for one in each]
     values: dict[str, Any] = {name: [getattr(one, name) for one in each] for name in (*RANGES, "ignore_eos")} | {
         "top_k": [min(one.top_k, NO_LIMIT) for one in each],

@@ -161,3 +161,16 @@ def test_the_thread_finishes_its_jobs_and_ends_before_the_process(checkpoint):
     """Otherwise the process aborts, if the thread is freeing the pools just then."""
     command = [sys.executable, "-c", LEAVES_JOBS_BEHIND, checkpoint("llama")]
     assert subprocess.check_output(command, timeout=200, text=True) == "done\nFalse\n"
+
+
+def test_a_ctrl_c_in_add_request_does_not_wait_for_the_engine(engine, monkeypatch):
+    llm, waits = engine(), []
+
+    def interrupted(job):
+        waits.append(job)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(llm._engine, "run", interrupted)
+        llm.add_request(X, greedy(3))
+    assert len(waits) == 1 and not llm.has_unfinished_requests() and llm.stats().num_waiting == 0
