@@ -21,6 +21,7 @@ from jaxinfer.engine.request import Request
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
+SIGNAL_CHECK_SECONDS = 0.1
 _queues: weakref.WeakKeyDictionary[threading.Thread, Any] = weakref.WeakKeyDictionary()  # of jobs
 
 
@@ -43,7 +44,7 @@ class EngineThread:
             return job(self.core)
         reply: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._jobs.put((lambda: job(self.core), reply))
-        result, error = reply.get()
+        result, error = _receive(reply)
         try:
             if error is not None:
                 raise error
@@ -110,6 +111,13 @@ class EngineThread:
             self.note_changes(request for request in self.core.unfinished if request.ended)
             self.core.reset()
             raise
+
+
+def _receive(reply: queue.SimpleQueue[Any]) -> Any:
+    """A Ctrl-C does not wake a wait if it lands just before that starts, or on another thread."""
+    while True:
+        with contextlib.suppress(queue.Empty):
+            return reply.get(timeout=SIGNAL_CHECK_SECONDS)
 
 
 def _work(jobs: queue.SimpleQueue[Any]) -> None:

@@ -19,7 +19,9 @@ from tests.tiny import random_tokens
 X, Y = (random_tokens(20, seed=seed).tolist() for seed in (1, 2))
 
 
-def test_a_ctrl_c_leaves_the_others_their_rows_and_their_prefix_cache(engine, drafting, monkeypatch):
+@pytest.mark.parametrize("receiver", [threading.main_thread, threading.current_thread])
+def test_a_ctrl_c_leaves_the_others_their_rows_and_their_prefix_cache(engine, drafting, monkeypatch, receiver):
+    """The system may hand the signal to any thread, and then nothing wakes the caller."""
     llm, decode, noticed = engine(), programs.decode, threading.Event()
     llm.generate(X, greedy(2))
     stream = llm.stream(Y[:3], greedy(9))
@@ -27,7 +29,7 @@ def test_a_ctrl_c_leaves_the_others_their_rows_and_their_prefix_cache(engine, dr
 
     def press_ctrl_c(*arguments, **options):
         if not noticed.is_set():
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            signal.pthread_kill(receiver().ident, signal.SIGINT)
             assert noticed.wait(60)  # so the caller is back while the step still runs
         return decode(*arguments, **options)
 
