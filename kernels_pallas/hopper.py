@@ -27,7 +27,7 @@ def multiprocessors() -> int:
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, row_bytes: int = 128) -> Any:
-    tiling = plgpu.TilingTransform((8, row_bytes // jnp.dtype(dtype).itemsize))
+    tiling = plgpu.TilingTransform((8, 8 * row_bytes // jax.dtypes.itemsize_bits(dtype)))
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(row_bytes)))
 
 
@@ -44,6 +44,14 @@ def load_vector(ref: Any, most_per_load: int = 4) -> jax.Array:
     (size,) = ref.shape
     per_load = math.gcd(most_per_load, size // WARPGROUP)
     return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED((size,), per_load), optimized=False).astype(jnp.float32)
+
+
+def load_widened(ref: Any, dtype: Any) -> jax.Array:
+    """A tile of 8 or 4 bits, in wgmma's layout. Each thread loads a whole word, and neighbours then swap parts."""
+    is_narrowest = jax.dtypes.itemsize_bits(ref.dtype) == 4
+    tile = plgpu.load(ref, layout=plgpu.Layout.WGMMA_UPCAST_4X if is_narrowest else plgpu.Layout.WGMMA_UPCAST_2X)
+    tile = plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
+    return (tile.astype(jnp.float16) if tile.dtype == jnp.float8_e4m3fn else tile).astype(dtype)
 
 
 def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:

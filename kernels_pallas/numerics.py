@@ -14,6 +14,10 @@ def on_accelerator() -> bool:
     return jax.default_backend() != "cpu"
 
 
+def largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, min(number, limit) + 1) if number % divisor == 0)
+
+
 def product(spec: str, a: jax.Array, b: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """An einsum, summed in f32."""
     if _is_half_on_cpu(a):  # it lacks most batched 16-bit products

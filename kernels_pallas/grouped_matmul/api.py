@@ -10,6 +10,9 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backend import Backend, Choice, choose, half_precision_obstacle
 from kernels_pallas.grouped_matmul import plain
+from kernels_pallas.grouped_matmul.tiling import gather_back, spread_out
+from kernels_pallas.quantized import api as quantized
+from kernels_pallas.quantized.weight import Quantized
 
 
 def select(request: str, device: Any, *, dtype: DTypeLike, inputs: int, outputs: int) -> Choice:
@@ -23,7 +26,7 @@ def select(request: str, device: Any, *, dtype: DTypeLike, inputs: int, outputs:
 @functools.partial(jax.jit, static_argnames=("largest_group", "backend"))
 def grouped_matmul(
     rows: Float[Array, "rows inputs"],
-    matrices: Float[Array, "groups outputs inputs"],
+    matrices: Float[Array, "groups outputs inputs"] | Quantized,
     group_sizes: Int[Array, " groups"],
     *,
     largest_group: int | None = None,
@@ -36,7 +39,10 @@ def grouped_matmul(
     rows, group_sizes = rows.astype(matrices.dtype), group_sizes.astype(jnp.int32)
     if not len(rows):
         return jnp.zeros((0, matrices.shape[1]), rows.dtype)
-    if backend == "plain":
+    if backend != "plain" and isinstance(matrices, Quantized) and quantized.fits(matrices):
+        tiles, spread = spread_out(rows, group_sizes, quantized.MAX_ROWS)
+        return gather_back(quantized.by_expert(spread, matrices, tiles.group, dtype=rows.dtype, backend=backend), tiles)
+    if backend == "plain" or isinstance(matrices, Quantized):
         return plain.multiply(rows, matrices, group_sizes, largest_group or len(rows))
     from kernels_pallas.grouped_matmul import mosaic_gpu  # slow to import, and needs a recent JAX
 

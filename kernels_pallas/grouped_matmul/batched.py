@@ -9,6 +9,7 @@ from jax import lax
 
 from kernels_pallas.grouped_matmul.tiling import tile_height
 from kernels_pallas.numerics import product
+from kernels_pallas.quantized.weight import Weight, widen
 from kernels_pallas.ragged import count_pieces, locate_pieces
 
 MIN_HEIGHT = 64  # a product of so many rows still takes no longer than reading its matrix
@@ -17,7 +18,7 @@ TILES_AT_ONCE = 16
 
 
 def multiply(
-    rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, largest_group: int, transposed: bool
+    rows: jax.Array, matrices: Weight, group_sizes: jax.Array, largest_group: int, transposed: bool
 ) -> jax.Array:
     """See `api.grouped_matmul`. If `transposed`, by each matrix and not by its transpose."""
     row, ends = jnp.arange(len(rows)), jnp.cumsum(group_sizes)
@@ -29,16 +30,17 @@ def multiply(
     return jnp.where((row < ends[-1])[:, None], result, 0)
 
 
-def _row_by_row(rows: jax.Array, matrices: jax.Array, group: jax.Array, transposed: bool) -> jax.Array:
+def _row_by_row(rows: jax.Array, matrices: Weight, group: jax.Array, transposed: bool) -> jax.Array:
     """A multiplication and a sum, which XLA fuses with the gather. For a product it would copy each matrix."""
-    chosen, wide = matrices.at[group].get(mode="promise_in_bounds").astype(jnp.float32), rows.astype(jnp.float32)
+    chosen = jax.tree.map(lambda array: array.at[group].get(mode="promise_in_bounds"), matrices)
+    chosen, wide = widen(chosen, jnp.float32).astype(jnp.float32), rows.astype(jnp.float32)
     sums = (chosen * wide[:, :, None]).sum(axis=1) if transposed else (chosen * wide[:, None, :]).sum(axis=2)
     return sums.astype(rows.dtype)
 
 
 def _all_groups(
     rows: jax.Array,
-    matrices: jax.Array,
+    matrices: Weight,
     group: jax.Array,
     starts: jax.Array,
     group_sizes: jax.Array,
@@ -49,9 +51,9 @@ def _all_groups(
     # Twice the average group, so that few have a second tile.
     height = min(tile_height(2 * len(rows), len(matrices), MIN_HEIGHT, MAX_HEIGHT), largest_group)
 
-    def multiply_tiles(first_rows: jax.Array, matrices: jax.Array) -> jax.Array:  # [tiles, height, outputs]
+    def multiply_tiles(first_rows: jax.Array, matrices: Weight) -> jax.Array:  # [tiles, height, outputs]
         blocks = rows.at[first_rows[:, None] + jnp.arange(height)].get(mode="clip")
-        return product("tri,tio->tro" if transposed else "tri,toi->tro", blocks, matrices, rows.dtype)
+        return product("tri,tio->tro" if transposed else "tri,toi->tro", blocks, widen(matrices), rows.dtype)
 
     nth, offset = jnp.divmod(jnp.arange(len(rows)) - starts[group], height)  # of each row, within its group
     result = multiply_tiles(starts, matrices).at[group, offset].get(mode="clip")
@@ -64,7 +66,8 @@ def _all_groups(
 
     def run_tiles(turn: jax.Array, products: jax.Array) -> jax.Array:
         owner, start = locate_pieces(further, height, turn * at_once + jnp.arange(at_once))
-        new = multiply_tiles(starts[owner] + height + start, matrices.at[owner].get(mode="clip"))
+        chosen = jax.tree.map(lambda array: array.at[owner].get(mode="clip"), matrices)
+        new = multiply_tiles(starts[owner] + height + start, chosen)
         return lax.dynamic_update_slice_in_dim(products, new, turn * at_once, axis=0)
 
     products = jnp.zeros((most_turns * at_once, height, result.shape[1]), result.dtype)

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
-from kernels_pallas.grouped_matmul.tiling import cut_groups, tile_height
+from kernels_pallas.grouped_matmul.tiling import gather_back, spread_out
 
 ROWS = hopper.WGMMA_ROWS
 
@@ -35,9 +35,8 @@ def _launch(tiles: int, outputs: int, inputs: int) -> Launch:
 def multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, *, interpret: bool = False) -> jax.Array:
     """See `api.grouped_matmul`."""
     groups, outputs, inputs = matrices.shape
-    height = tile_height(2 * len(rows), groups, 8, ROWS)  # twice, so that most groups need a single tile
-    tiles = cut_groups(group_sizes, len(rows), height)
-    launch = _launch(len(tiles.group), outputs, inputs)
+    tiles, spread = spread_out(rows, group_sizes, ROWS)
+    height, launch = spread.shape[1], _launch(len(spread), outputs, inputs)
     steps = inputs // launch.depth
     stages = min(launch.stages, steps)
 
@@ -73,7 +72,6 @@ def multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, *, in
             plgpu.copy_smem_to_gmem(result_smem.at[moved], result.at[tile, :, strip])
             plgpu.wait_smem_to_gmem(0)
 
-    spread = rows.at[tiles.start[:, None] + jnp.arange(height)].get(mode="clip")
     result = plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((len(spread), height, outputs), rows.dtype),
@@ -88,4 +86,4 @@ def multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, *, in
         kernel_name="grouped_matmul",
         **hopper.options(interpret, reduction_scratch_bytes=0),
     )(spread, matrices, tiles.group)
-    return jnp.where(tiles.in_group[:, None], result.reshape(-1, outputs).at[tiles.place].get(mode="clip"), 0)
+    return gather_back(result, tiles)

@@ -14,27 +14,30 @@ from jax import lax
 from kernels_pallas.grouped_matmul import batched
 from kernels_pallas.grouped_matmul.tiling import RowTiles, cut_groups, tile_height
 from kernels_pallas.numerics import gather_rows, on_accelerator, project
+from kernels_pallas.quantized import plain as quantized
+from kernels_pallas.quantized.weight import Weight, is_quantized, widen
 
 MAX_TILE_ROWS = 256
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def multiply(rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, largest_group: int) -> jax.Array:
+def multiply(rows: jax.Array, matrices: Weight, group_sizes: jax.Array, largest_group: int) -> jax.Array:
     """See `api.grouped_matmul`."""
     return _multiply(rows, matrices, group_sizes, largest_group, transposed=False)
 
 
 def _multiply(
-    rows: jax.Array, matrices: jax.Array, group_sizes: jax.Array, largest_group: int, transposed: bool
+    rows: jax.Array, matrices: Weight, group_sizes: jax.Array, largest_group: int, transposed: bool
 ) -> jax.Array:
+    rows, matrices = quantized.tied_together(rows, matrices)
     if on_accelerator():
         return batched.multiply(rows, matrices, group_sizes, largest_group, transposed)
     tiles, height = _tiles(len(rows), group_sizes)
     padded = _pad(rows, height)
 
     def run_tile(tile: jax.Array, result: jax.Array) -> jax.Array:
-        matrix = gather_rows(matrices, tiles.group[tile])
-        product = project(_read_tile(padded, tiles, tile, height), matrix.T if transposed else matrix)
+        matrix = jax.tree.map(lambda array: gather_rows(array, tiles.group[tile]), matrices)
+        product = quantized.multiply(_read_tile(padded, tiles, tile, height), widen(matrix).T if transposed else matrix)
         # A short tile runs over into the next group's rows, which a later tile then writes.
         return lax.dynamic_update_slice_in_dim(result, product, tiles.start[tile], axis=0)
 
@@ -43,10 +46,11 @@ def _multiply(
     return jnp.where(tiles.in_group[:, None], result, 0).astype(rows.dtype)
 
 
-def _backward(
-    largest_group: int, inputs: tuple[jax.Array, jax.Array, jax.Array], cotangent: jax.Array
-) -> tuple[Any, ...]:
+def _backward(largest_group: int, inputs: tuple[jax.Array, Weight, jax.Array], cotangent: jax.Array) -> tuple[Any, ...]:
     rows, matrices, group_sizes = inputs
+    of_rows = _multiply(cotangent, matrices, group_sizes, largest_group, transposed=True)
+    if is_quantized(matrices):  # they are frozen
+        return of_rows, None, None
     tiles, height = _tiles(len(rows), group_sizes)
     padded = _pad(cotangent, height), _pad(rows, height)
 
@@ -55,11 +59,7 @@ def _backward(
         return gradient.at[tiles.group[tile]].add(project(left.T, right.T))
 
     gradient = lax.fori_loop(jnp.int32(0), tiles.num_used, add_tile, jnp.zeros(matrices.shape, jnp.float32))
-    return (
-        _multiply(cotangent, matrices, group_sizes, largest_group, transposed=True),
-        gradient.astype(matrices.dtype),
-        None,
-    )
+    return of_rows, gradient.astype(matrices.dtype), None
 
 
 multiply.defvjp(lambda *inputs: (multiply(*inputs), inputs[:3]), _backward)

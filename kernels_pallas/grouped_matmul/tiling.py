@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 
 class RowTiles(NamedTuple):
@@ -40,3 +40,16 @@ def cut_groups(group_sizes: Int[Array, " groups"], rows: int, height: int) -> Ro
     group, start = sum_before(1, first, padded_ends), first - sum_before(spare, first, padded_ends)
     size = jnp.clip(ends.at[group].get(mode="clip") - start, 0, height)
     return RowTiles(group, start, size, padded_ends[-1] // height, row + sum_before(spare, row, ends), row < ends[-1])
+
+
+def spread_out(rows: Float[Array, "rows inputs"], group_sizes: jax.Array, tallest: int) -> tuple[RowTiles, jax.Array]:
+    """For a kernel: the rows as `[tiles, height, inputs]`, where each group starts on a tile of its own."""
+    height = tile_height(2 * len(rows), len(group_sizes), 8, tallest)  # twice, so that most groups need a single tile
+    tiles = cut_groups(group_sizes, len(rows), height)
+    return tiles, rows.at[tiles.start[:, None] + jnp.arange(height)].get(mode="clip")
+
+
+def gather_back(products: Float[Array, "tiles height outputs"], tiles: RowTiles) -> Float[Array, "rows outputs"]:
+    return jnp.where(
+        tiles.in_group[:, None], products.reshape(-1, products.shape[2]).at[tiles.place].get(mode="clip"), 0
+    )

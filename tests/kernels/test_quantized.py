@@ -1,0 +1,169 @@
+"""Quantised weights and their products, against NumPy's own FP8 and FP4 and a formula written out."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from kernels_pallas import grouped_matmul as grouped
+from kernels_pallas.grouped_matmul import plain as grouped_plain
+from kernels_pallas.quantized import api, plain, rounding
+from kernels_pallas.quantized.weight import Factor, Scheme, widen
+from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
+
+TWO_LEVELS = Factor("int8", 32), Factor("float16", 256)
+SCHEMES = {
+    "int8": Scheme("int8", (Factor("bfloat16", 0),)),
+    "fp8": Scheme("fp8", (Factor("bfloat16", 0),)),
+    "block-fp8": Scheme("fp8", (Factor("float32", 128),)),
+    "int4": Scheme("int4", (Factor("bfloat16", 32),)),
+    "awq": Scheme("int4", (Factor("float16", 128),), zeros=True),
+    "q4_k": Scheme("int4", TWO_LEVELS, minima=TWO_LEVELS),
+    "q6_k": Scheme("int8", (Factor("int8", 16), Factor("float16", 256))),
+    "nvfp4": Scheme("fp4", (Factor("float8_e4m3fn", 16), Factor("float32", 0))),
+}
+
+
+def random_weight(name, shape, dtype=jnp.bfloat16):
+    """Every code occurs, and every scale differs from its neighbours."""
+    rng = np.random.default_rng(0)
+
+    def draw(array):
+        if array.dtype in (np.uint8, np.int8):
+            low, high = (-128, 128) if array is shapes.codes else (-8, 8) if array is shapes.zeros else (1, 64)
+            values = rng.integers(low, high, array.shape).astype(array.dtype)
+            return np.where(values | 128 == 255, 0, values) if shapes.kind == "fp8" else values  # but for NaN
+        return rng.uniform(0.02, 0.06, array.shape).astype(array.dtype)
+
+    shapes = SCHEMES[name].within(shape[-1]).shapes(shape, dtype)
+    return jax.tree.map(draw, shapes)
+
+
+def reference(weight):
+    codes = np.asarray(weight.codes)
+    if weight.kind in ("int4", "fp4"):
+        codes = np.stack([codes % 16, codes // 16], axis=-1).reshape(weight.shape)
+    views = {"int8": np.int8, "fp8": ml_dtypes.float8_e4m3fn, "int4": ml_dtypes.int4, "fp4": ml_dtypes.float4_e2m1fn}
+    values = codes.view(views[weight.kind]).astype(np.float64)
+
+    def spread(arrays):
+        each = (np.asarray(x, np.float64).repeat(weight.shape[-1] // x.shape[-2], axis=-2).mT for x in arrays)
+        return np.prod(list(each), axis=0)
+
+    if weight.minima:
+        return (values + (8 if weight.kind == "int4" else 128)) * spread(weight.scales) - spread(weight.minima)
+    return (values - (0 if weight.zeros is None else spread([weight.zeros]))) * spread(weight.scales)
+
+
+def inputs(*shape, dtype=jnp.bfloat16):
+    return np.random.default_rng(1).normal(size=shape).astype(dtype)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_widening_is_exact_on_the_host_and_on_the_device(name):
+    weight = random_weight(name, (2, 6, 512), np.float32)
+    expected = reference(weight)
+    for got in (widen(weight), jax.jit(widen)(weight)):
+        np.testing.assert_allclose(got, expected, rtol=2e-7, atol=1e-7 * np.abs(expected).max() * bool(weight.minima))
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"), list(zip(SCHEMES, [0.01, 0.03, 0.03, 0.085, 0.11, 0.085, 0.007, 0.1], strict=True))
+)
+def test_rounding_fills_every_scheme(name, bound):
+    """The bounds are a little above the error of rounding a normal distribution to that grid."""
+    wide, scheme = inputs(2, 8, 512, dtype=np.float32) * np.geomspace(0.01, 10, 8)[:, None], SCHEMES[name].within(512)
+    wide[0, 0], wide[1, 1, :256] = 0, 0
+    weight = jax.jit(rounding.quantize, static_argnums=(1, 2))(wide, scheme, jnp.float32)
+    assert weight.scheme == scheme and not reference(weight)[0, 0].any()
+    assert np.mean([relative_error(got, row) for got, row in zip(reference(weight)[1], wide[1], strict=True)]) < bound
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_every_plain_way_keeps_float32(name, accelerator, monkeypatch):
+    monkeypatch.setattr(plain, "on_accelerator", lambda: accelerator)
+    monkeypatch.setattr(plain, "STRIP_ENTRIES", 1)
+    weight = random_weight(name, (131, 512), np.float32)
+    for rows in (1, 3, 20):
+        x = inputs(rows, 512, dtype=np.float32) * np.where(np.arange(512) == 7, 1000, 1)  # with an outlier
+        x[1:2] = 0
+        got = jax.jit(lambda *pair: plain.multiply(*pair))(x, weight)
+        assert relative_error(got, x @ reference(weight).T) < 2e-6
+
+
+def test_the_gradient_keeps_no_wide_matrix():
+    weight, x = jax.device_put(random_weight("int4", (64, 256), np.float32)), inputs(3, 256, dtype=np.float32)
+    _, backward = jax.vjp(lambda x: plain.multiply(x, weight), x)
+    assert max(leaf.nbytes for leaf in jax.tree.leaves(backward)) == weight.codes.nbytes
+    assert relative_error(backward(x[:, :64])[0], x[:, :64] @ reference(weight)) < 1e-6
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("name", "rows", "size"),
+    [*((name, 3, 512) for name in SCHEMES), ("int4", 1, 2816), ("fp8", 20, 1408), ("awq", 64, 384)],
+)
+def test_products(backend, name, rows, size):
+    weight, x = random_weight(name, (128, size)), inputs(rows, size)
+    assert api.fits(weight)
+    got = api.quantized_matmul(x, weight, backend=backend)
+    rounds_weights = backend == "plain" and jax.default_backend() != "cpu"
+    assert relative_error(got, x.astype(np.float64) @ reference(weight).T) < (4e-3 if rounds_weights else 2e-5)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "batched"])
+@pytest.mark.parametrize(("name", "sizes"), [("awq", [3, 0, 40, 1]), ("block-fp8", [0, 1, 0, 0])])
+def test_experts(backend, name, sizes, monkeypatch):
+    if backend == "batched":
+        monkeypatch.setattr(grouped_plain, "on_accelerator", lambda: True)
+    weights, x = random_weight(name, (4, 64, 256)), inputs(sum(sizes) + 1, 256)
+    multiply = grouped.grouped_matmul.__wrapped__  # its own trace, since the patch is in no cache's key
+    got = jax.jit(functools.partial(multiply, backend=backend.replace("batched", "plain")))(x, weights, np.array(sizes))
+    expected = np.einsum("ri,roi->ro", x[:-1].astype(np.float64), reference(weights).repeat(sizes, axis=0))
+    assert relative_error(got[:-1], expected) < 5e-3 and not got[-1].any()
+
+
+def test_fp8_products_round_each_token_by_itself_and_only_where_there_are_many():
+    weight, x = (
+        random_weight("fp8", (64, 128)),
+        inputs(65, 128, dtype=np.float32) * np.geomspace(1e-3, 1e3, 65)[:, None],
+    )
+    x = x.astype(jnp.bfloat16).astype(np.float32)
+    scale = np.abs(x).max(axis=1, keepdims=True) / np.float32(448)
+    rounded = (x / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * scale
+    multiply = functools.partial(api.quantized_matmul, weight=weight, fp8_products="xla_fp8")
+    assert relative_error(multiply(x) / scale, rounded @ reference(weight).T / scale) < 6e-3
+    assert relative_error(multiply(x[:64]) / scale[:64], x[:64] @ reference(weight).T / scale[:64]) < 4e-3
+
+
+@needs_mosaic
+def test_fp4_from_int4():
+    from kernels_pallas.quantized.mosaic_gpu import fp4_from_int4
+
+    nibbles = np.arange(16, dtype=np.uint8)
+    got = fp4_from_int4(jnp.asarray(nibbles.view(ml_dtypes.int4).astype(jnp.bfloat16)))
+    np.testing.assert_array_equal(got.astype(np.float32), nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float32))
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("rows", "outputs", "size"), [(1, 24576, 4096), (40, 4096, 12288), (8, 2048, 384)])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_the_kernel_lowers(name, rows, outputs, size):
+    weight = SCHEMES[name].within(size).shapes((outputs, size), jnp.bfloat16)
+    x = jax.ShapeDtypeStruct((rows, size), jnp.bfloat16)
+    traced = api.quantized_matmul.trace(x, weight, dtype=jnp.bfloat16, backend="mosaic_gpu")
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@needs_mosaic
+def test_a_kernel_that_has_not_run_on_a_gpu_must_be_asked_for():
+    hopper = dataclasses.make_dataclass("Device", ["platform", "compute_capability", "device_kind"])(
+        "gpu", "9.0", "H100"
+    )
+    for select, backend in ((api.select, "mosaic_gpu"), (api.select_fp8_products, "xla_fp8")):
+        assert [select(each, hopper, dtype=jnp.bfloat16).backend for each in ("auto", "pallas")] == ["plain", backend]
