@@ -17,22 +17,26 @@ from kernels_pallas.backend import (
     choose_if_suited,
     half_precision_obstacle,
     refusal,
+    unless_untried,
 )
 from kernels_pallas.paged_attention import plain
 from kernels_pallas.paged_attention.inputs import HeadNorms, Turn
-from kernels_pallas.paged_attention.layout import UNSPLIT, TokenSplit, find_slots
+from kernels_pallas.paged_attention.layout import UNSPLIT, TokenSplit, find_slots, holds_fp8, page_dtype
 
 
-def select(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
+def select(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_size: int, fp8: bool = False) -> Choice:
     """The back end for these shapes on `device`. Raises if `request` names one that cannot run."""
     if request in TPU_REQUESTS:
+        if fp8:
+            raise refusal("paged_attention", request, "the TPU kernel does not read an FP8 cache")
         return _select_tpu(request, device, dtype, head_dim, page_size)
     obstacle = half_precision_obstacle(dtype)
     if head_dim not in (64, 128, 256):
         obstacle = f"the kernel takes head sizes 64, 128 and 256, not {head_dim}"
     elif page_size % 64:
         obstacle = f"the kernel takes a page_size that is a multiple of 64, not {page_size}"
-    return choose("paged_attention", request, device, obstacle)
+    choice = choose("paged_attention", request, device, obstacle)
+    return unless_untried(choice, request) if fp8 else choice
 
 
 def _select_tpu(request: str, device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
@@ -49,14 +53,17 @@ def _select_tpu(request: str, device: Any, dtype: DTypeLike, head_dim: int, page
     return Choice("paged_attention", "mosaic_tpu", "asked for; it has not yet been run on a TPU")
 
 
-def select_inputs(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, own_heads: bool) -> Choice:
+def select_inputs(
+    request: str, device: Any, *, dtype: DTypeLike, head_dim: int, own_heads: bool, fp8: bool = False
+) -> Choice:
     """With `own_heads`, a device projects just the heads that it attends with, and holds all of their tokens."""
     obstacle = half_precision_obstacle(dtype)
     if head_dim not in (128, 256):
         obstacle = f"the kernel takes head sizes 128 and 256, not {head_dim}"
     elif not own_heads:
         obstacle = "the kernel needs dcp=1, and a device that uses all the KV heads that it projects"
-    return choose_if_suited("attention_inputs", request, device, obstacle)
+    choice = choose_if_suited("attention_inputs", request, device, obstacle)
+    return unless_untried(choice, request) if fp8 else choice
 
 
 @functools.partial(jax.jit, static_argnames=("heads", "eps", "offset", "backend"))
@@ -82,7 +89,7 @@ def prepare_heads(
 
     slots = jnp.stack(find_slots(pages, table, positions, UNSPLIT, 0)).reshape(2, -1)
     projected, turn = jax.tree.map(lambda x: x.reshape(positions.size, x.shape[-1]), (projected, turn))
-    pool = lax.bitcast_convert_type(pages, projected.dtype)
+    pool = lax.bitcast_convert_type(pages, page_dtype(pages, projected.dtype))
     queries, pool = mosaic_gpu_inputs.prepare(
         projected, norms, turn, pool, slots, heads=heads, eps=eps, offset=offset, interpret=backend == "interpret"
     )
@@ -123,7 +130,7 @@ def paged_attention(
         from kernels_pallas.paged_attention import mosaic_gpu, mosaic_gpu_prefill
 
         interpret = backend == "interpret"
-        if mosaic_gpu_prefill.suits(tiles, width, heads, kv_heads, scale, interpret):
+        if not holds_fp8(pages) and mosaic_gpu_prefill.suits(tiles, width, heads, kv_heads, scale, interpret):
             return mosaic_gpu_prefill.attend(queries, pages, table, visible, scale, interpret=interpret)
         attend = functools.partial(mosaic_gpu.attend, interpret=interpret)
 

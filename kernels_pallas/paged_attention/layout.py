@@ -5,12 +5,16 @@ so its j-th token is at offset `j % page_size` of the page in table column `j //
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
+
+from kernels_pallas.quantized.rounding import to_fp8
+from kernels_pallas.quantized.weight import decode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +39,31 @@ UNSPLIT = TokenSplit()
 
 
 def storage_dtype(dtype: DTypeLike, platform: str) -> jnp.dtype:
-    """XLA's CPU back end widens a whole 16-bit float pool to update one row of it, so there it holds raw bits."""
+    """XLA widens a whole pool of FP8, and on a CPU one of 16-bit floats, to update a row. So those hold raw bits."""
     dtype = jnp.dtype(dtype)
+    if dtype == jnp.float8_e4m3fn:
+        return jnp.dtype(jnp.uint8)
     return jnp.dtype(jnp.uint16) if platform == "cpu" and dtype.itemsize == 2 else dtype
+
+
+def holds_fp8(pages: Any) -> bool:
+    return pages.dtype.itemsize == 1
+
+
+def page_dtype(pages: jax.Array, dtype: DTypeLike) -> jnp.dtype:
+    """What the pool's bits mean, in a model of that dtype."""
+    return jnp.dtype(jnp.float8_e4m3fn if holds_fp8(pages) else dtype)
+
+
+def as_entries(values: jax.Array, pages: jax.Array) -> jax.Array:
+    """FP8 has no scale here, and saturates at 448."""
+    return lax.bitcast_convert_type(to_fp8(values) if holds_fp8(pages) else values, pages.dtype)
+
+
+def as_values(entries: jax.Array, dtype: DTypeLike) -> jax.Array:
+    if not holds_fp8(entries):
+        return lax.bitcast_convert_type(entries, dtype)
+    return jnp.where(entries | 0x80 == 0xFF, jnp.nan, decode(entries, "fp8")[0]).astype(dtype)
 
 
 def find_slots(
@@ -65,5 +91,5 @@ def write_pages(
     page, offset = find_slots(pages, table, positions, split, rank)
     # Scattering rows of a flat view leaves XLA no reason to transpose the pool.
     rows = (page[..., None] * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offset[..., None]
-    entries = lax.bitcast_convert_type(jnp.concatenate([keys, values], axis=2), pages.dtype)
+    entries = as_entries(jnp.concatenate([keys, values], axis=2), pages)
     return pages.reshape(-1, dim).at[rows].set(entries, mode="drop").reshape(pages.shape)

@@ -22,6 +22,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from kernels_pallas import hopper
 from kernels_pallas.paged_attention import mosaic_gpu_merge
+from kernels_pallas.paged_attention.layout import page_dtype
 from kernels_pallas.paged_attention.merge import LOWEST_SCORE, merge_parts
 
 ROWS = hopper.WGMMA_ROWS  # of queries, in one block
@@ -70,7 +71,7 @@ def attend(
 ) -> tuple[Float[Array, "tiles kv_heads rows dim"], Float[Array, "tiles kv_heads rows"]]:
     """Each row attends to the first `visible` tokens in its tile's pages."""
     tiles, kv_heads, rows, dim = queries.shape
-    dtype = queries.dtype
+    dtype, cached = queries.dtype, page_dtype(pages, queries.dtype)
     row_blocks = pl.cdiv(rows, ROWS)
     if launch is None:
         plan = _decode_launch if row_blocks == 1 else _prefill_launch
@@ -99,8 +100,9 @@ def attend(
         ),
         scratch_types={
             "row_smem": hopper.swizzled((ROWS, dim), dtype),
-            "key_smem": hopper.swizzled((launch.stages, KEYS, dim), dtype),
-            "value_smem": hopper.swizzled((launch.stages, KEYS, dim), dtype),
+            "key_smem": hopper.tiled_by(dim, (launch.stages, KEYS, dim), cached),
+            "value_smem": hopper.tiled_by(dim, (launch.stages, KEYS, dim), cached),
+            "wide_smem": None if cached == dtype else hopper.swizzled((2, KEYS, dim), dtype),
             "lse_smem": plgpu.SMEM((ROWS,), jnp.float32),
             "rows_ready": plgpu.Barrier(),
             "keys_ready": plgpu.Barrier(num_barriers=launch.stages),
@@ -112,7 +114,7 @@ def attend(
         **hopper.options(interpret, approx_math=True, reduction_scratch_bytes=0),
     )(
         queries,
-        lax.bitcast_convert_type(pages, dtype),
+        lax.bitcast_convert_type(pages, cached),
         table,
         visible,
         most_visible,
@@ -163,6 +165,7 @@ def _attend_tile(
     row_smem: Any,
     key_smem: Any,
     value_smem: Any,
+    wide_smem: Any,
     lse_smem: Any,
     rows_ready: Any,
     keys_ready: Any,
@@ -194,6 +197,15 @@ def _attend_tile(
             in_page = pl.ds(lax.rem(first_step + step, steps_per_page) * KEYS, KEYS)
             plgpu.copy_gmem_to_smem(pages.at[page, half, head, in_page], smem.at[stage], ready.at[stage])
 
+    def operand(stage: Any, half: int) -> Any:
+        """wgmma takes both of its operands in one dtype, so FP8 is first widened into a buffer of its own."""
+        smem = (key_smem, value_smem)[half].at[stage]
+        if wide_smem is None:
+            return smem
+        wide_smem[half] = hopper.load_widened(smem, wide_smem.dtype)
+        plgpu.commit_smem()
+        return wide_smem.at[half]
+
     for stage in range(launch.stages):
         fetch(stage, stage, 0)
         fetch(stage, stage, 1)
@@ -206,7 +218,7 @@ def _attend_tile(
         first_key = (first_step + step) * KEYS
 
         plgpu.barrier_wait(keys_ready.at[stage])
-        scores = matmul(row_smem, key_smem.at[stage].transpose((1, 0))) * (scale * math.log2(math.e))
+        scores = matmul(row_smem, operand(stage, 0).transpose((1, 0))) * (scale * math.log2(math.e))
         fetch(step + launch.stages, stage, 0)
         key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=plgpu.Layout.WGMMA)
         scores = jnp.where(key < across(row_limit - first_key, KEYS), scores, -jnp.inf)
@@ -216,8 +228,8 @@ def _attend_tile(
         weights = jnp.exp2(scores - across(new_top, KEYS))
         total = total * decay + weights.sum(axis=1)
 
-        values = value_smem.at[stage]
         plgpu.barrier_wait(values_ready.at[stage])
+        values = operand(stage, 1)
         pl.when(num_keys - first_key < KEYS)(lambda: zero_rows_from(values, num_keys - first_key))
         weighted = accumulate(weighted * across(decay, dim), weights.astype(values.dtype), values, interpret)
         fetch(step + launch.stages, stage, 1)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas import hopper
 from kernels_pallas.paged_attention.inputs import HeadNorms, Turn
+from kernels_pallas.quantized.rounding import to_fp8
 
 
 def prepare(
@@ -32,6 +33,9 @@ def prepare(
     (tokens, outputs), (num_pages, _, kv_heads, _, dim) = projected.shape, pages.shape
     first_key, dtype, half = outputs - 2 * kv_heads * dim, projected.dtype, turn.cos.shape[1]
     pool = jax.new_ref(pages)
+
+    def as_cached(x: jax.Array) -> jax.Array:
+        return x if pages.dtype == dtype else to_fp8(x.astype(jnp.float32))
 
     def kernel(projected: Any, norms: Any, factors: Any, slots: Any, queries: Any, twice_smem: Any) -> None:
         token, head = lax.axis_index("token"), lax.axis_index("head")
@@ -59,8 +63,8 @@ def prepare(
 
             @pl.when(page < num_pages)
             def _() -> None:
-                pool[page, 0, kv_head, in_page] = key
-                pool[page, 1, kv_head, in_page] = value
+                pool[page, 0, kv_head, in_page] = as_cached(key)
+                pool[page, 1, kv_head, in_page] = as_cached(value)
 
         lax.cond(head < heads, query, key_and_value)
 

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from kernels_pallas.numerics import on_accelerator, product
+from kernels_pallas.paged_attention.layout import as_values
 from kernels_pallas.ragged import count_pieces, locate_pieces
 
 SPAN_TOKENS = 128
@@ -38,7 +39,7 @@ def attend(
     batch, most = tiles, tiles * -(-table.shape[1] // span_pages)  # spans: in a turn, and in all the tables
     if on_accelerator():
         tokens = PREFILL_TURN_TOKENS if is_prefill else max(tiles * TURN_TOKENS_PER_TILE, MIN_TURN_TOKENS)
-        batch = max(tiles, min(tokens, TURN_BYTES // (2 * kv_heads * dim * pages.dtype.itemsize)) // span_tokens)
+        batch = max(tiles, min(tokens, TURN_BYTES // (2 * kv_heads * dim * queries.dtype.itemsize)) // span_tokens)
         batch = most if most <= batch * (1 if is_prefill else MAX_TURNS_AT_ONCE) else batch
 
     tile_tokens = visible.max(axis=1)
@@ -54,7 +55,7 @@ def attend(
 
         def gather(half: int) -> jax.Array:  # [batch, kv_heads, span_tokens, dim]
             entries = pages[page[:, None, :], half, jnp.arange(kv_heads)[:, None]]
-            return lax.bitcast_convert_type(entries, queries.dtype).reshape(batch, kv_heads, span_tokens, dim)
+            return as_values(entries, queries.dtype).reshape(batch, kv_heads, span_tokens, dim)
 
         scores = product("bhrd,bhtd->bhrt", queries[tile], gather(0)) * scale
         scores = jnp.where(token[:, None, None, :] < visible[tile][:, None, :, None], scores, -jnp.inf)

@@ -52,8 +52,24 @@ def test_it_prepares_the_queries_and_stores_only_real_tokens(dim, half, gated, n
     np.testing.assert_array_equal(stored.view(np.uint16), pages.view(np.uint16))
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_an_fp8_cache_gets_the_wide_ones_values_rounded(backend):
+    projected, *others, pages = problem(*CASES[1])
+    arguments, options = ((projected * 200).astype(jnp.bfloat16), *others), {"heads": HEADS, "backend": backend}
+    wide, narrow = (
+        np.asarray(prepare_heads(*arguments, jnp.zeros(pages.shape, dtype), TABLE, POSITIONS, **options)[1])
+        for dtype in (jnp.bfloat16, jnp.uint8)
+    )
+    assert wide.max() > 448
+    np.testing.assert_array_equal(narrow, np.clip(wide, -448, 448).astype(jnp.float8_e4m3fn).view(np.uint8))
+
+
 @needs_mosaic
 @pytest.mark.parametrize("case", CASES)
-def test_lowers_for_cuda(case):
-    traced = prepare_heads.trace(*problem(*case), TABLE, POSITIONS, heads=HEADS, backend="mosaic_gpu")
+@pytest.mark.parametrize("stored", [jnp.bfloat16, np.uint8])
+def test_lowers_for_cuda(case, stored):
+    *inputs, pages = problem(*case)
+    traced = prepare_heads.trace(
+        *inputs, np.zeros(pages.shape, stored), TABLE, POSITIONS, heads=HEADS, backend="mosaic_gpu"
+    )
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from kernels_pallas.paged_attention import TokenSplit, merge_parts, paged_attention, select, write_pages
+from kernels_pallas.paged_attention.layout import as_values
 from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
 
 TOLERANCE = {jnp.float32: 1e-5, jnp.bfloat16: 6e-3, jnp.float16: 1e-3}
@@ -95,6 +96,27 @@ PROBLEMS = {
 def test_matches_dense_attention(name, backend):
     problem = Problem(*PROBLEMS[name])
     problem.check(*problem.run(backend))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", ["decode-64", "verify", "prefill-256", "float16"])
+def test_an_fp8_cache_gives_attention_over_the_rounded_keys_and_values(name, backend):
+    problem = Problem(*PROBLEMS[name])
+    problem.keys, problem.values = (x.astype(jnp.float8_e4m3fn).astype(x.dtype) for x in (problem.keys, problem.values))
+    pages, table = problem.pool(TokenSplit(), 0)
+    stored = pages.astype(jnp.float8_e4m3fn).view(np.uint8)
+    problem.check(
+        *paged_attention(problem.queries.astype(problem.dtype), stored, table, problem.positions, backend=backend)
+    )
+
+
+def test_an_fp8_cache_rounds_saturates_and_keeps_nan():
+    keys = np.array([0.3, -1e-3, 447, 500, -np.inf, np.nan], np.float32).reshape(1, 1, 1, 6)
+    pages = write_pages(
+        jnp.zeros((1, 2, 1, 1, 6), jnp.uint8), keys, -keys, np.zeros((1, 1), int), np.zeros((1, 1), int)
+    )
+    expected = np.array([0.3125, -(2.0**-9), 448, 448, -448, np.nan])
+    np.testing.assert_array_equal(as_values(pages, jnp.float32).reshape(2, 6), [expected, -expected])
 
 
 @pytest.mark.parametrize("page_size", [1, 3, 16, 256])
@@ -221,11 +243,12 @@ def test_writes_fill_the_owners_slots_and_no_others(split):
 @needs_mosaic
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(("tiles", "width"), [(8, 1), (8, 4), (100, 1), (200, 1), (2, 64), (8, 64)])
-def test_lowers_for_cuda(tiles, width, dim):
+@pytest.mark.parametrize("stored", [jnp.bfloat16, jnp.uint8])
+def test_lowers_for_cuda(tiles, width, dim, stored):
     shape = jax.ShapeDtypeStruct
     traced = jax.jit(functools.partial(paged_attention, backend="mosaic_gpu")).trace(
         shape((tiles, width, 12, dim), jnp.bfloat16),
-        shape((100, 2, 2, 64, dim), jnp.bfloat16),
+        shape((100, 2, 2, 64, dim), stored),
         shape((tiles, 32), jnp.int32),
         shape((tiles, width), jnp.int32),
     )
