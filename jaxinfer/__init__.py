@@ -23,8 +23,8 @@ from jaxinfer.decoding.cache_setup import init_cache
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.outputs import GenerateOutput, StepOutput
 from jaxinfer.engine.results import Completion, Likelihood, Stats
+from jaxinfer.models.conversion import quantize, reshard
 from jaxinfer.models.decoder import Model
-from jaxinfer.models.resharding import reshard
 from jaxinfer.models.scoring import forward, token_logprobs
 from jaxinfer.parallel.experts import Dispatched, combine, dispatch
 from jaxinfer.parallel.mesh import make_mesh
@@ -72,6 +72,7 @@ __all__ = [
     "plan_blocks",
     "plan_placement",
     "prefill",
+    "quantize",
     "random_model",
     "release_sequences",
     "reshard",

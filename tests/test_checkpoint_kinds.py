@@ -80,9 +80,9 @@ def test_bad_fp8(checkpoint, tmp_path):
 
     fp8, _ = quantise(checkpoint("llama"), tmp_path)
     refused("no quantization_config", None)
-    refused("FP8 without blocks", FP8 | {"weight_block_size": None})
+    refused(r"calls for \[1, 1\]", FP8 | {"weight_block_size": None})
     refused("two positive integers", FP8 | {"weight_block_size": [0, 128]})
-    refused("activation_scheme='static'", FP8 | {"activation_scheme": "static"})
+    refused("fmt='e5m2'", FP8 | {"fmt": "e5m2"})
     refused("_scale_inv has shape", FP8 | {"weight_block_size": [128, 128]})
     tensors = safetensors.torch.load_file(fp8 / "model.safetensors")
     del tensors[f"{UP}_scale_inv"]
@@ -163,8 +163,8 @@ def test_an_index_stays_in_its_folder(folder, filename):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        (["Tiny-Q4_K_M.gguf"], "is GGUF"),
-        (["config.json", "tiny.gguf"], "is GGUF"),
+        (["Tiny-Q4_K_M.gguf"], "is no GGUF file"),
+        (["config.json", "tiny.gguf"], "is no GGUF file"),
         (["config.json", "pytorch_model-00001-of-00002.bin"], "PyTorch pickle"),
         (["params.json", "consolidated.00.pth"], "PyTorch pickle"),
         (["adapter_config.json", "adapter_model.safetensors", "optimizer.pt"], "PEFT adapter"),
@@ -185,19 +185,18 @@ def test_other_kinds_of_safetensors_are_named(folder):
             ji.load(path)
 
     (folder / "tiny.gguf").touch()
-    refused("is GGUF", folder / "tiny.gguf")
+    refused("is no GGUF file", folder / "tiny.gguf")
     (folder / "adapter_config.json").touch()
     with pytest.warns(UserWarning, match="adapter, which is not applied"):
         ji.load(folder)
     edit_tensors(folder, {UP.replace("weight", "lora_A.default.weight"): np.zeros(1)})
     refused("not merged")
     edit_tensors(folder, {UP.replace("weight", "qweight"): np.zeros(1, np.int32)})
-    refused("GPTQ or AWQ")
+    refused("qweight is quantised, and the config has no quantization_config")
     safetensors.numpy.save_file({UP: np.zeros(1)}, folder / "model.safetensors", {"format": "mlx"})
     refused("written by MLX")
-    for method, name in {"awq": "AWQ", "gptq": "GPTQ", "bitsandbytes": "bitsandbytes"}.items():
-        edit_json(folder / "config.json", quantization_config={"quant_method": method, "bits": 4})
-        refused(f"quantised with {name}")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "bits": 4})
+    refused("quantised with bitsandbytes")
     edit_json(folder / "config.json", quantization={"group_size": 64, "bits": 4})
     refused("quantised for MLX")
 

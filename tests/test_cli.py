@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+import jaxinfer as ji
 from tests.tiny import Reference
 from tests.tiny_tokenizer import save_tokenizer
 
@@ -121,6 +122,16 @@ def test_bad_input_gets_one_line_and_no_traceback(folder, tmp_path, arguments, m
     run = jaxinfer(*arguments, XDG_CACHE_HOME=str(tmp_path), HF_HUB_OFFLINE="1")
     assert (run.returncode, run.stdout) == (1, "") and "Traceback" not in run.stderr
     assert run.stderr.splitlines()[-1].startswith("Error: ") and message in run.stderr.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_the_commands_take_a_quantization_and_an_fp8_cache(folder):
+    options = "--model", folder, "--quantization", "int8", "--kv-cache-dtype", "fp8"
+    assert "int8 with float32" in jaxinfer("generate", "Hi", *options, "--max-tokens", 2, "--verbose").stderr
+    report = json.loads(jaxinfer("bench", *options, "--context", 4, "--steps", 8, "--json").stdout)
+    assert (report["quantization"], report["kv_cache_dtype"]) == ("int8", "fp8")
+    expected = ji.plan_placement(folder, quantization="int8", kv_cache_dtype="fp8")
+    assert json.loads(jaxinfer("plan", *options, "--json").stdout)["num_pages"] == expected.num_pages
 
 
 @pytest.mark.slow

@@ -14,7 +14,13 @@ from tests import tiny
 from tests.doc_examples import PAGES, ROOT, adapted, blocks, read
 from tests.tiny_tokenizer import save_tokenizer
 
-TAKE_A_MODEL_AS_GIVEN = ["docs/engine.md", "docs/notebooks.md", "docs/speculation.md", "docs/text.md"]
+TAKE_A_MODEL_AS_GIVEN = [
+    "docs/engine.md",
+    "docs/notebooks.md",
+    "docs/quantization.md",
+    "docs/speculation.md",
+    "docs/text.md",
+]
 
 
 def test_every_page_with_code_is_run_here():

@@ -11,7 +11,7 @@ import huggingface_hub
 import pytest
 
 import jaxinfer as ji
-from jaxinfer.checkpoint import saver
+from jaxinfer.checkpoint import weight_files
 from tests.checkpoint_files import assert_same_model, halved
 from tests.text.layouts import LAYOUTS
 from tests.tiny_tokenizer import save_tokenizer
@@ -69,7 +69,7 @@ def hub(checkpoint, tmp_path, monkeypatch):
 
 def shard(folder, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(saver, "SHARD_BYTES", 100_000)
+        patch.setattr(weight_files, "SHARD_BYTES", 100_000)
         ji.save(ji.load(folder), folder)
 
 

@@ -226,7 +226,7 @@ model = jaxinfer.load(sys.argv[1], dtype="float32")
 print((peak() - before) / (4 * model.num_parameters))
 del model
 model = jaxinfer.load(sys.argv[1], dtype="float32", mesh=jaxinfer.make_mesh(tp=2))  # whose weights must be gathered
-jaxinfer.checkpoint.saver.SHARD_BYTES, before = 20_000_000, peak()
+jaxinfer.checkpoint.weight_files.SHARD_BYTES, before = 20_000_000, peak()
 jaxinfer.save(model, sys.argv[1])
 print((peak() - before) / (4 * model.num_parameters))
 assert not {"torch", "transformers"} & set(sys.modules)

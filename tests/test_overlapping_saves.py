@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import jaxinfer as ji
-from jaxinfer.checkpoint import loader, saver
+from jaxinfer.checkpoint import loader, weight_files
 from tests.checkpoint_files import assert_same_model, contents, halved
 from tests.tiny_tokenizer import save_tokenizer
 
@@ -26,7 +26,7 @@ def sources(checkpoint, tmp_path, monkeypatch):
     """Three checkpoints that differ in their weights, their templates and their numbers of files."""
     model, folders = ji.load(save_tokenizer(shutil.copytree(checkpoint("llama"), tmp_path / "first"))), []
     for index, size in enumerate(SHARD_BYTES):
-        monkeypatch.setattr(saver, "SHARD_BYTES", size)
+        monkeypatch.setattr(weight_files, "SHARD_BYTES", size)
         ji.save(model := halved(model), folder := tmp_path / f"source{index}")
         (folder / "chat_template.jinja").write_text(f"Template {index}")
         folders.append(folder)
@@ -45,7 +45,7 @@ def which(target, sources):
 
 
 def save_in_rounds(source, target, barrier, shard_bytes=None):
-    model, saver.SHARD_BYTES = ji.load(source), shard_bytes or saver.SHARD_BYTES
+    model, weight_files.SHARD_BYTES = ji.load(source), shard_bytes or weight_files.SHARD_BYTES
     try:
         for _ in range(ROUNDS):
             barrier.wait()
@@ -138,7 +138,7 @@ def save_for_ever(sources, target, started):
     models = [ji.load(source) for source in sources]
     started.set()
     for index in itertools.cycle(range(3)):
-        saver.SHARD_BYTES = SHARD_BYTES[index]
+        weight_files.SHARD_BYTES = SHARD_BYTES[index]
         ji.save(models[index], target)
 
 
@@ -179,7 +179,7 @@ def test_an_interrupt_keeps_the_old_checkpoint_until_the_new_one_is_in(sources, 
 
 def test_new_weights_alone_arrive_in_one_step(sources, target, tmp_path, monkeypatch):
     """So any reader finds a whole checkpoint, and not only one that knows how to put the files in order."""
-    monkeypatch.setattr(saver, "SHARD_BYTES", SHARD_BYTES[0])
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", SHARD_BYTES[0])
     ji.save(model := halved(ji.load(target)), sources[1])
     assert {
         which(visible(each), sources)

@@ -8,7 +8,7 @@ import pytest
 
 import jaxinfer as ji
 from jaxinfer import training
-from jaxinfer.checkpoint import saver
+from jaxinfer.checkpoint import weight_files
 from tests.checkpoint_files import assert_same_model, contents, edit_json, edit_tensors, halved
 from tests.tiny import CONFIGS, Reference, assert_close, random_tokens
 from tests.tiny_tokenizer import save_tokenizer
@@ -23,7 +23,7 @@ def folder(checkpoint, tmp_path):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr(saver, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", 100_000)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -94,7 +94,7 @@ def test_saving_over_the_source_leaves_nothing_stale(folder, monkeypatch):
     (folder / "README.md").write_text("Mine")
     model, before = ji.load(folder), set(os.listdir(folder))
     for size in (100_000, 50_000, 100_000, 10**9):
-        monkeypatch.setattr(saver, "SHARD_BYTES", size)
+        monkeypatch.setattr(weight_files, "SHARD_BYTES", size)
         ji.save(expected := halved(ji.load(folder)), folder)
         assert_same_model(ji.load(folder), expected)
         if size < 10**9:

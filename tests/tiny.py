@@ -91,17 +91,17 @@ CONFIGS = {
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
 
 
-def save_checkpoint(name, folder):
+def save_checkpoint(name, folder, **changes):
     """Qwen3.5 is saved as published: nested under an image model, and in shards."""
     import torch
     import transformers
 
     torch.manual_seed(0)
-    if name == "qwen3_5":
+    if name == "qwen3_5" and not changes:
         config = transformers.Qwen3_5Config(text_config=dict(_HYBRID), vision_config=dict(_VISION))
         model = transformers.Qwen3_5ForConditionalGeneration(config)
     else:
-        config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[name]))
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[name] | changes))
         model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for tensor_name, weight in model.named_parameters():
@@ -110,7 +110,7 @@ def save_checkpoint(name, folder):
                 weight += 1
             if "A_log" in tensor_name:
                 weight -= 2.5  # a long memory, or a lost state would soon stop mattering
-    model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3_5" else "1GB")
+    model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3_5" and not changes else "1GB")
 
 
 def add_mtp_head(folder, *, fuse_experts=False):
@@ -120,8 +120,9 @@ def add_mtp_head(folder, *, fuse_experts=False):
     for name, tensor in (item for file in files for item in safetensors.numpy.load_file(file).items()):
         if ".layers.1." in name:
             tensors["mtp.layers.0." + name.partition(".layers.1.")[2]] = tensor.shape
-    tensors |= {f"mtp.{name}.weight": (48,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
-    for name, shape in sorted((tensors | {"mtp.fc.weight": (48, 96)}).items()):
+    size = tensors["mtp.layers.0.input_layernorm.weight"][0]
+    tensors |= {f"mtp.{name}.weight": (size,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    for name, shape in sorted((tensors | {"mtp.fc.weight": (size, 2 * size)}).items()):
         tensors[name] = rng.normal(0, shape[-1] ** -0.5 if len(shape) > 1 else 0.3, shape).astype(np.float32)
     experts = "mtp.layers.0.mlp.experts"
     if fuse_experts:
@@ -141,12 +142,12 @@ def add_mtp_head(folder, *, fuse_experts=False):
 class Reference:
     """transformers in float32."""
 
-    def __init__(self, path):
+    def __init__(self, path, **options):
         import torch
         import transformers
 
         self.torch = torch
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, **options).eval()
 
     def logits(self, tokens):
         with self.torch.no_grad():

@@ -101,6 +101,7 @@ def generate(
     max_dispatch_tokens_per_rank: int | None = None,
     page_size: int = PAGE_SIZE,
     dcp_interleave: int = 1,
+    kv_cache_dtype: str = "auto",
     kernels: KernelRequest = "auto",
 ) -> GenerateOutput:
     """Continues the right-padded prompts `tokens[b, :lengths[b]]`. A length of 0 is an inactive row.
@@ -135,6 +136,7 @@ def start_generation(
     max_dispatch_tokens_per_rank: int | None = None,
     page_size: int = PAGE_SIZE,
     dcp_interleave: int = 1,
+    kv_cache_dtype: str = "auto",
     kernels: KernelRequest = "auto",
 ) -> Generation:
     """Prefills the prompts, for `generation_step` to go on from. It takes the options of `generate`."""
@@ -180,12 +182,14 @@ def _prepare(
     max_dispatch_tokens_per_rank: int | None,
     page_size: int,
     dcp_interleave: int,
+    kv_cache_dtype: str,
     kernels: KernelRequest,
 ) -> tuple[Model, program.Prompts, program.Sizes, int]:
     """Takes the arguments of `generate`. The last result is the prompts' width before they were padded to a bucket."""
-    options, capacity = step_options(model, page_size, dcp_interleave), max_dispatch_tokens_per_rank
+    options, capacity = step_options(model, page_size, dcp_interleave, kv_cache_dtype), max_dispatch_tokens_per_rank
     model, drafter = with_drafter(model, drafter, num_speculative_tokens)
-    config, report = model.config, select_kernels(model, kernels=kernels, page_size=page_size)
+    config = model.config
+    report = select_kernels(model, kernels=kernels, page_size=page_size, kv_cache_dtype=kv_cache_dtype)
     tokens, lengths = padded_tokens(tokens, lengths, vocab_size=config.vocab_size, max_length=config.max_model_len - 1)
     batch, width = tokens.shape
     new = _default_new_tokens(model, sampling, batch) if max_new_tokens is None else max_new_tokens

@@ -13,11 +13,11 @@ from jax.sharding import Mesh
 
 from jaxinfer.api.request_builder import Params, RequestBuilder, TemplateArguments
 from jaxinfer.cache.occupancy import Occupancy
-from jaxinfer.cache.options import PAGE_SIZE
+from jaxinfer.cache.options import PAGE_SIZE, check_kv_cache_dtype
+from jaxinfer.checkpoint.gguf.source import open_source
 from jaxinfer.checkpoint.loader import load_source
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
 from jaxinfer.checkpoint.origins import likely_origins, own_tokenizer
-from jaxinfer.checkpoint.source import Source
 from jaxinfer.checkpoint.tokenizer import (
     has_vocabulary,
     load_tokenizer,
@@ -42,8 +42,9 @@ from jaxinfer.engine.results import Completion, Likelihood, Results, Stats
 from jaxinfer.engine.sizing import SizeRequest, engine_layout
 from jaxinfer.engine.thread import EngineThread
 from jaxinfer.engine.weights import Weights
+from jaxinfer.models.conversion import quantize, reshard
 from jaxinfer.models.decoder import Model, check_not_donated
-from jaxinfer.models.resharding import reshard
+from jaxinfer.models.quantization import check_quantization
 from jaxinfer.models.spmd import check_one_host
 from jaxinfer.sampling.params import SamplingParams, check_seed
 from jaxinfer.speculation.drafter import Drafter
@@ -56,7 +57,8 @@ logger = logging.getLogger(__name__)
 class LLM:
     """Runs any number of prompts through a model, as many at once as its cache allows.
 
-    `model` is a Hub id, a folder or a loaded Model. `tokenizer` defaults to the checkpoint's.
+    `model` is a Hub id, a folder, a GGUF file or a loaded Model. `tokenizer` defaults to the checkpoint's.
+    A quantised checkpoint stays quantised, unless `quantization` asks for "fp8", "int8", "int4" or "none".
     A loaded Model stays on its own mesh unless `mesh` is another. `seed` makes a series of calls repeatable. The sizes
     left as None are chosen to fit the device. A checkpoint's MTP head is loaded only if it is to draft.
     """
@@ -68,6 +70,8 @@ class LLM:
         tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
         revision: str | None = None,
         dtype: Any = "auto",
+        quantization: str | None = None,
+        kv_cache_dtype: str = "auto",
         mesh: Mesh | None = None,
         kernels: KernelRequest = "auto",
         seed: int | None = None,
@@ -85,23 +89,25 @@ class LLM:
         max_dispatch_tokens_per_rank: int | None = None,
     ) -> None:
         check_seed(seed)
+        check_quantization(quantization, may_be_none=True)
+        check_kv_cache_dtype(kv_cache_dtype)
         num_drafts = check_num_drafts(num_speculative_tokens)
         snapshot_interval = check_count("snapshot_interval", snapshot_interval)
         num_snapshots = None if num_snapshots is None else check_count("num_snapshots", num_snapshots)
         if not isinstance(enable_prefix_caching, bool):
             raise ValueError(f"enable_prefix_caching={quoted(enable_prefix_caching)} must be True or False.")
         needs_head = isinstance(drafter, str) and (drafter == "mtp" or (drafter == "auto" and num_drafts > 0))
-        loaded, self._tokenizer = _open(model, tokenizer, revision, dtype, mesh, needs_head)
+        loaded, self._tokenizer = _open(model, tokenizer, revision, dtype, mesh, needs_head, quantization)
         loaded, chosen = with_drafter(loaded, drafter, num_drafts)
         uses_head = chosen is not None and chosen._uses_head
 
-        options = step_options(loaded, page_size, dcp_interleave)
+        options = step_options(loaded, page_size, dcp_interleave, kv_cache_dtype)
         sizes = SizeRequest(max_model_len, max_num_seqs, num_pages, num_snapshots if enable_prefix_caching else 0)
         layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model))
         check_decode_capacity(loaded.config, options, layout.num_seqs, max_dispatch_tokens_per_rank, num_drafts)
         self._config = EngineConfig(
             layout=layout,
-            kernels=select_kernels(loaded, kernels=kernels, page_size=page_size),
+            kernels=select_kernels(loaded, kernels=kernels, page_size=page_size, kv_cache_dtype=kv_cache_dtype),
             budget=chunk_budget(loaded.config, options, max_num_batched_tokens, max_dispatch_tokens_per_rank),
             hooks=Hooks(chosen),
             num_drafts=num_drafts,
@@ -222,8 +228,9 @@ class LLM:
         return bool(self._stepper.open)
 
     def update_weights(self, model: Model) -> None:
-        """Takes the weights of a model of the same architecture, in any dtype and on any mesh, and compiles nothing.
+        """Takes the weights of a model of the same architecture, in any dtype and on any mesh, and compiles no step.
 
+        They are quantised as this LLM's are.
         The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new weights.
         """
         weights = self._engine.core.runner.weights.updated(model)
@@ -300,7 +307,7 @@ def engine_occupancy(llm: LLM) -> list[Occupancy]:
 
 
 def _open(
-    model: Any, tokenizer: Any, revision: str | None, dtype: Any, mesh: Mesh | None, mtp: bool
+    model: Any, tokenizer: Any, revision: str | None, dtype: Any, mesh: Mesh | None, mtp: bool, quantization: str | None
 ) -> tuple[Model, Tokenizer | None]:
     if revision is not None and isinstance(model, Model):
         raise ValueError(
@@ -312,11 +319,12 @@ def _open(
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         tokenizer = load_tokenizer(tokenizer, revision=revision if tokenizer == model else None)
     if not isinstance(model, Model):
-        source = Source(model, revision)
+        source = open_source(model, revision)
         if tokenizer is None and has_vocabulary(files := tokenizer_files(source)):
             tokenizer = make_tokenizer(files, source.name)
-        return load_source(source, dtype, mesh, mtp), tokenizer
+        return load_source(source, dtype, mesh, mtp, quantization), tokenizer
     check_not_donated(model)
     if dtype != "auto" and explicit_dtype(dtype) != model.dtype:
         raise ValueError(f"dtype={quoted(dtype)}, but this Model is {model.dtype.name}. Give the dtype to ji.load.")
+    model = model if quantization is None else quantize(model, quantization)
     return (model if mesh == model.mesh else reshard(model, mesh)), tokenizer or own_tokenizer(model)

@@ -100,6 +100,8 @@ def plan_placement(
     tp: int = 1,
     dcp: int = 1,
     dtype: Any = "bfloat16",
+    quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
     device_memory: float = 80e9,
     max_num_seqs: int = 64,
     max_num_batched_tokens: int | None = None,
@@ -119,9 +121,10 @@ def plan_placement(
         check_count("max_num_seqs", max_num_seqs, maximum=MAX_ROWS),
         check_num_drafts(num_speculative_tokens),
     )
-    model = find_config(config) if num_drafts else dataclasses.replace(find_config(config), mtp=None)
+    model = find_config(config, quantization)
+    model = model if num_drafts else dataclasses.replace(model, mtp=None)
     mesh, dtype = MeshShape(ep, tp, dcp), explicit_dtype(dtype)
-    options = StepOptions(model.hidden_size, dtype, "gpu", mesh, page_size)
+    options = StepOptions(model.hidden_size, dtype, "gpu", mesh, page_size, kv_cache_dtype=kv_cache_dtype)
     specs = model_specs(model, mesh)
     layout = cache_layout(
         model, options, num_seqs, model.max_model_len, num_pages, MTPDrafter() if num_drafts else None
@@ -138,7 +141,7 @@ def plan_placement(
     num_pages = num_pages or max(0, spare // page if page else layout.num_seqs * model.max_model_len // page_size)
     return Placement(
         mesh=mesh.describe(),
-        dtype=dtype.name,
+        dtype=f"{model.quantization} with {dtype.name}" if model.quantization else dtype.name,
         device_memory=int(device_memory),
         weight_bytes=weights,
         page_bytes=num_pages * page,
@@ -169,7 +172,7 @@ def _arrays(specs: Model, layout: CacheLayout, dtype: jnp.dtype) -> Iterator[tup
         splits = [split for split in spec.splits if split]
         names = (re.sub(r"^model\.(layers\.\d+\.)?|\.weight$", "", piece.tensor) for piece in spec.pieces)
         name = ", ".join(dict.fromkeys(names)) if splits else "norms, routers and output biases"
-        yield name, splits, spec.device_bytes(dtype)
+        yield name, splits, device_bytes(spec, dtype)
     for group in layout.layer_specs:
         yield f"{layout.group_names[group]} cache", group.distinct_splits(), layout.pool_size(group) * group.block_bytes
 

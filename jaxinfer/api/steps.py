@@ -43,7 +43,9 @@ def prefill(
     check_cache_suits(model, cache)
     tokens, lengths = padded_tokens(tokens, lengths, vocab_size=model.config.vocab_size, max_length=cache.max_model_len)
     _check_one_row_each(tokens, cache)
-    report = select_kernels(model, kernels=kernels, page_size=cache.page_size)
+    report = select_kernels(
+        model, kernels=kernels, page_size=cache.page_size, kv_cache_dtype=cache.options.kv_cache_dtype
+    )
     budget = chunk_budget(model.config, cache.options, max_num_batched_tokens, max_dispatch_tokens_per_rank)
     _check_room(cache, lengths)
     return _prefill(model, cache, pad_to_bucket(tokens, lengths), lengths, budget=budget, kernels=report)
@@ -66,7 +68,9 @@ def decode_step(
     check_decode_capacity(model.config, cache.options, len(tokens), max_dispatch_tokens_per_rank)
     active = np.ones(len(tokens), bool) if active is None else sequence_mask("active", active, cache)
     check_token_ids(tokens, model.config.vocab_size, used=active)
-    report = select_kernels(model, kernels=kernels, page_size=cache.page_size)
+    report = select_kernels(
+        model, kernels=kernels, page_size=cache.page_size, kv_cache_dtype=cache.options.kv_cache_dtype
+    )
     _check_room(cache, active)
     return _decode_step(model, cache, as_token_ids(tokens, model.config.vocab_size), active, kernels=report)
 

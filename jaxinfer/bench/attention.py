@@ -37,10 +37,10 @@ DECODE_SHAPES = (
 PREFILL_SHAPES = (Shape(1, 8192, 16, 4, 256), Shape(1, 8192, 32, 8, 128))
 
 
-def decode_case(shape: Shape, kernels: str) -> Case:
+def decode_case(shape: Shape, kernels: str, fp8: bool = False) -> Case:
     spread = np.linspace(PAGE_SIZE if shape.ragged else shape.context, shape.context, shape.batch, dtype=int)
     lengths = np.random.default_rng(0).permutation(spread)
-    case = _case(shape, kernels, lengths, lengths[:, None] - 1)
+    case = _case(shape, kernels, lengths, lengths[:, None] - 1, fp8)
     return dataclasses.replace(
         case, peer=Peer("flashinfer", {"lengths": lengths.tolist(), "page_size": PAGE_SIZE, **_heads(shape)})
     )
@@ -58,10 +58,13 @@ def prefill_case(shape: Shape, kernels: str) -> Case:
     )
 
 
-def _case(shape: Shape, kernels: str, lengths: np.ndarray, positions: np.ndarray) -> Case:
+def _case(shape: Shape, kernels: str, lengths: np.ndarray, positions: np.ndarray, fp8: bool = False) -> Case:
     """`positions` is `[tiles, width]`, with the same number of tiles for each sequence."""
     device = default_device()
-    choice = paged_attention.select(kernels, device, dtype=jnp.bfloat16, head_dim=shape.head_dim, page_size=PAGE_SIZE)
+    choice = paged_attention.select(
+        kernels, device, dtype=jnp.bfloat16, head_dim=shape.head_dim, page_size=PAGE_SIZE, fp8=fp8
+    )
+    cached = jnp.dtype(jnp.float8_e4m3fn if fp8 else jnp.bfloat16)
     used = np.arange(0, shape.context, PAGE_SIZE) < lengths[:, None]
     table, num_pages = np.full(used.shape, -1), int(used.sum())
     table[used] = np.random.default_rng(0).permutation(num_pages)
@@ -71,7 +74,7 @@ def _case(shape: Shape, kernels: str, lengths: np.ndarray, positions: np.ndarray
         pages = jax.random.normal(page_key, (num_pages, 2, shape.kv_heads, PAGE_SIZE, shape.head_dim), jnp.bfloat16)
         return (
             jax.random.normal(query_key, (*positions.shape, shape.heads, shape.head_dim), jnp.bfloat16),
-            pages.view(paged_attention.storage_dtype(jnp.bfloat16, device.platform)),
+            pages.astype(cached).view(paged_attention.storage_dtype(cached, device.platform)),
             jnp.asarray(table.repeat(len(positions) // shape.batch, axis=0), jnp.int32),
             jnp.asarray(positions, jnp.int32),
         ), None
@@ -86,7 +89,7 @@ def _case(shape: Shape, kernels: str, lengths: np.ndarray, positions: np.ndarray
         step=functools.partial(attend, choice.backend),
         reference=functools.partial(attend, "plain"),
         max_error=MAX_ERROR,
-        size=2 * 2 * int(lengths.sum()) * shape.kv_heads * shape.head_dim,
+        size=2 * cached.itemsize * int(lengths.sum()) * shape.kv_heads * shape.head_dim,
         calls=24,
         common=2,
     )

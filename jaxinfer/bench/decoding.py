@@ -12,7 +12,8 @@ from jax.sharding import Mesh
 
 from jaxinfer.api.generate import generate
 from jaxinfer.bench.timing import read_bandwidth, short_and_extra
-from jaxinfer.checkpoint.loader import load
+from jaxinfer.checkpoint.gguf.source import open_source
+from jaxinfer.checkpoint.loader import load_source
 from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.decoding.cache_setup import cache_layout, check_cache_fits, step_options
 from jaxinfer.decoding.outputs import GenerateOutput
@@ -32,22 +33,26 @@ class Run:
     kernels: str
     num_drafts: int = 0
     drafter: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
 
     @property
-    def speculation(self) -> dict[str, Any]:
-        return {"num_speculative_tokens": self.num_drafts, "drafter": self.drafter}
+    def options(self) -> dict[str, Any]:
+        """Those that `generate` and `LLM` share."""
+        speculation = {"num_speculative_tokens": self.num_drafts, "drafter": self.drafter}
+        return {"kernels": self.kernels, "kv_cache_dtype": self.kv_cache_dtype, **speculation}
 
 
 def has_random_weights(name: str) -> bool:
     return name in PRESETS or name.endswith(".json")
 
 
-def open_model(name: str, dtype: str, mesh: Mesh | None) -> Model:
+def open_model(name: str, dtype: str, mesh: Mesh | None, quantization: str | None = None) -> Model:
     """`name` is a preset or a config file, for random weights, or else a checkpoint."""
     if has_random_weights(name):
-        return random_model(name, dtype=dtype, mesh=mesh)
+        return random_model(name, dtype=dtype, mesh=mesh, quantization=quantization)
     try:
-        return load(name, dtype=dtype, mesh=mesh)
+        return load_source(open_source(name), dtype, mesh, mtp=True, quantization=quantization)
     except ValueError as error:
         hint = "" if "/" in name or os.path.isdir(name) else f" The presets are: {', '.join(PRESETS)}."
         raise ValueError(f"{error}{hint}") from error
@@ -77,7 +82,9 @@ def _measure(model: Model, batch: int, run: Run) -> dict[str, Any]:
     context, steps = run.context, run.steps
     if context + steps + 1 > model.config.max_model_len:
         raise ValueError(f"--context plus --steps must be below the model's {model.config.max_model_len} tokens.")
-    layout = cache_layout(model.config, step_options(model), batch, context + steps + 1)
+    layout = cache_layout(
+        model.config, step_options(model, kv_cache_dtype=run.kv_cache_dtype), batch, context + steps + 1
+    )
     check_cache_fits(model, layout, "Lower --batch or --context.")
     place = functools.partial(jax.device_put, device=model_sharding(model))
     prompts = place((random_prompts(model.config.vocab_size, batch, context), np.full(batch, context, np.int32)))
@@ -89,16 +96,7 @@ def _measure(model: Model, batch: int, run: Run) -> dict[str, Any]:
     def call(model: Model, prompts: Any, sampling: Any) -> GenerateOutput:
         tokens, lengths = prompts
         key = jax.random.key(0)
-        return generate(
-            model,
-            tokens,
-            lengths,
-            key,
-            max_new_tokens=steps + 1,
-            sampling=sampling,
-            kernels=run.kernels,
-            **run.speculation,
-        )
+        return generate(model, tokens, lengths, key, max_new_tokens=steps + 1, sampling=sampling, **run.options)
 
     start = time.perf_counter()
     program = jax.jit(call).lower(model, prompts, long).compile()

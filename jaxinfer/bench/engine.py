@@ -21,7 +21,7 @@ class Caller:
     """Every call has new prompts, unless it names a seed."""
 
     def __init__(self, model: Model, run: Run, max_num_seqs: int | None = None, **sizes: Any) -> None:
-        self.llm = LLM(model, kernels=run.kernels, max_num_seqs=max_num_seqs, **run.speculation, **sizes)
+        self.llm = LLM(model, max_num_seqs=max_num_seqs, **run.options, **sizes)
         self._seeds = itertools.count(1)
 
     def __call__(self, count: int, context: int, new_tokens: int, seed: int | None = None) -> list[Any]:

@@ -38,7 +38,7 @@ def model_report(
         raise ValueError("--transformers needs a checkpoint, not a preset or a config.")
     if with_transformers:
         peer.check_installed()
-    model, drafter = with_drafter(decoding.open_model(name, dtype, mesh), run.drafter, run.num_drafts)
+    model, drafter = with_drafter(decoding.open_model(name, dtype, mesh, run.quantization), run.drafter, run.num_drafts)
     run = dataclasses.replace(run, drafter="mtp") if names_a_folder(run.drafter) else run
     results = [measure(model, batch, run) for batch in batches]
     for result in results if with_engine else ():
@@ -51,25 +51,34 @@ def model_report(
             speed = peer.tokens_per_second(name, dtype=kind, device=device, batch=result["batch"], **settings)
             result[f"transformers_{kind}_tokens_per_s"] = speed
             result[f"speedup_over_{kind}"] = result["tokens_per_s"] / speed
+    kernels = select_kernels(model, kernels=run.kernels, kv_cache_dtype=run.kv_cache_dtype)
     return {
         "model": name,
         "weights": "random" if random_weights else "real",
         "dtype": model.dtype.name,
+        **({"quantization": model.config.quantization} if model.config.quantization else {}),
+        **({"kv_cache_dtype": run.kv_cache_dtype} if run.kv_cache_dtype != "auto" else {}),
         "mesh": mesh_shape(mesh).describe(),
-        "kernels": [str(choice) for choice in select_kernels(model, kernels=run.kernels).values()],
+        "kernels": [str(choice) for choice in kernels.values()],
         **({"drafter": type(drafter).__name__} if drafter else {}),
         **_machine(),
         "results": results,
     }
 
 
-def attention_report(kernels: str) -> Report:
+def attention_report(kernels: str, *, fp8: bool = False) -> Report:
     """The decode attention of even batches, with no peer."""
-    cases = [attention.decode_case(shape, kernels) for shape in attention.DECODE_SHAPES if not shape.ragged]
+    cases = [attention.decode_case(shape, kernels, fp8) for shape in attention.DECODE_SHAPES if not shape.ragged]
     results = ops.measure([dataclasses.replace(case, peer=None) for case in cases])
     for result in results:
         del result["ragged"]
-    return {"op": "paged decode attention", "dtype": "bfloat16", **_machine(), "results": results}
+    return {
+        "op": "paged decode attention",
+        "dtype": "bfloat16",
+        **({"kv_cache_dtype": "fp8"} if fp8 else {}),
+        **_machine(),
+        "results": results,
+    }
 
 
 def ops_report(names: Sequence[str], kernels: str, note: Callable[[str], None]) -> Report:

@@ -39,7 +39,7 @@ def _in_new_process(request: str, cache: str) -> dict[str, Any]:
 def _first_token(name: str, dtype: str, run: dict[str, Any]) -> dict[str, Any]:
     enable_compilation_cache()
     device, before = default_device().device_kind, time.time()
-    model = jax.block_until_ready(open_model(name, dtype, None))
+    model = jax.block_until_ready(open_model(name, dtype, None, run["quantization"]))
     loading = time.time() - before
     Caller(model, Run(**run))(1, run["context"], 1)
     return {"device": device, "seconds": time.time() - psutil.Process().create_time() - loading}

@@ -116,7 +116,8 @@ class PagedAttentionSpec(GroupSpec):
 
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         shape = (2, self.heads.local_keys, self.options.page_size, self.head_dim)
-        return {"pages": jax.ShapeDtypeStruct(shape, storage_dtype(self.options.dtype, self.options.platform))}
+        dtype = jnp.float8_e4m3fn if self.options.has_fp8_pages else self.options.dtype
+        return {"pages": jax.ShapeDtypeStruct(shape, storage_dtype(dtype, self.options.platform))}
 
     def block_splits(self) -> dict[str, tuple[Split | None, ...]]:
         return {"pages": (None, self.heads.heads, self.ranks, None)}

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxinfer.checkpoint.formats.safetensors import StoredTensor
+from jaxinfer.checkpoint.tensors import StoredTensor
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.linear import embed
 from jaxinfer.models.spmd import on_mesh

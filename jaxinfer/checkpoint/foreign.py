@@ -14,7 +14,7 @@ _KINDS = {
     "adapter_model.*": "a PEFT adapter (LoRA), and not a whole model. "
     "Merge it into its base model with merge_and_unload, and call save_pretrained.",
     "adapters.safetensors": "an MLX adapter, and not a whole model. Use a checkpoint in the layout of transformers.",
-    "*.gguf": "GGUF, the format of llama.cpp. Use the safetensors checkpoint that it was made from.",
+    "*.gguf": "GGUF. Choose it by the end of its name, after a colon, as in 'owner/repo:Q4_K_M'.",
     "weights*.npz": "in the format of MLX. Use the safetensors checkpoint that it was made from.",
     **dict.fromkeys(["pytorch_model*.bin", "*.pth", "*.pt", "*.ckpt"], _PICKLE),
 }

@@ -13,13 +13,15 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.fingerprint import stored_fingerprint
-from jaxinfer.checkpoint.formats.fp8 import join_scales
-from jaxinfer.checkpoint.formats.safetensors import StoredTensor, list_tensors
+from jaxinfer.checkpoint.formats.safetensors import list_tensors
 from jaxinfer.checkpoint.generation_config import sampling_entries
+from jaxinfer.checkpoint.gguf.source import GGUFSource, open_source
 from jaxinfer.checkpoint.hub import NotDownloaded
+from jaxinfer.checkpoint.quantization import as_declared, as_stored, default_for_a_model, join_tensors
 from jaxinfer.checkpoint.shards import read_weight
 from jaxinfer.checkpoint.source import ADAPTER_CONFIG, GENERATION_CONFIG, Source
 from jaxinfer.checkpoint.staging import CONFIG
+from jaxinfer.checkpoint.tensors import Tensors
 from jaxinfer.checkpoint.tokenizer import stop_tokens_of_tokenizer, tokenizer_files
 from jaxinfer.core.devices import check_fits, format_bytes, resolve_dtype, warn_if_gpu_is_unused
 from jaxinfer.core.errors import CheckpointError
@@ -28,8 +30,8 @@ from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import FAMILIES, read_config
 from jaxinfer.models.families.family import Family
-from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
 from jaxinfer.models.families.reader import ConfigReader
+from jaxinfer.models.quantization import check_quantization
 from jaxinfer.models.spmd import local_devices, placed_specs
 from jaxinfer.models.weights import device_bytes
 
@@ -48,22 +50,38 @@ def load(
     mesh: Mesh | None = None,
     mtp: bool = True,
     revision: str | None = None,
+    quantization: str | None = None,
 ) -> Model:
-    """Loads a Hugging Face checkpoint, given its Hub id or its folder. On a mesh, each host reads only its own shards.
+    """Loads a checkpoint, given its Hub id, its folder or its GGUF file. On a mesh, each host reads only its shards.
 
     `dtype="auto"` is float32 on CPUs and on GPUs without bfloat16, memory permitting, and bfloat16 elsewhere.
     `mtp=False` leaves out the checkpoint's MTP head, which only speculative decoding uses.
     `revision` is a branch, a tag or a commit on the Hub.
+    `quantization` is "fp8", "int8" or "int4" to quantise each matrix as it is read, or "none" to widen it. By default a
+    quantised checkpoint stays as it is, but for block FP8, which is widened unless "fp8" is asked for.
     """
-    return load_source(Source(path, revision), dtype, mesh, mtp)
+    check_quantization(quantization, may_be_none=True)
+    return load_source(open_source(path, revision), dtype, mesh, mtp, quantization, widens_block_fp8=True)
 
 
-def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool) -> Model:
+def load_source(
+    source: Source,
+    dtype: Any,
+    mesh: Mesh | None,
+    mtp: bool,
+    quantization: str | None,
+    *,
+    widens_block_fp8: bool = False,
+) -> Model:
     with source.unchanged():
         config = dataclasses.replace(_read_configs(source), mtp=None)
-        dtype = dtype_that_fits(config, dtype, mesh)
-        stored = list_tensors(source, config.origin.config.get("transformers_weights"))
-        tensors = join_scales(stored, config.origin.fp8_block)
+        warn_if_gpu_is_unused()
+        quantization = quantization or (default_for_a_model(config) if widens_block_fp8 else None)
+        if isinstance(source, GGUFSource):
+            tensors = source.tensors()
+        else:
+            dtype_that_fits(as_declared(config, quantization), dtype, mesh)  # before the weights download
+            tensors = join_tensors(config, list_tensors(source, config.origin.config.get("transformers_weights")))
         _check_kind(source, tensors)
         family = FAMILIES[config.family]
         if config.tied_head and family.head in tensors:
@@ -76,8 +94,10 @@ def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool) -> Mod
             name for name in tensors if name not in of_model and name not in of_mtp and not UNUSED.fullmatch(name)
         ]:
             warnings.warn(f"{source.name} has the tensor {_first_of(others)}, which is left out.", stacklevel=3)
+        config = as_stored(config, tensors, quantization)
+        dtype = dtype_that_fits(config, dtype, mesh)
         if mtp and of_mtp:
-            config = _settle_mtp(config, dtype, mesh, of_mtp, source.name)
+            config = _settle_mtp(config, dtype, mesh, tensors, quantization, source.name)
         embedding: Any = specs.embedding
         origin = dataclasses.replace(config.origin, fingerprint=stored_fingerprint(tensors[embedding.pieces[0].tensor]))
         specs = placed_specs(dataclasses.replace(config, origin=origin), mesh, tensors)
@@ -89,12 +109,11 @@ def load_source(source: Source, dtype: Any, mesh: Mesh | None, mtp: bool) -> Mod
 
 def dtype_that_fits(config: ModelConfig, dtype: Any, mesh: Mesh | None) -> jnp.dtype:
     """Resolves `dtype`, and refuses a model too large for the devices."""
-    warn_if_gpu_is_unused()
     specs, devices = placed_specs(config, mesh), local_devices(mesh)
     dtype = resolve_dtype(dtype, devices, device_bytes(specs, jnp.dtype(jnp.float32)))
     advice = "Use dtype='bfloat16', a" if dtype == jnp.float32 else "Use a"
-    advice += " smaller model or a mesh of more devices; `jaxinfer plan` shows what fits."
-    check_fits(f"The model in {dtype.name}", device_bytes(specs, dtype), devices, advice)
+    advice += " smaller model, a mesh of more devices or quantization=; `jaxinfer plan` shows what fits."
+    check_fits(f"The model in {config.quantization or dtype.name}", device_bytes(specs, dtype), devices, advice)
     return dtype
 
 
@@ -117,19 +136,15 @@ def _read_configs(source: Source) -> ModelConfig:
     )
 
 
-def _check_kind(source: Source, tensors: dict[str, StoredTensor]) -> None:
+def _check_kind(source: Source, tensors: Tensors) -> None:
     """What the config does not tell."""
-    if any(name.endswith(".qweight") for name in tensors):
-        raise CheckpointError(
-            f"{source.name} is quantised with GPTQ or AWQ, which is not supported. {USE_THE_ORIGINAL}"
-        )
     if any(".lora_A." in name for name in tensors):
         raise CheckpointError(f"{source.name} holds a LoRA adapter that is not merged. Merge it with merge_and_unload.")
     if source.has(ADAPTER_CONFIG):
         warnings.warn(f"{source.name} also holds an adapter, which is not applied.", stacklevel=4)
 
 
-def _settle_stored_head(config: ModelConfig, family: Family, tensors: dict[str, StoredTensor]) -> ModelConfig:
+def _settle_stored_head(config: ModelConfig, family: Family, tensors: Tensors) -> ModelConfig:
     """A tied checkpoint may store its head too. A mere copy is dropped; one that was trained apart is used."""
     names, head = family.tensor_names("embedding"), tensors[family.head]
     embedding = next((tensors[name] for name in names if name in tensors), None)
@@ -146,14 +161,16 @@ def _settle_stored_head(config: ModelConfig, family: Family, tensors: dict[str, 
 
 
 def _settle_mtp(
-    config: ModelConfig, dtype: jnp.dtype, mesh: Mesh | None, tensors: dict[str, StoredTensor], checkpoint: str
+    config: ModelConfig, dtype: jnp.dtype, mesh: Mesh | None, stored: Tensors, quantization: str | None, checkpoint: str
 ) -> ModelConfig:
     """Configs do not tell whether there is a head, so its tensors do. The model is whole without one."""
+    tensors = {name: tensor for name, tensor in stored.items() if MTP_HEAD.fullmatch(name)}
     # A head trained here has a dense MLP of its own size, even on a model with experts.
     gate = next((tensors[name] for name in tensors if name.endswith("mtp.layers.0.mlp.gate_proj.weight")), None)
     try:
         with_head = config.with_mtp(gate.shape[0] if gate and gate.shape else None)
         check_tensors(placed_specs(with_head, mesh, tensors).mtp, tensors, checkpoint)
+        with_head = as_stored(with_head.with_schemes(()), stored, quantization)
         dtype_that_fits(with_head, dtype, mesh)
     except ValueError as error:
         warnings.warn(f"The checkpoint's MTP head is left out. {error}", stacklevel=4)
@@ -161,14 +178,20 @@ def _settle_mtp(
     return with_head
 
 
-def check_tensors(specs: Any, tensors: dict[str, StoredTensor], checkpoint: str) -> None:
+def check_tensors(specs: Any, tensors: Tensors, checkpoint: str) -> None:
     expected = {piece.tensor: piece.tensor_shape for spec in jax.tree.leaves(specs) for piece in spec.pieces}
     if missing := [name for name in expected if name not in tensors]:
         raise CheckpointError(f"{checkpoint} lacks the tensor {_first_of(missing)}, which its config calls for.")
     for name, shape in expected.items():
         tensors[name].check(shape)
-    if extra := [name for name in tensors if name not in expected and not UNUSED.fullmatch(name)]:
+    if extra := [name for name in tensors if name not in expected and not _is_needless(name, tensors)]:
         raise CheckpointError(f"{checkpoint} has the tensor {_first_of(extra)}, for which its config has no place.")
+
+
+def _is_needless(name: str, tensors: Tensors) -> bool:
+    """AutoGPTQ gives every quantised matrix a bias, of zeros where the model has none."""
+    weight = tensors.get(name.removesuffix(".bias") + ".weight")
+    return bool(UNUSED.fullmatch(name) or (weight and weight.scheme and not tensors[name].read().any()))
 
 
 def _first_of(names: list[str]) -> str:

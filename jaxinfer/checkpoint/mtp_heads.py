@@ -15,13 +15,15 @@ import jax
 import safetensors.numpy
 
 from jaxinfer.checkpoint.fingerprint import FINGERPRINT_ROWS, fingerprint_of, similarity
-from jaxinfer.checkpoint.formats.safetensors import StoredTensor, list_file, read_index
+from jaxinfer.checkpoint.formats.safetensors import list_file, read_index
 from jaxinfer.checkpoint.loader import check_tensors
 from jaxinfer.checkpoint.shards import as_tensors, read_weight
 from jaxinfer.checkpoint.source import Source, folder_path
+from jaxinfer.checkpoint.tensors import StoredTensor
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.core.validation import is_traced
+from jaxinfer.models.conversion import with_wide_head
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.spmd import placed_specs
@@ -36,6 +38,7 @@ MIN_SIMILARITY = 0.9  # a fine-tuned model stays near 1, and an unrelated one of
 def save_head(model: Model, folder: str | os.PathLike[str]) -> None:
     """Writes the model's MTP head to `mtp.safetensors` in `folder`, in the place of any that is there."""
     check_model(model)
+    model = with_wide_head(model)
     if model.config.mtp is None:
         raise CheckpointError("This model has no MTP head to save. Train one with jaxinfer.training.train_head.")
     tensors = as_tensors(placed_specs(model.config, model.mesh).mtp, model.mtp) | {"fingerprint": fingerprint_of(model)}

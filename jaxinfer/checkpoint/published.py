@@ -21,7 +21,9 @@ def published_config(model: Model, origin: Origin) -> dict[str, Any]:
     if isinstance(names := entries.get("architectures"), list):
         entries["architectures"] = [name.replace("ConditionalGeneration", "CausalLM") for name in names]
     if "mtp_num_hidden_layers" in entries:  # other engines take it to mean a head shaped like the model's layers
-        entries["mtp_num_hidden_layers"] = int(config.mtp is not None and config == config.with_mtp())
+        entries["mtp_num_hidden_layers"] = int(
+            config.mtp is not None and config.with_schemes(()).mtp == config.with_mtp().mtp
+        )
     if "torch_dtype" in entries:
         entries["torch_dtype"] = model.dtype.name
-    return entries | {"dtype": model.dtype.name, "tie_word_embeddings": config.tied_head}
+    return entries | {"dtype": model.dtype.name, "tie_word_embeddings": model.head is None}

@@ -1,5 +1,6 @@
 """`random_model`: a model's shapes with random weights, for benchmarks and tests."""
 
+import dataclasses
 import functools
 import os
 from collections.abc import Mapping
@@ -12,13 +13,19 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from jaxinfer.checkpoint.gguf.source import names_a_gguf_file
 from jaxinfer.checkpoint.loader import dtype_that_fits
+from jaxinfer.checkpoint.quantization import as_declared, default_for_a_model
 from jaxinfer.checkpoint.source import Source
+from jaxinfer.core.devices import warn_if_gpu_is_unused
 from jaxinfer.core.errors import CheckpointError
+from jaxinfer.core.quoting import quoted
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.conversion import convert, convert_weight, is_fused
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
+from jaxinfer.models.quantization import check_quantization
 from jaxinfer.models.spmd import WHOLE, placed_specs, sharding_on
 from jaxinfer.models.weights import WeightSpec
 from jaxinfer.sampling.params import check_seed
@@ -29,10 +36,21 @@ _DEVIATION = 0.02
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
-def random_model(config: ConfigSource, *, dtype: Any = "auto", mesh: Mesh | None = None, seed: int = 0) -> Model:
-    """`config` is a preset such as "Qwen3.5-4B", the contents of a config.json, its path, a folder or a Hub id."""
+def random_model(
+    config: ConfigSource,
+    *,
+    dtype: Any = "auto",
+    mesh: Mesh | None = None,
+    seed: int = 0,
+    quantization: str | None = None,
+) -> Model:
+    """`config` is a preset such as "Qwen3.5-4B", the contents of a config.json, its path, a folder or a Hub id.
+
+    `quantization` is as in `load`. The weights are those of the wide model with that seed, quantised one at a time.
+    """
     check_seed(seed)
-    model_config = find_config(config)
+    warn_if_gpu_is_unused()
+    model_config = find_config(config, quantization, widens_block_fp8=True)
     dtype = dtype_that_fits(model_config, dtype, mesh)
     rng = np.random.default_rng(seed)
 
@@ -40,11 +58,26 @@ def random_model(config: ConfigSource, *, dtype: Any = "auto", mesh: Mesh | None
         key = rng.integers(2**32, size=4, dtype=np.uint32)
         return _normal(key, spec.random_mean, spec.shape, spec.dtype(dtype), sharding_on(mesh, spec.partition))
 
-    return jax.tree.map(draw, placed_specs(model_config, mesh))
+    def draw_weight(wide: Any, spec: Any) -> Any:
+        return convert_weight(jax.tree.map(draw, wide), wide, spec, dtype=dtype, mesh=mesh)
+
+    # A tied model's copy of its embedding is not drawn, but made at the end.
+    drawn = model_config
+    if drawn.tied_head:
+        drawn = dataclasses.replace(drawn, schemes=tuple(each for each in drawn.schemes if each[0] != "head"))
+    wide = jax.tree.leaves(placed_specs(drawn.with_schemes(()), mesh), is_leaf=is_fused)
+    specs, structure = jax.tree.flatten(placed_specs(drawn, mesh), is_leaf=is_fused)
+    model = jax.tree.unflatten(structure, list(map(draw_weight, wide, specs)))
+    return model if drawn == model_config else convert(model, model_config, mesh)
 
 
-def find_config(config: ConfigSource) -> ModelConfig:
-    return read_config(_raw_config(config))
+def find_config(
+    config: ConfigSource, quantization: str | None = None, *, widens_block_fp8: bool = False
+) -> ModelConfig:
+    """With the schemes that the config declares, or those of `quantization`."""
+    check_quantization(quantization, may_be_none=True)
+    found = read_config(_raw_config(config))
+    return as_declared(found, quantization or (default_for_a_model(found) if widens_block_fp8 else None))
 
 
 def _raw_config(config: ConfigSource) -> Mapping[str, Any]:
@@ -52,6 +85,11 @@ def _raw_config(config: ConfigSource) -> Mapping[str, Any]:
         return config
     if isinstance(config, str) and config in PRESETS:
         return PRESETS[config]
+    if isinstance(config, str | os.PathLike) and names_a_gguf_file(os.fspath(config)):
+        raise CheckpointError(
+            f"{quoted(os.fspath(config))} is GGUF, and this takes a config. "
+            "Give the id of the model that it was made from, and quantization=."
+        )
     if isinstance(config, str | os.PathLike) and (file := Path(os.path.expanduser(config))).is_file():
         return Source(file.parent).json(file.name, required=True) or {}
     try:

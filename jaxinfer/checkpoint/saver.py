@@ -2,22 +2,20 @@
 
 import contextlib
 import json
-import math
 import os
-import shutil
 import warnings
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import safetensors.numpy
-from huggingface_hub import split_state_dict_into_shards_factory
+import safetensors
 
 from jaxinfer.checkpoint.formats.safetensors import SINGLE_FILE, list_file, read_index
+from jaxinfer.checkpoint.gguf.source import open_source
 from jaxinfer.checkpoint.loader import IMAGE_ENCODER, MTP_HEAD, UNUSED
 from jaxinfer.checkpoint.origins import check_one_tokenizer, likely_origins
 from jaxinfer.checkpoint.published import published_config
-from jaxinfer.checkpoint.shards import as_tensors
 from jaxinfer.checkpoint.source import (
     GENERATION_CONFIG,
     INDEX,
@@ -29,15 +27,16 @@ from jaxinfer.checkpoint.source import (
 )
 from jaxinfer.checkpoint.staging import CONFIG, locked, staged
 from jaxinfer.checkpoint.tokenizer import has_vocabulary, required_tokenizer_files
+from jaxinfer.checkpoint.weight_files import write_weights
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.core.validation import is_donated, is_traced
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.families import FAMILIES
 from jaxinfer.models.origin import Origin
-from jaxinfer.models.spmd import check_weights, placed_specs
+from jaxinfer.models.spmd import check_weights
+from kernels_pallas.quantized.weight import is_quantized
 
-SHARD_BYTES = 2_000_000_000  # the host holds one shard at a time
 # transformers would mix these into a new tokenizer.
 _OTHER_VOCABULARIES = (*VOCABULARY_FILES, "tokenizer.model", "chat_template.json")
 
@@ -45,19 +44,20 @@ _OTHER_VOCABULARIES = (*VOCABULARY_FILES, "tokenizer.model", "chat_template.json
 def save(model: Model, path: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None) -> None:
     """Writes the model, with its MTP head, tokenizer and generation config, as a Hugging Face checkpoint.
 
+    A quantised model is written as compressed-tensors.
     A checkpoint already in the folder is replaced, once the new one is whole, and saves to one folder take turns.
     `tokenizer` is a Hub id or a folder whose tokenizer and chat templates are written instead of those that the model
     was loaded with.
     """
     check_model(model)
-    folder, specs = folder_path(path), placed_specs(model.config, model.mesh, published=True)
+    folder = folder_path(path)
     _check_savable(model)
     origins = likely_origins(model)
     texts = _tokenizer_texts(origins, tokenizer)
     if origins[0].generation_config is not None:
         texts[GENERATION_CONFIG] = origins[0].generation_config
     config = published_config(model, origins[0])
-    texts[CONFIG] = json.dumps(config, indent=2, default=int) + "\n"  # a dict may hold NumPy integers
+    texts[CONFIG] = _as_json(config)
     try:
         with locked(folder):
             stale = [GENERATION_CONFIG, *_old_weights(folder, model), *_old_tokenizer(folder, texts)]
@@ -65,28 +65,35 @@ def save(model: Model, path: str | os.PathLike[str], *, tokenizer: str | os.Path
                 for name, text in texts.items():
                     (new / name).parent.mkdir(exist_ok=True)
                     (new / name).write_text(text, encoding="utf-8", newline="\n")
-                _write_weights(model, specs, new)
+                if quantization := write_weights(model, new):
+                    (new / CONFIG).write_text(
+                        _as_json(config | {"quantization_config": quantization}), encoding="utf-8"
+                    )
     except (OSError, safetensors.SafetensorError) as error:
         raise CheckpointError(f"Cannot save to {excerpt(str(folder))}: {excerpt(str(error))}") from error
+
+
+def _as_json(config: dict[str, Any]) -> str:
+    return json.dumps(config, indent=2, default=int) + "\n"  # a dict may hold NumPy integers
 
 
 def _check_savable(model: Model) -> None:
     if is_traced(model):
         raise ValueError("ji.save writes files, so it cannot run under jit or grad. Save the model that they return.")
     check_weights(model)
-    for path, weight in jax.tree.leaves_with_path(model):
+    for path, weight in jax.tree.leaves_with_path(model, is_leaf=is_quantized):
         name = f"model{jax.tree_util.keystr(path)}"
         if not jnp.issubdtype(weight.dtype, jnp.floating) or weight.dtype.itemsize < 2:
             raise ValueError(f"{name} is {weight.dtype}. Cast the weights to float32, bfloat16 or float16.")
         if is_donated(weight):
             raise ValueError(f"{name} was donated or deleted. Save the model that the donating function returned.")
-        if isinstance(weight, jax.Array) and not weight.is_fully_addressable:
+        if not all(getattr(array, "is_fully_addressable", True) for array in jax.tree.leaves(weight)):
             raise ValueError(f"{name} lies on several hosts, and ji.save needs all of the model on one.")
 
 
 def _tokenizer_texts(origins: list[Origin], tokenizer: str | os.PathLike[str] | None) -> dict[str, str]:
     if tokenizer is not None:
-        return required_tokenizer_files(Source(tokenizer))
+        return required_tokenizer_files(open_source(tokenizer))
     check_one_tokenizer(origins)
     if has_vocabulary(files := origins[0].tokenizer):
         return dict(files)
@@ -139,20 +146,3 @@ def _names_its_weights(folder: Path) -> bool:
     with contextlib.suppress(ValueError):
         return (Source(folder).json(CONFIG) or {}).get("transformers_weights") not in (None, SINGLE_FILE, INDEX)
     return False
-
-
-def _write_weights(model: Model, specs: Model, folder: Path) -> None:
-    sizes = {
-        piece.tensor: math.prod(piece.tensor_shape) * weight.dtype.itemsize
-        for spec, weight in zip(jax.tree.leaves(specs), jax.tree.leaves(model), strict=True)
-        for piece in spec.pieces
-    }
-    shards = split_state_dict_into_shards_factory(
-        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=SHARD_BYTES
-    )
-    for filename, names in shards.filename_to_tensors.items():
-        safetensors.numpy.save_file(as_tensors(specs, model, set(names)), folder / filename, {"format": "pt"})
-        shutil.copymode(folder / CONFIG, folder / filename)  # the library ignores the umask
-    if shards.is_sharded:
-        index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")

@@ -71,12 +71,17 @@ class Source:
             raise CheckpointError(f"{filename} of {self.name} is a link to {os.readlink(path)}, which does not exist.")
         return os.path.isfile(path)
 
+    def filenames(self) -> list[str]:
+        """If the Hub is out of reach, those that are downloaded. GGUF repos keep large models one folder down."""
+        if self._on_hub:
+            with contextlib.suppress(Exception):
+                return huggingface_hub.list_repo_files(self.name, revision=self._folder.name)
+        paths = [*self._folder.glob("*"), *self._folder.glob("*/*.gguf")]
+        return [path.relative_to(self._folder).as_posix() for path in paths]
+
     def lacking(self, problem: str) -> CheckpointError:
         """The error for a missing config or missing weights. If it can tell what is there instead, it raises that."""
-        filenames = [path.name for path in self._folder.glob("*")]
-        if self._on_hub:
-            with contextlib.suppress(Exception):  # the listing only improves the message
-                filenames = huggingface_hub.list_repo_files(self.name, revision=self._folder.name)
+        filenames = self.filenames()
         for kept in self._folder.glob(f"{STAGE}-*/old/{CONFIG}"):  # as an earlier release left it
             raise CheckpointError(
                 f"A save to {self.name} was killed as it moved its files in. Nothing is lost: the files that had left "

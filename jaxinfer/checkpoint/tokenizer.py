@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from jaxinfer.checkpoint import tokenizer_classes
+from jaxinfer.checkpoint.gguf.source import open_source
 from jaxinfer.checkpoint.source import TEMPLATES_FOLDER, TOKENIZER_FILES, VOCABULARY_FILES, Source, parse_object
 from jaxinfer.checkpoint.staging import CONFIG
 from jaxinfer.core.errors import CheckpointError
@@ -23,8 +24,8 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(path: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
-    """Loads the tokenizer and the chat templates of a Hub id or a folder."""
-    source = Source(path, revision)
+    """Loads the tokenizer and the chat templates of a Hub id, a folder or a GGUF file."""
+    source = open_source(path, revision)
     return make_tokenizer(required_tokenizer_files(source), source.name)
 
 

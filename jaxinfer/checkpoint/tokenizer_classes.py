@@ -12,7 +12,7 @@ from jaxinfer.core.quoting import quoted
 
 Settings = Mapping[str, Any]  # tokenizer_config.json
 
-_QWEN_SPLIT = (
+QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _QWEN_TOKENS = dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>")
@@ -66,7 +66,7 @@ def from_vocabulary(vocabulary: str, merges: str, settings: Settings) -> tokeniz
     backend.decoder = decoders.ByteLevel()
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=spaced, use_regex=name == "GPT2Tokenizer")
     if name == "Qwen2Tokenizer":
-        split = pre_tokenizers.Split(tokenizers.Regex(_QWEN_SPLIT), "isolated")
+        split = pre_tokenizers.Split(tokenizers.Regex(QWEN_SPLIT), "isolated")
         backend.normalizer = normalizers.NFC()
         backend.pre_tokenizer = pre_tokenizers.Sequence([split, backend.pre_tokenizer])
     return backend

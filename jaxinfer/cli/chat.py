@@ -33,6 +33,8 @@ def chat(
     drafter: opt.DrafterName = "auto",
     max_model_len: opt.Fitted = None,
     dtype: opt.DType = "auto",
+    quantization: opt.Quantization = None,
+    kv_cache_dtype: opt.CacheDType = "auto",
     kernels: opt.Kernels = "auto",
     ep: opt.Ep = 1,
     tp: opt.Tp = 1,

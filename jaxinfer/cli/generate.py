@@ -48,6 +48,8 @@ def generate(
     max_model_len: opt.Fitted = None,
     max_num_seqs: opt.Fitted = None,
     dtype: opt.DType = "auto",
+    quantization: opt.Quantization = None,
+    kv_cache_dtype: opt.CacheDType = "auto",
     kernels: opt.Kernels = "auto",
     ep: opt.Ep = 1,
     tp: opt.Tp = 1,

@@ -14,6 +14,7 @@ from jaxinfer.bench import startup as process
 from jaxinfer.bench.decoding import Run
 from jaxinfer.bench.engine import measure_requests, measure_throughput
 from jaxinfer.bench.ops import OPS
+from jaxinfer.cache.options import check_kv_cache_dtype
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import note, print_json
 from jaxinfer.core.limits import MAX_CALL_TOKENS, MAX_REQUESTS, MAX_ROWS, MAX_TOKENS, check_limit
@@ -32,6 +33,8 @@ def bench(
     num_speculative_tokens: opt.Drafts = 0,
     drafter: opt.DrafterName = "auto",
     dtype: opt.DType = "auto",
+    quantization: opt.Quantization = None,
+    kv_cache_dtype: opt.CacheDType = "auto",
     kernels: opt.Kernels = "auto",
     ep: opt.Ep = 1,
     tp: opt.Tp = 1,
@@ -73,14 +76,19 @@ def bench(
         )
     if (op or attention or startup) and mesh is not None:
         raise ValueError(f"{modes[0]} times one device, so it takes no mesh.")
-    run = Run(context, steps, repeats, kernels, num_speculative_tokens, drafter)
+    if ((op or attention) and quantization) or (op and kv_cache_dtype != "auto"):
+        raise ValueError(
+            f"{modes[0]} times no model, so it takes no --quantization. --attention takes --kv-cache-dtype."
+        )
+    run = Run(context, steps, repeats, kernels, num_speculative_tokens, drafter, quantization, kv_cache_dtype)
+    check_kv_cache_dtype(kv_cache_dtype)
     if op:
         note(f"Compiling {', '.join(op)}")
         start = time.perf_counter()
         results = report.ops_report(op, kernels, lambda text: note(f"{text} (at {time.perf_counter() - start:.0f} s)"))
     elif attention:
         note("Timing decode attention")
-        results = report.attention_report(kernels)
+        results = report.attention_report(kernels, fp8=kv_cache_dtype != "auto")
     elif startup:
         note(f"Starting {model} twice")
         results = process.measure(model, dtype, run)
@@ -109,6 +117,8 @@ def plan(
     tp: opt.Tp = 1,
     dcp: opt.Dcp = 1,
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "bfloat16",
+    quantization: opt.Quantization = None,
+    kv_cache_dtype: opt.CacheDType = "auto",
     device_gb: Annotated[float, typer.Option(min=0.001, help="One device's memory.")] = 80,
     max_num_seqs: int = 64,
     num_speculative_tokens: opt.Drafts = 0,
@@ -121,6 +131,8 @@ def plan(
         tp=tp,
         dcp=dcp,
         dtype=dtype,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype,
         device_memory=device_gb * 1e9,
         max_num_seqs=max_num_seqs,
         num_speculative_tokens=num_speculative_tokens,

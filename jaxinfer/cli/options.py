@@ -21,9 +21,11 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LIMITS = ("max_tokens", "stop", "seed")
 
 Values = Mapping[str, Any]
-Checkpoint = Annotated[str, typer.Option(help="A Hub id or a folder.")]
+Checkpoint = Annotated[str, typer.Option(help="A Hub id, a folder, a GGUF file, or repo:Q4_K_M.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a Hub model.")]
 DType = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
+Quantization = Annotated[str | None, typer.Option(help="fp8, int8, int4, or none to widen. Default: as stored.")]
+CacheDType = Annotated[str, typer.Option(help="auto (the model's dtype) or fp8.")]
 Kernels = Annotated[str, typer.Option(help="auto, plain, or pallas (an error where a kernel cannot run).")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Ep = Annotated[int, typer.Option(help="Ranks that split the experts.")]
@@ -54,7 +56,8 @@ def open_llm(options: Values, max_num_seqs: int | None, *, caching: bool = True)
     mesh = mesh_of(options)
     enable_compilation_cache()
     note(f"Loading {options['model']}")
-    settings = _given(options, "revision", "dtype", "kernels", "max_model_len", "num_speculative_tokens", "drafter")
+    settings = _given(options, "revision", "dtype", "quantization", "kv_cache_dtype", "kernels", "max_model_len")
+    settings |= _given(options, "num_speculative_tokens", "drafter")
     llm = LLM(options["model"], mesh=mesh, max_num_seqs=max_num_seqs, enable_prefix_caching=caching, **settings)
     if options["verbose"]:
         note(f"{llm}\n{llm.kernels}")

@@ -27,8 +27,9 @@ def default_device() -> Any:
 
 def device_of(array: Any) -> Any:
     """Where `array` lives or, for a tracer or a bare shape, where it is expected to."""
-    if isinstance(array, jax.Array) and not is_traced(array):
-        return min(array.sharding.addressable_devices, key=operator.attrgetter("id"))
+    for leaf in jax.tree.leaves(array):  # a quantised one has several
+        if isinstance(leaf, jax.Array) and not is_traced(leaf):
+            return min(leaf.sharding.addressable_devices, key=operator.attrgetter("id"))
     return default_device()
 
 

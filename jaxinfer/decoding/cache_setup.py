@@ -27,22 +27,26 @@ def init_cache(
     page_size: int = PAGE_SIZE,
     num_pages: int | None = None,
     dcp_interleave: int = 1,
+    kv_cache_dtype: str = "auto",
 ) -> Cache:
     """An empty cache for `num_seqs` sequences of up to `max_model_len` tokens, on the model's mesh.
 
     They share `num_pages` pages of `page_size` tokens on each DCP rank. By default all of them can reach the maximum
-    length at once. Tokens are dealt to the ranks in runs of `dcp_interleave`.
+    length at once. Tokens are dealt to the ranks in runs of `dcp_interleave`. With `kv_cache_dtype="fp8"`, a key or a
+    value takes one byte.
     """
-    options = step_options(model, page_size, dcp_interleave)
+    options = step_options(model, page_size, dcp_interleave, kv_cache_dtype)
     layout = cache_layout(model.config, options, num_seqs, max_model_len, num_pages)
     check_cache_fits(model, layout, "Lower num_seqs, max_model_len or num_pages.")
     return allocate_cache(model, layout)
 
 
-def step_options(model: Model, page_size: int = PAGE_SIZE, dcp_interleave: int = 1) -> StepOptions:
+def step_options(
+    model: Model, page_size: int = PAGE_SIZE, dcp_interleave: int = 1, kv_cache_dtype: str = "auto"
+) -> StepOptions:
     check_model(model)
     platform, mesh = model_devices(model)[0].platform, mesh_shape(model.mesh)
-    return StepOptions(model.config.hidden_size, model.dtype, platform, mesh, page_size, dcp_interleave)
+    return StepOptions(model.config.hidden_size, model.dtype, platform, mesh, page_size, dcp_interleave, kv_cache_dtype)
 
 
 def cache_layout(
@@ -87,7 +91,7 @@ def check_cache_fits(model: Model, layout: CacheLayout, advice: str) -> None:
 def check_cache_suits(model: Model, cache: Cache, drafter: Drafter | None = None) -> None:
     check_is_cache(cache)
     check_specs(cache)
-    options = step_options(model, cache.page_size, cache.options.dcp_interleave)
+    options = step_options(model, cache.page_size, cache.options.dcp_interleave, cache.options.kv_cache_dtype)
     held = {layer: group.spec for group in cache.groups.values() for layer in group.pools}
     if drafter is None and DraftAttentionSpec.kind in cache.groups:
         raise ValueError("This cache has an MTP head's keys and values, which only ji.generation_step keeps up.")

@@ -15,19 +15,22 @@ from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import model_devices
 from kernels_pallas import add_norm, projection, truncation
 from kernels_pallas.backend import Choice, is_hopper, setup_remedy
+from kernels_pallas.quantized import api as quantized
 
 # Asking for a plain op also turns off the kernel that contains it, or that writes its pages.
 _FOLLOWERS = {"gated_delta_step": "gated_delta_mixer", "paged_attention": "attention_inputs"}
 _warned: dict[int, Any] = {}  # the devices that have had their one warning, by id
 
 
-def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: int = PAGE_SIZE) -> KernelReport:
+def select_kernels(
+    model: Model, *, kernels: KernelRequest = "auto", page_size: int = PAGE_SIZE, kv_cache_dtype: str = "auto"
+) -> KernelReport:
     """Which back end each of the model's hot ops gets, and why.
 
     `kernels` is "auto", "plain", "pallas" (an error where a kernel cannot run) or "interpret" (the kernels in Pallas's
     interpreter), or a dict from op names to those, with "auto" for the ops that it leaves out.
     """
-    options = step_options(model, page_size)
+    options = step_options(model, page_size, kv_cache_dtype=kv_cache_dtype)
     shapes: Any = {"dtype": options.dtype, "hidden_size": options.hidden_size}
     selectors: KernelSelectors = {
         "projection": functools.partial(projection.select, **shapes),
@@ -36,6 +39,10 @@ def select_kernels(model: Model, *, kernels: KernelRequest = "auto", page_size: 
     for part in dict.fromkeys((*model.config.mixers, *model.config.feed_forwards)):
         for op, select in part.kernel_selectors(options).items():
             selectors[op] = functools.partial(_for_both, selectors[op], select) if op in selectors else select
+    if model.config.quantization:
+        selectors["quantized_matmul"] = functools.partial(quantized.select, dtype=options.dtype)
+    if any(scheme.kind == "fp8" for scheme in model.config.all_schemes):
+        selectors["fp8_products"] = functools.partial(quantized.select_fp8_products, dtype=options.dtype)
     selectors["truncation"] = truncation.select
     requests = kernels if isinstance(kernels, Mapping) else dict.fromkeys(selectors, kernels)
     for op in requests.keys() - selectors.keys():

@@ -8,11 +8,13 @@ import jax
 
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import is_donated, is_traced
+from jaxinfer.models.conversion import convert, reshard
 from jaxinfer.models.decoder import Model, check_not_donated
-from jaxinfer.models.resharding import reshard
-from jaxinfer.models.spmd import check_weights, model_sharding, placed_specs
+from jaxinfer.models.spmd import check_one_host, check_weights, model_sharding, placed_specs
+from jaxinfer.models.weights import array_specs
+from kernels_pallas.quantized.weight import is_quantized
 
-_NOT_ARCHITECTURE = ("stop_token_ids", "generation_config", "max_model_len", "mtp", "origin")
+_NOT_ARCHITECTURE = ("stop_token_ids", "generation_config", "max_model_len", "mtp", "schemes", "origin")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Weights:
     @staticmethod
     def of(model: Model, *, uses_head: bool, own_head: bool) -> "Weights":
         used = model if uses_head else _with_head_of(None, model)
-        specs = placed_specs(used.config, used.mesh)
+        specs = array_specs(placed_specs(used.config, used.mesh), used.dtype)
         shardings = jax.tree.map(lambda spec: model_sharding(model, spec.partition), specs)
         return Weights(model, jax.device_put(used, shardings), own_head)
 
@@ -36,14 +38,16 @@ class Weights:
         )
 
     def updated(self, model: Any) -> "Weights":
-        """With the values of `model`, in the dtype and on the devices of these."""
+        """With the values of `model`, in the dtype, in the schemes and on the devices of these."""
         if not isinstance(model, Model) or is_traced(model):
             raise ValueError(f"update_weights takes a Model, outside jit, and not this {type(model).__name__}.")
         check_not_donated(model)
         old, uses_head = self.model, self.placed.mtp is not None
-        if difference := _difference(model.config, old.config):
+        # A quantised head is a matrix of its own, tied or not, and is filled from whichever the new model uses.
+        tied_head = model.config.tied_head if is_quantized(old.head) else old.config.tied_head
+        if difference := _difference(model.config, dataclasses.replace(old.config, tied_head=tied_head)):
             raise ValueError(f"{model!r} has another architecture than this LLM's: {difference}. Make a new LLM.")
-        head_fits = model.config.mtp == old.config.mtp
+        head_fits = model.config.with_schemes(()).mtp == old.config.with_schemes(()).mtp
         if head_fits and (not self.own_head or is_donated(old.mtp)):
             return Weights.of(_placed_like(old, model), uses_head=uses_head, own_head=self.own_head)
         if uses_head and (is_donated(old.mtp) or (model.mtp is not None and not self.own_head)):
@@ -74,10 +78,13 @@ def _with_head_of(source: Model | None, model: Model) -> Model:
 def _placed_like(old: Model, model: Model) -> Model:
     """`old` may have been donated: only its shapes, dtypes and devices are read."""
     check_weights(model)
-    if model.mesh != old.mesh:
+    if model.mesh != old.mesh and not old.config.quantization:
         model = reshard(model, old.mesh)
+    if old.config.quantization or model.config.quantization:
+        check_one_host(model.mesh, "update_weights reads a model")
+        model = convert(model, old.config, old.mesh)
     weights, structure = jax.tree.flatten(old)
-    specs, leaves = jax.tree.leaves(placed_specs(old.config, old.mesh)), []
+    specs, leaves = jax.tree.leaves(array_specs(placed_specs(old.config, old.mesh), old.dtype)), []
     for new, like, spec in zip(jax.tree.leaves(model), weights, specs, strict=True):
         cast = new if new.dtype == like.dtype else new.astype(like.dtype)
         leaves.append(jax.device_put(cast, model_sharding(old, spec.partition)))

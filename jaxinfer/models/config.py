@@ -9,6 +9,8 @@ from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.layers.mtp import MTPConfig
 from jaxinfer.models.layers.norm import NormConfig
 from jaxinfer.models.origin import Origin
+from jaxinfer.models.weights import Schemes
+from kernels_pallas.quantized.weight import Scheme
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,7 @@ class ModelConfig:
     # The sampling entries of generation_config.json, with each value as JSON text. None if there is no such file.
     generation_config: tuple[tuple[str, str], ...] | None = None
     mtp: MTPConfig | None = dataclasses.field(default=None, repr=False)
+    schemes: Schemes = dataclasses.field(default=(), repr=False)  # but for the MTP head's
     # Last, so that it is compared only once all else is equal.
     origin: Origin = dataclasses.field(default_factory=Origin, repr=False)
 
@@ -50,6 +53,20 @@ class ModelConfig:
         if mlp_size is not None:
             feed_forward = MLPConfig(mlp_size, bias=isinstance(feed_forward, MLPConfig) and feed_forward.bias)
         return dataclasses.replace(self, mtp=MTPConfig(self.attentions[-1], feed_forward))
+
+    def with_schemes(self, schemes: Schemes, of_mtp: Schemes = ()) -> "ModelConfig":
+        return dataclasses.replace(
+            self, schemes=schemes, mtp=self.mtp and dataclasses.replace(self.mtp, schemes=of_mtp)
+        )
+
+    @property
+    def all_schemes(self) -> set[Scheme]:
+        return {scheme for _, scheme in self.schemes + (self.mtp.schemes if self.mtp else ())}
+
+    @property
+    def quantization(self) -> str:
+        """Such as "int4 + int8". Empty for a wide model."""
+        return " + ".join(sorted({scheme.kind for scheme in self.all_schemes}))
 
     @property
     def attentions(self) -> list[AttentionConfig]:

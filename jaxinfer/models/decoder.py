@@ -17,9 +17,10 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.core import display
 from jaxinfer.core.devices import format_bytes
-from jaxinfer.core.validation import is_donated
+from jaxinfer.core.validation import is_donated, is_traced
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families import FAMILIES
+from jaxinfer.models.families.family import Published
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.decoder_layer import Layer
 from jaxinfer.models.layers.fusion import run_layers
@@ -27,9 +28,10 @@ from jaxinfer.models.layers.linear import Linear, embed
 from jaxinfer.models.layers.mtp import MTPHead
 from jaxinfer.models.layers.norm import Residual, RMSNorm
 from jaxinfer.models.scope import WeightScope
-from jaxinfer.models.weights import count_parameters, tensor
+from jaxinfer.models.weights import count_parameters, tensor, weights_of
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.parallel.rules import MeshShape, Split
+from kernels_pallas.quantized.weight import code_dtype, is_quantized
 
 MaybeCache = TypeVar("MaybeCache", LayerCache, None)
 ExpertLoad = Int[Array, "moe_layers experts"]  # real tokens routed to each expert
@@ -37,19 +39,22 @@ ExpertLoad = Int[Array, "moe_layers experts"]  # real tokens routed to each expe
 
 @struct.dataclass
 class Model:
-    """A pytree whose leaves are the weights. Get one from `load` or `random_model`."""
+    """A pytree whose leaves are the weights. Get one from `load` or `random_model`.
+
+    In a quantised model, a matrix is a subtree of codes and scales that has the matrix's `shape` and `dtype`.
+    """
 
     embedding: Float[Array, "vocab hidden"]
     layers: tuple[Layer, ...]  # unrolled: stacked under a loop, they are copied out on every step
     final_norm: RMSNorm
-    head: Float[Array, "vocab hidden"] | None  # the output matrix; None when tied to the embedding
+    head: Float[Array, "vocab hidden"] | None  # the output matrix; if tied to the embedding, None or an int8 copy
     mtp: MTPHead | None
     config: ModelConfig = struct.field(pytree_node=False)
     vocab: Split = struct.field(pytree_node=False)
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)
 
     def __post_init__(self) -> None:
-        if isinstance(self.embedding, jax.core.Tracer):
+        if is_traced(self.embedding):
             origin = self.config.origin.in_this_trace()
             object.__setattr__(self, "config", dataclasses.replace(self.config, origin=origin))
 
@@ -60,7 +65,7 @@ class Model:
     @property
     def num_parameters(self) -> int:
         """Without the MTP head."""
-        return count_parameters(self) - count_parameters(self.mtp)
+        return count_parameters(self) - count_parameters((self.mtp, self.head if self.config.tied_head else None))
 
     @property
     def has_mtp_head(self) -> bool:
@@ -70,8 +75,12 @@ class Model:
     def _lm_head(self) -> Linear:
         return Linear(self.embedding if self.head is None else self.head)
 
+    @property
+    def _precision(self) -> str:
+        return f"{self.config.quantization} with {self.dtype}" if self.config.quantization else str(self.dtype)
+
     def __repr__(self) -> str:
-        size = f", {self.num_parameters:,} parameters, {self.dtype}" if _holds_arrays(self) else ""
+        size = f", {self.num_parameters:,} parameters, {self._precision}" if _holds_arrays(self) else ""
         mesh = "" if self.mesh is None else f", {mesh_shape(self.mesh).describe()}"
         return f"Model({self.config.family}, {len(self.layers)} layers{size}{mesh})"
 
@@ -79,7 +88,7 @@ class Model:
         config, facts = self.config, {}
         if _holds_arrays(self):
             size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
-            facts["weights"] = f"{self.num_parameters:,} parameters in {self.dtype}, {format_bytes(size)}"
+            facts["weights"] = f"{self.num_parameters:,} parameters in {self._precision}, {format_bytes(size)}"
         facts |= {
             "layers": ", ".join(f"{n} of {kind}" for kind, n in collections.Counter(map(repr, self.layers)).items()),
             "experts": next((f"{moe.top_k} of {moe.num_experts} for each token" for moe in config.mixtures), "none"),
@@ -94,13 +103,20 @@ class Model:
 
 def _holds_arrays(model: Model) -> bool:
     """A tree of this shape may also hold labels, masks or shardings."""
-    return all(map(display.has_shape, [model.embedding, *jax.tree.leaves(model)]))
+    return all(map(display.has_shape, [getattr(model.embedding, "codes", model.embedding), *jax.tree.leaves(model)]))
 
 
 def check_model(model: Any) -> None:
     if not isinstance(model, Model):
         raise ValueError(f"model must come from ji.load or ji.random_model, not be a {type(model).__name__}.")
-    dtypes = {leaf.dtype.name for leaf in jax.tree.leaves(model) if leaf.ndim > 1}
+    weights = weights_of(model)
+    dtypes = {weight.dtype.name for weight in weights if is_quantized(weight) or weight.ndim > 1}
+    quantized = list(filter(is_quantized, weights))
+    if (quantized and len(dtypes) > 1) or any(each.codes.dtype != code_dtype(each.kind) for each in quantized):
+        raise ValueError(
+            "This quantised model was cast, or its codes were computed with. Give the dtype to ji.load, or first "
+            "widen the model with ji.quantize(model, 'none')."
+        )
     if len(dtypes) > 1:
         raise ValueError(f"The model's matrices are a mix of {' and '.join(sorted(dtypes))}. Cast them all to one.")
 
@@ -110,16 +126,20 @@ def check_not_donated(model: Model, advice: str = "Pass the model that the donat
         raise ValueError(f"The model's weights were donated to a jitted function, or deleted. {advice}")
 
 
-def model_specs(config: ModelConfig, mesh: MeshShape, stored: Container[str] = (), published: bool = False) -> Model:
+def model_specs(
+    config: ModelConfig, mesh: MeshShape, stored: Container[str] = (), published: Published = None
+) -> Model:
     """The model with a WeightSpec in the place of each array, under the names that are `stored`, or published."""
     family, hidden, norm = FAMILIES[config.family], config.hidden_size, config.norm
-    scope, mtp_scope = family.scopes(WeightScope("", (), hidden, mesh, stored), published)
+    scope, mtp_scope = family.scopes(WeightScope("", (), hidden, mesh, stored, dict(config.schemes)), published)
     vocab = mesh.split("vocabulary entries", config.vocab_size)
+    name = scope.name("embedding") if config.tied_head and not published else family.head
+    head = scope.matrix("head", tensor(name, config.vocab_size, hidden))
     return Model(
         embedding=scope.tensor("embedding", config.vocab_size, hidden).split(0, vocab),
         layers=tuple(config.layer(index).specs(scope.layer(index)) for index in range(len(config.mixers))),
         final_norm=norm.specs(scope, "final_norm", hidden),
-        head=None if config.tied_head else tensor(family.head, config.vocab_size, hidden).split(0, vocab),
+        head=None if config.tied_head and not head.scheme else head.split(0, vocab),
         mtp=config.mtp.specs(mtp_scope, norm, config.multipliers.residual) if config.mtp else None,
         config=config,
         vocab=vocab,

@@ -20,7 +20,6 @@ class Origin:
     """
 
     config: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # config.json, with its defaults spelled out
-    fp8_block: tuple[int, int] | None = None
     generation_config: str | None = None  # the text of that file
     tokenizer: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the text of its files, by path
     fingerprint: np.ndarray | None = None  # a few rows of the embedding, as it was loaded

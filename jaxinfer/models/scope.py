@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
-from jaxinfer.models.weights import concatenate, stacked, tensor
+from jaxinfer.models.weights import WeightSpec, concatenate, stacked, tensor
 from jaxinfer.parallel.rules import MeshShape
+from kernels_pallas.quantized.weight import Scheme
 
 Names = Mapping[str, str]
 """By role. Roles with the same name lie side by side in that tensor, in the order of the table. A bias has the name of
@@ -25,6 +26,8 @@ class WeightScope:
     hidden_size: int
     mesh: MeshShape
     stored: Container[str] = ()  # the checkpoint's tensors
+    schemes: Mapping[str, Scheme] = dataclasses.field(default_factory=dict)
+    place: str = ""  # goes before a role, to tell the layers apart
 
     def under(self, prefixes: Sequence[str], role: str) -> "WeightScope":
         """With the first of these prefixes under which that role is stored."""
@@ -32,7 +35,7 @@ class WeightScope:
         return max(scopes, key=lambda scope: scope.name(role) in self.stored)
 
     def layer(self, index: int) -> "WeightScope":
-        return dataclasses.replace(self, prefix=self.name("layers").format(index) + ".")
+        return dataclasses.replace(self, prefix=self.name("layers").format(index) + ".", place=f"{index}.")
 
     def name(self, role: str) -> str:
         return self.prefix + self._layout([role])[role]
@@ -56,7 +59,10 @@ class WeightScope:
             turns = groups if isinstance(name, Interleaved) else 1
             runs = whole.cut(axis, [sizes[role] // turns for role in roles] * turns)
             found |= {role: concatenate(runs[index :: len(roles)], axis) for index, role in enumerate(roles)}
-        return [found[role] for role in sizes]
+        return [self.matrix(role, found[role]) if shape else found[role] for role in sizes]
+
+    def matrix(self, role: str, spec: WeightSpec) -> Any:
+        return spec.as_matrix(self.place + role, self.schemes.get(self.place + role))
 
     def _layout(self, roles: Collection[str]) -> Names:
         def hits(names: Names) -> int:  # of two experts, since a damaged checkpoint may lack one

@@ -19,6 +19,8 @@ from jaxinfer.core.devices import default_device, device_of
 from jaxinfer.core.validation import is_traced
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, model_specs
+from jaxinfer.models.families.family import Published
+from jaxinfer.models.weights import array_specs
 from jaxinfer.parallel.mesh import mesh_shape
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -45,7 +47,7 @@ def on_mesh(function: Function) -> Function:
         cache, rest = jax.shard_map(
             per_device,
             mesh=model.mesh,
-            in_specs=(_weight_partition(model.config, model.mesh), *in_specs),
+            in_specs=(_weight_partition(model.config, model.mesh, model.dtype), *in_specs),
             out_specs=(in_specs[0] if has_cache else None, WHOLE),
             check_vma=False,  # kernels that update a pool in place need this
         )(model, *arrays)
@@ -54,7 +56,7 @@ def on_mesh(function: Function) -> Function:
     return cast(Function, wrapper)
 
 
-def placed_specs(config: ModelConfig, mesh: Mesh | None, stored: Any = (), published: bool = False) -> Model:
+def placed_specs(config: ModelConfig, mesh: Mesh | None, stored: Any = (), published: Published = None) -> Model:
     return dataclasses.replace(model_specs(config, mesh_shape(mesh), stored, published), mesh=mesh)
 
 
@@ -94,8 +96,8 @@ def model_devices(model: Model) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=16)
-def _weight_partition(config: ModelConfig, mesh: Mesh) -> Model:
-    return jax.tree.map(lambda spec: spec.partition, placed_specs(config, mesh))
+def _weight_partition(config: ModelConfig, mesh: Mesh, dtype: Any) -> Model:
+    return jax.tree.map(lambda array: array.partition, array_specs(placed_specs(config, mesh), dtype))
 
 
 def check_weights(model: Model) -> None:
@@ -107,7 +109,7 @@ def check_weights(model: Model) -> None:
         )
     weights, specs = (
         {f"model{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-        for tree in (model, placed_specs(model.config, model.mesh))
+        for tree in (model, array_specs(placed_specs(model.config, model.mesh), model.dtype))
     )
     for name in sorted(weights.keys() ^ specs.keys()):
         change = "added to this model" if name in weights else "taken from this model"

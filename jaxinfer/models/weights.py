@@ -4,6 +4,7 @@ The loader and its checks, the random weights, the shardings and the placement r
 """
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,9 +14,12 @@ import jax.numpy as jnp
 from flax import struct
 from jax.sharding import PartitionSpec
 
+from jaxinfer.core.errors import CheckpointError
 from jaxinfer.parallel.rules import Split, partition
+from kernels_pallas.quantized.weight import BITS, Scheme, Weight, is_quantized, map_arrays
 
 Shape = tuple[int, ...]
+Schemes = tuple[tuple[str, Scheme], ...]  # of the matrices that are quantised, by role, such as "3.attention.query"
 
 
 class TensorSlice(NamedTuple):
@@ -27,6 +31,7 @@ class TensorSlice(NamedTuple):
     start: Shape
     shape: Shape
     transposed: bool = False  # if so, `tensor_start` too is in the order of the weight's axes
+    role: str = ""  # of a matrix that can be quantised; unlike the tensor's name, it is the same in every checkpoint
 
     @property
     def source(self) -> tuple[slice, ...]:
@@ -38,28 +43,68 @@ class TensorSlice(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class WeightSpec:
-    """Stands in for an array until the model is loaded, which is why what makes one is typed as Any."""
+class ArraySpec:
+    """A leaf of the model. A quantised weight has several."""
 
     shape: Shape
-    pieces: tuple[TensorSlice, ...]
+    dtype: jnp.dtype
     splits: tuple[Split | None, ...]
-    float32: bool = False  # whatever the model's dtype
-    random_mean: float = 0.0
 
     @property
     def partition(self) -> PartitionSpec:
         return partition(self.splits)
 
     @property
-    def ways(self) -> int:
-        return math.prod(split.ways for split in self.splits if split)
+    def device_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize // math.prod(split.ways for split in self.splits if split)
+
+
+@dataclasses.dataclass(frozen=True)
+class WeightSpec:
+    """Stands in for a weight until the model is loaded, which is why what makes one is typed as Any."""
+
+    shape: Shape
+    pieces: tuple[TensorSlice, ...]
+    splits: tuple[Split | None, ...]
+    float32: bool = False  # whatever the model's dtype
+    random_mean: float = 0.0
+    scheme: Scheme | None = None
+
+    @property
+    def partition(self) -> PartitionSpec:
+        return partition(self.splits)
 
     def dtype(self, model_dtype: jnp.dtype) -> jnp.dtype:
         return jnp.dtype(jnp.float32) if self.float32 else model_dtype
 
-    def device_bytes(self, model_dtype: jnp.dtype) -> int:
-        return math.prod(self.shape) * self.dtype(model_dtype).itemsize // self.ways
+    def arrays(self, model_dtype: jnp.dtype) -> Weight:
+        """The weight, with an ArraySpec in the place of each array."""
+        shapes: Any = jax.ShapeDtypeStruct(self.shape, self.dtype(model_dtype))
+        if self.scheme:
+            shapes = self.placed_scheme().shapes(self.shape, model_dtype)
+        return map_arrays(lambda axes, x: ArraySpec(x.shape, x.dtype, tuple(self.splits[at] for at in axes)), shapes)
+
+    def placed_scheme(self) -> Scheme:
+        """Its scheme, where each device has its own copy of a scale that spans several."""
+        assert self.scheme
+        scheme, inputs, split = self.scheme, self.shape[-1], self.splits[-1]
+        local = inputs // (split.ways if split else 1)
+        may_span = scheme.group == inputs or scheme.kind == "fp8"  # these are few, so that copies cost little
+        if local * BITS[scheme.kind] % 8 or (local % scheme.group and not may_span):
+            advice = (
+                f"Split its {split.count} {split.name} over fewer devices, or pass"
+                if local < inputs and split
+                else "Pass"
+            )
+            raise CheckpointError(
+                f"{self.pieces[0].tensor} is {scheme.kind} in groups of {2 if may_span else scheme.group} inputs, "
+                f"which do not divide a device's {local}. {advice} quantization='int8', 'fp8' or 'none'."
+            )
+        return scheme.within(local)
+
+    def as_matrix(self, role: str, scheme: Scheme | None) -> Any:
+        pieces = tuple(piece._replace(role=role) for piece in self.pieces)
+        return dataclasses.replace(self, pieces=pieces, scheme=scheme)
 
     def split(self, axis: int, split: Split) -> Any:
         return dataclasses.replace(self, splits=_with(self.splits, axis, split))
@@ -72,7 +117,9 @@ class WeightSpec:
             if low < high:
                 tensor_start = _with(piece.tensor_start, axis, piece.tensor_start[axis] + low - piece.start[axis])
                 box = _with(piece.start, axis, low - start), _with(piece.shape, axis, high - low)
-                pieces.append(TensorSlice(piece.tensor, piece.tensor_shape, tensor_start, *box, piece.transposed))
+                pieces.append(
+                    TensorSlice(piece.tensor, piece.tensor_shape, tensor_start, *box, piece.transposed, piece.role)
+                )
         return dataclasses.replace(self, shape=_with(self.shape, axis, size), pieces=tuple(pieces))
 
     def cut(self, axis: int, sizes: Sequence[int]) -> list[Any]:
@@ -119,27 +166,41 @@ class FusedWeights:
     """Weights that lie side by side, such as those of q, k and v.
 
     Where the axis is whole they are one array, because one large product streams faster than several small ones.
-    Where it is split each section is an array of its own, so that each is split as far as its heads allow.
+    Where it is split each section is an array of its own, so that each is split as far as its heads allow. So are
+    sections that are quantised in different ways.
     """
 
-    arrays: tuple[jax.Array, ...]
+    arrays: tuple[Weight, ...]
     axis: int = struct.field(pytree_node=False)
 
     @staticmethod
     def of(specs: Sequence[Any], axis: int = 0) -> "FusedWeights":
         is_split = any(spec.splits[axis] and spec.splits[axis].axes for spec in specs)
-        return FusedWeights(tuple(specs) if is_split else (concatenate(specs, axis),), axis)
+        if is_split or any(spec.scheme and spec.scheme.reordered for spec in specs):
+            return FusedWeights(tuple(specs), axis)
+        alike = itertools.groupby(specs, lambda spec: spec.scheme)
+        return FusedWeights(tuple(concatenate(list(run), axis) for _, run in alike), axis)
 
     def joined(self) -> jax.Array:
         return jnp.concatenate(self.arrays, self.axis)
 
 
+def weights_of(tree: Any) -> list[Weight]:
+    """One for each WeightSpec."""
+    return jax.tree.leaves(tree, is_leaf=is_quantized)
+
+
 def count_parameters(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(tree))
+    return sum(math.prod(weight.shape) for weight in weights_of(tree))
+
+
+def array_specs(specs: Any, model_dtype: jnp.dtype) -> Any:
+    """A tree with the very structure of the model's."""
+    return jax.tree.map(lambda spec: spec.arrays(model_dtype), specs)
 
 
 def device_bytes(specs: Any, model_dtype: jnp.dtype) -> int:
-    return sum(spec.device_bytes(model_dtype) for spec in jax.tree.leaves(specs))
+    return sum(array.device_bytes for array in jax.tree.leaves(array_specs(specs, model_dtype)))
 
 
 def _box(start: Shape, shape: Shape) -> tuple[slice, ...]:

@@ -17,6 +17,7 @@ from jaxinfer.core.limits import MAX_EPOCHS
 from jaxinfer.core.progress import ProgressBar, shows_bar
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count
+from jaxinfer.models.conversion import with_wide_head
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.layers.mtp import MTPHead
 from jaxinfer.models.scoring import hidden_states
@@ -67,6 +68,7 @@ def train_head(
     check_count("batch_tokens", batch_tokens)
     if model.mtp is None:
         model = attach_head(model, seed=seed)
+    model = with_wide_head(model)
 
     rng = np.random.default_rng(seed)
     examples = gather_examples(model, texts, prompts, tokenizer, sampling, seed, progress)

@@ -37,7 +37,8 @@ def to_fp8(x: jax.Array) -> jax.Array:
 
 def _round_row(row: Float[Array, " inputs"], scheme: Scheme) -> tuple[object, ...]:
     """The scales are rounded first, so that the codes make up for that."""
-    groups, lowest = row.astype(jnp.float32).reshape(-1, scheme.group), lowest_code(scheme.kind)
+    finite, lowest = jnp.isfinite(row), lowest_code(scheme.kind)
+    groups = jnp.where(finite, row, 0).astype(jnp.float32).reshape(-1, scheme.group)
     low, high, steps = jnp.minimum(groups.min(axis=1), 0), jnp.maximum(groups.max(axis=1), 0), -2 * lowest - 1
     zeros, minima = None, tuple[jax.Array, ...]()
     if scheme.minima:
@@ -52,7 +53,9 @@ def _round_row(row: Float[Array, " inputs"], scheme: Scheme) -> tuple[object, ..
         ideal = _int4_scale(groups) if scheme.kind == "int4" else jnp.maximum(high, -low) / LARGEST[scheme.kind]
         scales, scale = _factorise(ideal, scheme.scales)
         scaled = _divide(groups, scale)
-    return _encode(scaled.reshape(-1), scheme.kind), scales, zeros, minima
+    # Codes have no NaN, so the scale carries it. Weights that have diverged must not come out looking sound.
+    last = jnp.where(finite.reshape(len(scales[-1]), -1).all(axis=1), scales[-1], jnp.nan)
+    return _encode(scaled.reshape(-1), scheme.kind), (*scales[:-1], last), zeros, minima
 
 
 def _int4_scale(groups: Float[Array, "groups inputs"]) -> Float[Array, " groups"]:

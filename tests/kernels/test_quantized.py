@@ -83,6 +83,14 @@ def test_rounding_fills_every_scheme(name, bound):
     assert np.mean([relative_error(got, row) for got, row in zip(reference(weight)[1], wide[1], strict=True)]) < bound
 
 
+@pytest.mark.parametrize("name", SCHEMES)
+def test_rounding_does_not_hide_weights_that_have_diverged(name):
+    wide = inputs(3, 512, dtype=np.float32)
+    wide[0, 5], wide[1, 300] = np.nan, np.inf
+    values = widen(jax.jit(rounding.quantize, static_argnums=(1, 2))(wide, SCHEMES[name].within(512), jnp.float32))
+    assert np.isnan(values[0, 5]) and np.isnan(values[1, 300]) and np.isfinite(values[2]).all()
+
+
 @pytest.mark.parametrize("accelerator", [False, True])
 @pytest.mark.parametrize("name", SCHEMES)
 def test_every_plain_way_keeps_float32(name, accelerator, monkeypatch):

@@ -19,8 +19,8 @@ CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_h
 CONFIG |= {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 3}  # all are chosen, so rounding picks none
 
 
-def run(model, tokens, lengths, kernels):
-    cache = ji.init_cache(model, num_seqs=len(tokens), max_model_len=tokens.shape[1] + 2)
+def run(model, tokens, lengths, kernels, **options):
+    cache = ji.init_cache(model, num_seqs=len(tokens), max_model_len=tokens.shape[1] + 2, **options)
     cache, output = ji.prefill(model, cache, tokens, lengths, kernels=kernels)
     logits = [output.logits]
     for column in range(2):
@@ -52,6 +52,23 @@ def test_tiny_dense_model(family, backend):
     logits, used = run(model, tokens, lengths, "interpret" if backend == "interpret" else "auto")
     assert used == {backend}
     assert relative_error(logits, run(model, tokens, lengths, "plain")[0]) < 2e-2
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(("quantization", "rows"), [("int4", 1), ("fp8", 2)])
+def test_tiny_quantized_model_with_an_fp8_cache(quantization, rows, backend):
+    """One row skips the sorting of experts. All are chosen, so rounding picks none."""
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "head_dim": 128, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "mlp_only_layers": [], "num_experts": 3}
+    model = jax.tree.map(
+        lambda x: x * 6 if x.ndim > 1 else x, ji.random_model(CONFIGS["qwen3_moe"] | sizes, dtype="bfloat16")
+    )
+    arguments = ji.quantize(model, quantization), random_tokens(rows, 9), [9, 4][:rows]
+    kernels = dict.fromkeys(ji.select_kernels(arguments[0]), "interpret" if backend == "interpret" else "pallas")
+    kernels |= {"fp8_products": "plain"} if quantization == "fp8" else {}
+    logits, used = run(*arguments, kernels, kv_cache_dtype="fp8")
+    assert used - {"plain"} == {backend}
+    assert 0 < relative_error(logits, run(*arguments, "plain", kv_cache_dtype="fp8")[0]) < 2e-2
 
 
 @pytest.mark.parametrize("backend", BACKENDS[2:])

@@ -1,66 +1,39 @@
-"""Block-FP8 tensors, which are dequantised as they are read."""
+"""FP8 as Qwen and DeepSeek publish it, with a scale for each block, or with one for each tensor."""
 
-import dataclasses
-import functools
-from collections.abc import Mapping
+from collections.abc import Sequence
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer.checkpoint.formats.safetensors import StoredTensor, read_header
-from jaxinfer.core.errors import CheckpointError
-
-_DTYPE = "F8_E4M3"
-_SCALES = "_scale_inv"  # despite the name, they multiply
-_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)  # quicker than a cast
-_POWERS = np.arange(256, dtype=np.uint8).view(jnp.float8_e8m0fnu).astype(np.float32)
+from jaxinfer.checkpoint.formats import parts
+from jaxinfer.checkpoint.tensors import StoredTensor, Tensors
+from jaxinfer.models.families.reader import ConfigReader
+from kernels_pallas.quantized.weight import Scheme
 
 
-@dataclasses.dataclass(frozen=True)
-class ScaledTensor(StoredTensor):
-    offset: int  # in the file
-    scales: StoredTensor  # [..., ceil(rows / block[0]), ceil(columns / block[1])]
-    block: tuple[int, int]
+class FP8(parts.Format):
+    def __init__(self, config: ConfigReader) -> None:
+        self.block = parts.read_block(config, "weight_block_size") if config.take("weight_block_size") else (0, 0)
+        config.require("fmt", "e4m3")
+        self.skipped = [
+            str(name) for key in ("modules_to_not_convert", "ignored_layers") for name in _list(config, key)
+        ]
 
-    def read(self, box: tuple[slice, ...] | None = None) -> np.ndarray:
-        box = box or tuple(slice(0, size) for size in self.shape)
-        # The safetensors library cannot give FP8 to NumPy.
-        values = _VALUES[np.memmap(self.file, np.uint8, "r", self.offset, self.shape)[box]]
-        rows, columns = (np.arange(run.start, run.stop) // size for run, size in zip(box[-2:], self.block, strict=True))
-        scales = self.scales.read()[box[:-2]].astype(np.float32)[..., columns]  # [..., row blocks, columns]
-        for row in np.unique(rows):  # a box may start and end inside a block
-            values[..., slice(*np.searchsorted(rows, [row, row + 1])), :] *= scales[..., row, None, :]
-        return values
+    def scheme_of(self, names: Sequence[str], inputs: int) -> Scheme | None:
+        return None if parts.is_listed(names, self.skipped) else parts.nominal("fp8", self.block[1], inputs, "float32")
 
-
-@dataclasses.dataclass(frozen=True)
-class _Exponents(StoredTensor):
-    """Scales in the format ue8m0: each is a byte, the biased exponent of a power of two."""
-
-    offset: int
-
-    def read(self, box: tuple[slice, ...] | None = None) -> np.ndarray:
-        return _POWERS[np.memmap(self.file, np.uint8, "r", self.offset, self.shape)[box or ()]]
+    def join(self, tensors: Tensors) -> Tensors:
+        for codes in [tensor for tensor in tensors.values() if tensor.dtype == "F8_E4M3"]:
+            parts.check_matrix(codes, ("F8_E4M3",))
+            suffix = "_scale" if f"{codes.name}_scale" in tensors else "_scale_inv"  # despite the name, both multiply
+            scales = parts.take(tensors, codes.name + suffix, codes.name)
+            tensors[codes.name] = _join(codes, parts.Grid(scales, codes.shape, self.block).checked())
+        return tensors
 
 
-def join_scales(tensors: Mapping[str, StoredTensor], block: tuple[int, int] | None) -> dict[str, StoredTensor]:
-    """Each FP8 tensor and its scales, as one float32 tensor."""
-    joined = dict(tensors)
-    quantised = [tensor for tensor in tensors.values() if tensor.dtype == _DTYPE]
-    header = functools.cache(read_header)
-    for tensor in quantised:
-        name, shape = tensor.name, tensor.shape
-        if block is None:
-            raise CheckpointError(
-                f"The tensor {name} is FP8, and the config has no quantization_config to give its blocks."
-            )
-        if len(shape) < 2 or name + _SCALES not in tensors:
-            raise CheckpointError(
-                f"The tensor {name} is FP8, so it must be a matrix with its scales in {name}{_SCALES}."
-            )
-        scales = joined.pop(name + _SCALES)
-        if scales.dtype in ("F8_E8M0", "U8"):
-            scales = _Exponents(scales.name, scales.file, scales.shape, "F32", header(scales.file)[scales.name][0])
-        scales.check((*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])))
-        joined[name] = ScaledTensor(name, tensor.file, shape, "F32", header(tensor.file)[name][0], scales, block)
-    return joined
+def _join(codes: StoredTensor, scales: parts.Grid) -> StoredTensor:
+    return parts.quantized_tensor(codes.name, "fp8", lambda box: codes.rows(box).view(np.uint8), [scales])
+
+
+def _list(config: ConfigReader, key: str) -> list[object]:
+    """These lists only serve an estimate, so a malformed one refuses nothing."""
+    return value if isinstance(value := config.take(key), list) else []

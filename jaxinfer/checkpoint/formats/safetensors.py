@@ -1,44 +1,31 @@
 """The tensors in a checkpoint's safetensors files, read one at a time."""
 
-import dataclasses
+import functools
 import json
 import warnings
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxinfer.checkpoint.source import INDEX, Source
+from jaxinfer.checkpoint.tensors import USE_THE_ORIGINAL, Box, StoredTensor
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, quoted
-from jaxinfer.models.families.quantisation import USE_THE_ORIGINAL
 
 SINGLE_FILE = "model.safetensors"
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _MAX_HEADER_BYTES = 100_000_000
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredTensor:
-    name: str
-    file: Path
-    shape: tuple[int, ...]
-    dtype: str
-
-    def check(self, shape: tuple[int, ...]) -> None:
-        if self.dtype not in _FLOAT_TYPES:
-            raise CheckpointError(f"The tensor {self.name} is {self.dtype}, which is not supported. {USE_THE_ORIGINAL}")
-        if self.shape != shape:
-            raise CheckpointError(
-                f"The tensor {self.name} has shape {list(self.shape)}, and the config calls for {list(shape)}."
-            )
-
-    def read(self, box: tuple[slice, ...] | None = None) -> np.ndarray:
-        # Opened anew each time: pages of a mapping that stayed open would count as a second copy of the model.
-        with safe_open(self.file, framework="numpy") as file:
-            whole = box is None or tuple(run.stop - run.start for run in box) == self.shape
-            return file.get_tensor(self.name) if whole else file.get_slice(self.name)[box]
+DTYPES = {
+    **{
+        f"{letter}{bits}": f"{name}{bits}"
+        for letter, name in {"I": "int", "U": "uint"}.items()
+        for bits in (8, 16, 32, 64)
+    },
+    **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"},
+}
 
 
 def list_tensors(source: Source, named_file: Any = None) -> dict[str, StoredTensor]:
@@ -100,10 +87,11 @@ def list_file(path: Path) -> dict[str, StoredTensor]:
                     f"{path} was written by MLX, which stores weights its own way. {USE_THE_ORIGINAL}"
                 )
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (it is not iterable)
-            return {
-                name: StoredTensor(name, path, tuple(view.get_shape()), view.get_dtype())
-                for name, view in views.items()
-            }
+            kinds = {name: (tuple(view.get_shape()), view.get_dtype()) for name, view in views.items()}
+        return {
+            name: StoredTensor(name, *kinds[name], functools.partial(_map_rows, path, start, *kinds[name]))
+            for name, (start, _) in _read_header(path).items()
+        }
     except SafetensorError as error:
         cut = _first_cut_tensor(path)
         problem = (
@@ -116,7 +104,16 @@ def list_file(path: Path) -> dict[str, StoredTensor]:
         raise CheckpointError(f"Cannot read {path}: {error}") from error
 
 
-def read_header(path: Path) -> dict[str, tuple[int, int]]:
+def _map_rows(path: Path, start: int, shape: tuple[int, ...], dtype: str, box: Box) -> np.ndarray:
+    """The safetensors library cannot give FP8 to NumPy.
+
+    The file is mapped anew each time: pages of a mapping that stayed open would count as a second copy of the model.
+    """
+    whole = np.asarray(np.memmap(path, jnp.dtype(DTYPES[dtype]), "r", start, shape))
+    return whole[box] if box else whole
+
+
+def _read_header(path: Path) -> dict[str, tuple[int, int]]:
     """Where each tensor's bytes start and end in the file, which the safetensors library does not tell."""
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
@@ -129,6 +126,6 @@ def _first_cut_tensor(path: Path) -> str | None:
     """The safetensors library refuses a short file without saying what is lost."""
     size = path.stat().st_size
     try:
-        return min((end, name) for name, (_, end) in read_header(path).items() if end > size)[1]
+        return min((end, name) for name, (_, end) in _read_header(path).items() if end > size)[1]
     except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError):
         return None

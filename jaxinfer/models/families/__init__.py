@@ -11,7 +11,6 @@ from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families import granite, llama, qwen, qwen3_5
 from jaxinfer.models.families.family import Family
-from jaxinfer.models.families.quantisation import read_fp8_block
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.origin import Origin
 
@@ -49,10 +48,14 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
     if any(name.startswith("AutoModel") for name in reader.section("auto_map")):
         raise CheckpointError("The config's auto_map names model code of its own, which jaxinfer does not run.")
     config = FAMILIES[model_type].read(reader)
-    fp8_block = read_fp8_block(reader)
+    for key in (
+        "quantization",
+        "quantization_config",
+    ):  # they say how the tensors are stored, which is the loader's job
+        reader.take(key)
     has_head = reader.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors
     reader.account_for_the_rest()
-    origin = Origin(copy.deepcopy(reader.explicit), fp8_block)
+    origin = Origin(copy.deepcopy(reader.explicit))
     # Some configs write a huge number for "no limit".
     config = dataclasses.replace(config, origin=origin, max_model_len=min(config.max_model_len, MAX_TOKENS))
     return config.with_mtp() if has_head else config

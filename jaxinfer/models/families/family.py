@@ -2,10 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.families import gguf_names
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.scope import Names, WeightScope
+
+Published = Literal["wide", "quantized"] | None  # the kind of checkpoint whose usual names are wanted
 
 
 def fused_experts(module: str) -> Names:
@@ -54,14 +58,16 @@ class Family:
     names: Names = dataclasses.field(default_factory=dict)  # where they differ from NAMES
     variants: Sequence[Names] = ()  # other names that some checkpoints have for a few of the roles
     published: Names = dataclasses.field(default_factory=dict)  # those of the variants that `save` writes
+    quantized: Names = dataclasses.field(default_factory=lambda: single_experts("mlp"))  # and for a quantised model
     prefixes: Sequence[str] = ("model.", "model.language_model.")  # of all names but the head's
     head: str = "lm_head.weight"
 
-    def scopes(self, scope: WeightScope, published: bool) -> tuple[WeightScope, WeightScope]:
+    def scopes(self, scope: WeightScope, published: Published) -> tuple[WeightScope, WeightScope]:
         """Those of the model and of its MTP head."""
+        written = {**self.published, **(self.quantized if published == "quantized" else {})}
 
         def with_layouts(names: Names, variants: Sequence[Names]) -> WeightScope:
-            changes = [self.published] if published else [{}, *variants]
+            changes = [written] if published else [{}, *variants, *gguf_names.LAYOUTS]
             return dataclasses.replace(scope, layouts=[{**names, **each} for each in changes])
 
         return (

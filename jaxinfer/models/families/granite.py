@@ -128,4 +128,4 @@ def _read_decoder(
     return dataclasses.replace(config, multipliers=multipliers)
 
 
-MOE, HYBRID = Family(read, _NAMES, _VARIANTS), Family(read_hybrid, _NAMES, _VARIANTS)
+MOE, HYBRID = (Family(each, _NAMES, _VARIANTS, quantized={}) for each in (read, read_hybrid))

@@ -67,7 +67,7 @@ class AttentionConfig:
         return PagedAttentionSpec(self._cached_heads(options.mesh), self.head_dim, options, options.mesh.dcp)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
-        shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim}
+        shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim, "fp8": options.has_fp8_pages}
         cached = self._cached_heads(options.mesh)
         own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
         return {

@@ -27,7 +27,7 @@ class StepContext:
     kernels: KernelReport | None = struct.field(pytree_node=False, default=None)  # None: plain JAX, with gradients
     positions: Any = None  # [tiles, width]; -1 marks padding
     tiles: Any = None  # the Tiles, where there is a cache
-    read_order: tuple[jax.Array, ...] = ()  # see `fusion.run_layers`
+    read_order: tuple[Any, ...] = ()  # see `fusion.run_layers`
 
     def over(self, tiles: Tiles) -> "StepContext":
         return dataclasses.replace(self, positions=tiles.positions, tiles=tiles)
@@ -37,14 +37,14 @@ class StepContext:
         return dataclasses.replace(self, positions=positions)
 
     def backend(self, op: str) -> Backend:
-        return "plain" if self.kernels is None else self.kernels[op].backend
+        return self.kernels[op].backend if self.kernels and op in self.kernels else "plain"
 
     def linear(self, x: jax.Array, linear: Linear, dtype: DTypeLike | None = None) -> jax.Array:
-        return linear(x, dtype or self.dtype, self.backend("projection"), upcoming=fusion.upcoming(self, linear))
+        return linear(x, dtype or self.dtype, self.backend, upcoming=fusion.upcoming(self, linear))
 
     @or_fused(fusion.gated_linear)
     def gated_linear(self, x: jax.Array, linear: Linear, activation: str) -> jax.Array:
-        return gated(linear(x, self.dtype, self.backend("projection")), activation)
+        return gated(linear(x, self.dtype, self.backend), activation)
 
     def norm(self, x: Residual, norm: RMSNorm) -> tuple[Residual, jax.Array]:
         """The stream, and its norm."""
@@ -60,7 +60,7 @@ class StepContext:
         x, normed = self.norm(x, norm)
         if activation:
             return x, self.gated_linear(normed, linear, activation)
-        return x, linear(normed, self.dtype, self.backend("projection"))
+        return x, linear(normed, self.dtype, self.backend)
 
 
 def gated(gate_and_up: jax.Array, activation: str) -> jax.Array:

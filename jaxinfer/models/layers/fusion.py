@@ -20,6 +20,9 @@ from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Residual, RMSNorm
 from jaxinfer.parallel.experts import NO_EXPERT
 from kernels_pallas import gated_delta, paged_attention, projection
+from kernels_pallas.numerics import swiglu
+from kernels_pallas.quantized import api as quantized
+from kernels_pallas.quantized.weight import is_quantized
 
 if TYPE_CHECKING:
     from jaxinfer.models.layers.attention import Attention
@@ -75,14 +78,15 @@ def _has_experts(layer: Layer) -> bool:
 
 
 def upcoming(ctx: StepContext, linear: Linear) -> jax.Array | None:
-    """The weight that is read after this one."""
-    return next((after for own, after in itertools.pairwise(ctx.read_order) if own is linear.matrices[0]), None)
+    """The weight that is read after this one, if it is wide."""
+    following = (after for own, after in itertools.pairwise(ctx.read_order) if own is linear.matrices[0])
+    return next(itertools.filterfalse(is_quantized, following), None)
 
 
 def gated_linear(ctx: StepContext, x: jax.Array, linear: Linear, activation: str) -> jax.Array | None:
     if activation != "silu" or not linear.is_one_product:
         return None
-    return linear(x, ctx.dtype, ctx.backend("projection"), gated=True)
+    return linear(x, ctx.dtype, ctx.backend, gated=True)
 
 
 def norm_linear(ctx: StepContext, x: Residual, norm: RMSNorm, linear: Linear, activation: str | None = None) -> Any:
@@ -137,11 +141,22 @@ def delta_convolution(mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCa
 
 def few_experts(moe: MoE, tokens: jax.Array, weights: jax.Array, ids: jax.Array, ctx: StepContext) -> Any:
     """A few tokens seldom share an expert, and sorting them would cost more than their products."""
-    config, backend = moe.config, ctx.backend("projection")
+    config, matrices = moe.config, moe.gate_up.matrices + moe.down.matrices
     few = not moe.experts.axes and ids.size <= max(config.top_k, config.num_experts // 2)
-    if not few or backend == "plain" or config.activation != "silu" or not moe.gate_up.is_one_product:
+    if not few or config.activation != "silu" or len(matrices) > 2:
         return None
-    multiply = functools.partial(projection.linear_by_expert, experts=jnp.maximum(ids, 0), backend=backend)
-    outputs = multiply(multiply(tokens[:, None], moe.gate_up.matrices[0], gated=True), moe.down.matrices[0])
+    if moe.gate_up.is_one_product and moe.down.is_one_product and (backend := ctx.backend("projection")) != "plain":
+        multiply = functools.partial(projection.linear_by_expert, experts=jnp.maximum(ids, 0), backend=backend)
+        outputs = multiply(multiply(tokens[:, None], matrices[0], gated=True), matrices[1])
+    elif all(map(_suits_quantized_kernel, matrices)) and (backend := ctx.backend("quantized_matmul")) != "plain":
+        options: Any = {"chosen": jnp.maximum(ids, 0).ravel(), "dtype": ctx.dtype, "backend": backend}
+        units = swiglu(quantized.by_expert(tokens[:, None], matrices[0], **options))
+        outputs = quantized.by_expert(units, matrices[1], **options).reshape(*ids.shape, -1)
+    else:
+        return None
     mixed = jnp.where(ids[..., None] == NO_EXPERT, 0, weights[..., None] * outputs).sum(axis=1)
     return mixed, (ids.reshape(-1, 1) == jnp.arange(config.num_experts)).sum(axis=0, dtype=jnp.int32)
+
+
+def _suits_quantized_kernel(matrices: Any) -> bool:
+    return is_quantized(matrices) and matrices.order is None and quantized.fits(matrices)

@@ -1,6 +1,8 @@
 """Every matrix of a model is a Linear, so this is the one place that knows how a weight is stored and multiplied."""
 
+import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,19 +12,24 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxinfer.models.scope import WeightScope
-from jaxinfer.models.weights import FusedWeights
+from jaxinfer.models.weights import FusedWeights, weights_of
 from jaxinfer.parallel.rules import Split
 from kernels_pallas.backend import Backend
 from kernels_pallas.grouped_matmul import grouped_matmul
 from kernels_pallas.numerics import gather_rows
 from kernels_pallas.projection import linear
+from kernels_pallas.quantized.api import quantized_matmul
+from kernels_pallas.quantized.plain import tied_together
+from kernels_pallas.quantized.weight import OUTPUTS, Weight, along, is_quantized, widen
+
+Backends = Callable[[str], Backend]  # by op
 
 
 @struct.dataclass
 class Linear:
     """x @ weight.T + bias. Layers call it through their StepContext, which chooses the back end."""
 
-    weight: jax.Array | FusedWeights  # [outputs, inputs], as checkpoints store it, or [experts, outputs, inputs]
+    weight: Weight | FusedWeights  # [outputs, inputs], as checkpoints store it, or [experts, outputs, inputs]
     bias: jax.Array | FusedWeights | None = None
     inputs: Split | None = struct.field(pytree_node=False, default=None)  # if they are split, the devices' results add
 
@@ -45,30 +52,63 @@ class Linear:
         return Linear(weight, scope.tensor(role, scope.hidden_size, bias=True) if bias else None, split)
 
     @property
-    def matrices(self) -> list[jax.Array]:
+    def matrices(self) -> list[Weight]:
         """Their outputs lie side by side."""
-        return jax.tree.leaves(self.weight)
+        return weights_of(self.weight)
 
     @property
     def is_one_product(self) -> bool:
-        """Only then can its kernel take in what comes before or after it."""
-        return self.bias is None and len(self.matrices) == 1
+        """Of a wide matrix. Only then can its kernel take in what comes before or after it."""
+        return self.bias is None and len(self.matrices) == 1 and not is_quantized(self.matrices[0])
 
-    def __call__(self, x: jax.Array, dtype: DTypeLike, backend: Backend, **options: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, dtype: DTypeLike, backends: Backends, **options: Any) -> jax.Array:
         is_final = self.bias is None and not (self.inputs and self.inputs.axes)
-        multiply = functools.partial(linear, x, dtype=dtype if is_final else jnp.float32, backend=backend, **options)
+        summed = dtype if is_final else jnp.float32
+
+        def multiply(matrix: Weight) -> jax.Array:
+            if is_quantized(matrix):
+                ordered = self._in_order(x, matrix, lambda order: order[(None,) * (x.ndim - 1)])
+                ops = {"backend": backends("quantized_matmul"), "fp8_products": backends("fp8_products")}
+                return quantized_matmul(*ordered, dtype=summed, **ops)
+            return linear(x, matrix, dtype=summed, backend=backends("projection"), **options)
+
         result = jnp.concatenate(list(map(multiply, self.matrices)), axis=-1)
         if self.inputs:
             result = self.inputs.sum(result)
         return (result if self.bias is None else result + jnp.concatenate(jax.tree.leaves(self.bias))).astype(dtype)
 
-    def by_expert(self, rows: jax.Array, counts: Int[Array, " experts"], most: int, backend: Backend) -> jax.Array:
-        """The first `counts[0]` rows go through the first expert, and so on. No count is above `most`."""
-        products = [grouped_matmul(rows, each, counts, largest_group=most, backend=backend) for each in self.matrices]
-        return jnp.concatenate(products, axis=-1)
+    def by_expert(self, rows: jax.Array, counts: Int[Array, " experts"], most: int, backends: Backends) -> jax.Array:
+        """The first `counts[0]` rows go through the first expert, and so on. No count is above `most`.
+
+        Where the inputs are split, the devices' results are yet to be added.
+        """
+
+        def multiply(matrices: Weight) -> jax.Array:
+            ordered = self._in_order(
+                rows, matrices, lambda order: order.repeat(counts, 0, total_repeat_length=len(rows))
+            )
+            backend = backends("quantized_matmul" if is_quantized(matrices) else "grouped_matmul")
+            return grouped_matmul(*ordered, counts, largest_group=most, backend=backend)
+
+        return jnp.concatenate(list(map(multiply, self.matrices)), axis=-1)
+
+    def _in_order(
+        self, x: jax.Array, matrix: Weight, by_row: Callable[[jax.Array], jax.Array]
+    ) -> tuple[jax.Array, Weight]:
+        """The inputs in the order of the matrix's columns, which may be another device's, and the matrix for those."""
+        if not is_quantized(matrix) or matrix.order is None:
+            return x, matrix
+        whole = self.inputs.gather(x, axis=-1) if self.inputs else x
+        return jnp.take_along_axis(whole, by_row(matrix.order), axis=-1), dataclasses.replace(matrix, order=None)
 
 
-def embed(table: Float[Array, "vocab hidden"], tokens: Int[Array, "..."], vocab: Split) -> Float[Array, "... hidden"]:
-    """An id outside the vocabulary gives zeros."""
+def embed(table: Weight, tokens: Int[Array, "..."], vocab: Split) -> Float[Array, "... hidden"]:
+    """The rows of a `[vocab, hidden]` table. An id outside the vocabulary gives zeros."""
     rows = tokens - vocab.index() * vocab.local
-    return vocab.sum(jnp.where(((rows >= 0) & (rows < vocab.local))[..., None], gather_rows(table, rows), 0))
+    if is_quantized(table):
+        rows, table = tied_together(rows, table)
+        chosen = along(OUTPUTS, functools.partial(jnp.take, indices=rows.ravel(), mode="clip"), table)
+        found = widen(jax.lax.stop_gradient(chosen)).reshape(*rows.shape, -1)
+    else:
+        found = gather_rows(table, rows)
+    return vocab.sum(jnp.where(((rows >= 0) & (rows < vocab.local))[..., None], found, 0))

@@ -56,7 +56,7 @@ class MoEConfig:
         return MoE(
             router=Linear(scope.tensor("router", count, hidden)),
             gate_up=Linear(FusedWeights.of([part.split(0, experts).split(1, units) for part in gate_up], axis=1)),
-            down=Linear(down.split(0, experts).split(2, units)),
+            down=Linear(down.split(0, experts).split(2, units), inputs=units),
             shared=shared.specs(scope, "shared") if shared.size else None,
             shared_gate=Linear(scope.tensor("shared_gate", 1, hidden)) if self.shared_gate else None,
             config=self,
@@ -116,6 +116,6 @@ class MoE:
             axis_name=self.experts.axes[0] if self.experts.axes else None,
         )
         # A token chooses an expert at most once.
-        groups = work.tokens_per_expert, len(tokens) * self.experts.ways, ctx.backend("grouped_matmul")
+        groups = work.tokens_per_expert, len(tokens) * self.experts.ways, ctx.backend
         units = gated(self.gate_up.by_expert(work.tokens, *groups), self.config.activation)
         return combine(self.down.by_expert(units, *groups), weights, work), work.tokens_per_expert

@@ -23,6 +23,7 @@ from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.layers.norm import NormConfig, Residual, RMSNorm
 from jaxinfer.models.scope import WeightScope
+from jaxinfer.models.weights import Schemes
 from jaxinfer.parallel.rules import Split
 
 
@@ -30,9 +31,10 @@ from jaxinfer.parallel.rules import Split
 class MTPConfig:
     attention: AttentionConfig
     feed_forward: MLPConfig | MoEConfig
+    schemes: Schemes = ()
 
     def specs(self, scope: WeightScope, norm: NormConfig, residual: float) -> "MTPHead":
-        size = scope.hidden_size
+        scope, size = dataclasses.replace(scope, schemes=dict(self.schemes)), scope.hidden_size
         return MTPHead(
             embedding_norm=norm.specs(scope, "mtp.embedding_norm", size),
             hidden_norm=norm.specs(scope, "mtp.hidden_norm", size),
