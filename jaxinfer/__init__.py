@@ -9,6 +9,7 @@ from types import ModuleType
 from jaxinfer.api.generate import Generation, generate, generation_step, start_generation
 from jaxinfer.api.llm import LLM
 from jaxinfer.api.placement import Placement, plan_placement
+from jaxinfer.api.rollouts import Rollouts, stack_completions
 from jaxinfer.api.steps import decode_step, prefill
 from jaxinfer.cache.groups import Cache, release_sequences
 from jaxinfer.cache.invariants import check_cache
@@ -25,6 +26,7 @@ from jaxinfer.decoding.outputs import GenerateOutput, StepOutput
 from jaxinfer.engine.results import Completion, Likelihood, Stats
 from jaxinfer.models.conversion import quantize, reshard
 from jaxinfer.models.decoder import Model
+from jaxinfer.models.inspection import attention_probs, expert_choices, hidden_states
 from jaxinfer.models.scoring import forward, token_logprobs
 from jaxinfer.parallel.experts import Dispatched, combine, dispatch
 from jaxinfer.parallel.mesh import make_mesh
@@ -52,18 +54,22 @@ __all__ = [
     "PackedSampling",
     "Placement",
     "RequestError",
+    "Rollouts",
     "SamplingParams",
     "Stats",
     "Status",
     "StepOutput",
     "Tokenizer",
+    "attention_probs",
     "check_cache",
     "combine",
     "decode_step",
     "dispatch",
+    "expert_choices",
     "forward",
     "generate",
     "generation_step",
+    "hidden_states",
     "init_cache",
     "load",
     "load_tokenizer",
@@ -78,6 +84,7 @@ __all__ = [
     "reshard",
     "save",
     "select_kernels",
+    "stack_completions",
     "start_generation",
     "token_logprobs",
 ]

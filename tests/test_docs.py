@@ -16,10 +16,12 @@ from tests.tiny_tokenizer import save_tokenizer
 
 TAKE_A_MODEL_AS_GIVEN = [
     "docs/engine.md",
+    "docs/inspection.md",
     "docs/notebooks.md",
     "docs/quantization.md",
     "docs/speculation.md",
     "docs/text.md",
+    "docs/training.md",
 ]
 
 

@@ -39,17 +39,27 @@ def test_the_gradient_of_every_tensor(pair, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-@pytest.mark.parametrize(("name", "sizes"), [("qwen3_5_moe", {"ep": 2, "dcp": 2}), ("granite_hybrid", {"tp": 2})])
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe", "granite_hybrid"])
+def test_the_gradient_of_every_tensor_without_remat(checkpoint, tmp_path, name):
+    model = ji.load(checkpoint(name), dtype="float32")
+    assert_same_gradients(model, Reference(checkpoint(name)), tmp_path, remat=False)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+@pytest.mark.parametrize(
+    ("name", "sizes"),
+    [("qwen3_5_moe", {"dp": 2, "ep": 2, "dcp": 2}), ("granite_hybrid", {"tp": 2}), ("granite_hybrid", {"dp": 3})],
+)
 def test_the_gradient_of_every_tensor_on_a_mesh(checkpoint, tmp_path, name, sizes):
     model = ji.load(checkpoint(name), dtype="float32", mesh=ji.make_mesh(**sizes))
     assert_same_gradients(model, Reference(checkpoint(name)), tmp_path)
 
 
-def assert_same_gradients(model, reference, folder):
+def assert_same_gradients(model, reference, folder, **options):
     """A gradient has the shape of a model, so `save` and transformers' loader give it transformers' names."""
     tokens = random_tokens(2, 70)
-    ji.save(jax.jit(jax.grad(lambda model: -ji.token_logprobs(model, tokens)[:, 1:].mean()))(model), folder)
+    ji.save(jax.jit(jax.grad(lambda model: -ji.token_logprobs(model, tokens, **options)[:, 1:].mean()))(model), folder)
     gradients = dict(Reference(folder).model.named_parameters())
 
     ids = reference.torch.tensor(tokens).long()

@@ -33,12 +33,14 @@ from jaxinfer.decoding.cache_setup import (
     step_options,
 )
 from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
-from jaxinfer.decoding.config import Hooks
+from jaxinfer.decoding.config import Plugins
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.models.buckets import first_columns, pad_to_bucket
 from jaxinfer.models.decoder import Model, no_load
+from jaxinfer.models.hooks import Hooks, checked_hooks
 from jaxinfer.models.spmd import beside_model, model_devices
+from jaxinfer.parallel.data import split_rows
 from jaxinfer.sampling.packing import NO_LIMIT, PackedSampling, check_against_vocabulary, for_batch, pack_sampling
 from jaxinfer.sampling.params import SamplingParams, one_per_prompt
 from jaxinfer.speculation.drafter import Drafter
@@ -103,14 +105,16 @@ def generate(
     dcp_interleave: int = 1,
     kv_cache_dtype: str = "auto",
     kernels: KernelRequest = "auto",
+    hooks: Hooks | None = None,
 ) -> GenerateOutput:
     """Continues the right-padded prompts `tokens[b, :lengths[b]]`. A length of 0 is an inactive row.
 
     Pure, so it works under the caller's `jit`, `scan` and `grad`; no gradient flows through it. `max_new_tokens` is
     static. It defaults to 32, or to the largest `max_tokens` in the SamplingParams if that is more. Each step verifies
     up to `num_speculative_tokens` guesses from `drafter`, which changes the speed and not the output.
+    Lists of different lengths need no padding, and None as `lengths`. `hooks` may change each layer's output.
     """
-    model, prompts, sizes, width = _prepare(**locals())
+    model, prompts, sizes, width = _prepare(**locals(), splits_rows=True)
     if not len(prompts.tokens):
         return _no_rows(model, prompts, sizes, width)
     output = program.run_to_end(model, prompts, sizes=sizes)
@@ -138,6 +142,7 @@ def start_generation(
     dcp_interleave: int = 1,
     kv_cache_dtype: str = "auto",
     kernels: KernelRequest = "auto",
+    hooks: Hooks | None = None,
 ) -> Generation:
     """Prefills the prompts, for `generation_step` to go on from. It takes the options of `generate`."""
     if names_a_folder(drafter):
@@ -160,7 +165,7 @@ def generation_step(model: Model, generation: Generation, *, plan: BlockPlan | N
     """
     if not isinstance(generation, Generation):
         raise RequestError(f"Expected a Generation, as from ji.start_generation, not a {type(generation).__name__}.")
-    check_cache_suits(model, generation.cache, generation._progress.hooks.drafter)
+    check_cache_suits(model, generation.cache, generation._progress.plugins.drafter)
     cache = generation.cache
     if plan is not None:
         cache = grant(cache, checked_plan(cache, plan, generation.plan), cache.max_model_len)
@@ -184,6 +189,8 @@ def _prepare(
     dcp_interleave: int,
     kv_cache_dtype: str,
     kernels: KernelRequest,
+    hooks: Any,
+    splits_rows: bool = False,
 ) -> tuple[Model, program.Prompts, program.Sizes, int]:
     """Takes the arguments of `generate`. The last result is the prompts' width before they were padded to a bucket."""
     options, capacity = step_options(model, page_size, dcp_interleave, kv_cache_dtype), max_dispatch_tokens_per_rank
@@ -201,19 +208,20 @@ def _prepare(
     check_against_vocabulary(sampling.stop_token_ids, sampling.logprobs, config.vocab_size)
     check_limit("The batch times n", batch * sampling.n, MAX_ROWS, "rows", "Use ji.LLM, which queues its requests.")
     budget = chunk_budget(config, options, max_num_batched_tokens, capacity)
-    check_decode_capacity(config, options, batch * sampling.n, capacity, num_speculative_tokens)
+    num_seqs = (split_rows(model.mesh, batch).local if splits_rows else batch) * sampling.n
+    check_decode_capacity(config, options, num_seqs, capacity, num_speculative_tokens)
 
     tokens = pad_to_bucket(tokens, lengths)
     max_model_len = min(tokens.shape[1] + new, config.max_model_len)
-    layout = cache_layout(config, options, max(1, batch * sampling.n), max_model_len, drafter=drafter)
+    layout = cache_layout(config, options, max(1, num_seqs), max_model_len, drafter=drafter)
     check_cache_fits(model, layout, "Lower the batch, n or max_new_tokens, or use ji.LLM, which queues its requests.")
     if not is_traced(model.embedding):
         size = batch * sampling.n * new * (_OUTPUT_BYTES + _TOP_BYTES * sampling.logprobs)
         check_fits("The output", size, model_devices(model), "Lower the batch, n, max_new_tokens or logprobs.")
     sizes = program.Sizes(layout, report, budget, int(num_speculative_tokens), new)
-    key, hooks = beside_model(model, (_as_key(key), Hooks(drafter)))
+    key, plugins = beside_model(model, (_as_key(key), Plugins(drafter, hooks=checked_hooks(hooks))))
     _warn_if_seeded(sampling)
-    return model, program.Prompts(tokens, lengths, key, sampling, hooks), sizes, width
+    return model, program.Prompts(tokens, lengths, key, sampling, plugins), sizes, width
 
 
 def _warn_if_seeded(sampling: PackedSampling) -> None:

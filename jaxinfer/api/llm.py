@@ -6,9 +6,12 @@ import functools
 import itertools
 import logging
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxinfer.api.request_builder import Params, RequestBuilder, TemplateArguments
@@ -29,10 +32,10 @@ from jaxinfer.core.devices import explicit_dtype, format_bytes
 from jaxinfer.core.kernel_report import KernelReport, KernelRequest, kernel_table
 from jaxinfer.core.limits import MAX_ROWS, bounded_list
 from jaxinfer.core.quoting import quoted
-from jaxinfer.core.validation import check_count
+from jaxinfer.core.validation import check_count, is_traced
 from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
-from jaxinfer.decoding.config import Hooks
+from jaxinfer.decoding.config import Plugins
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.engine import calls
 from jaxinfer.engine.config import EngineConfig
@@ -44,8 +47,11 @@ from jaxinfer.engine.thread import EngineThread
 from jaxinfer.engine.weights import Weights
 from jaxinfer.models.conversion import quantize, reshard
 from jaxinfer.models.decoder import Model, check_not_donated
+from jaxinfer.models.hooks import Hooks, checked_hooks, try_hooks
 from jaxinfer.models.quantization import check_quantization
 from jaxinfer.models.spmd import check_one_host
+from jaxinfer.parallel.data import split_rows
+from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.sampling.params import SamplingParams, check_seed
 from jaxinfer.speculation.drafter import Drafter
 from jaxinfer.speculation.selection import check_num_drafts
@@ -87,6 +93,7 @@ class LLM:
         snapshot_interval: int = 1024,
         num_snapshots: int | None = None,
         max_dispatch_tokens_per_rank: int | None = None,
+        hooks: Hooks | None = None,
     ) -> None:
         check_seed(seed)
         check_quantization(quantization, may_be_none=True)
@@ -109,7 +116,7 @@ class LLM:
             layout=layout,
             kernels=select_kernels(loaded, kernels=kernels, page_size=page_size, kv_cache_dtype=kv_cache_dtype),
             budget=chunk_budget(loaded.config, options, max_num_batched_tokens, max_dispatch_tokens_per_rank),
-            hooks=Hooks(chosen),
+            plugins=Plugins(chosen, hooks=_own_hooks(hooks, loaded)),
             num_drafts=num_drafts,
             caching=enable_prefix_caching,
             snapshot_interval=snapshot_interval,
@@ -236,6 +243,14 @@ class LLM:
         weights = self._engine.core.runner.weights.updated(model)
         self._engine.run(lambda core: core.replace_weights(weights))
 
+    def update_hooks(self, hooks: Hooks | None) -> None:
+        """Takes other hooks, or none. The same function with other arrays compiles nothing.
+
+        The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new hooks.
+        """
+        own = _own_hooks(hooks, self.model)
+        self._engine.run(lambda core: core.replace_hooks(own))
+
     def warm_up(self, batch_sizes: Iterable[int] | None = None) -> None:
         """Compiles now what generating would compile when it got there: for these numbers of sequences, or for all."""
         if batch_sizes is not None and not isinstance(batch_sizes, Iterable):
@@ -279,7 +294,7 @@ class LLM:
         return f"LLM({self.model!r}, max_model_len={self.max_model_len})"
 
     def _repr_html_(self) -> str:
-        config, drafter = self._config, self._config.hooks.drafter
+        config, drafter = self._config, self._config.plugins.drafter
         layout, pages = config.layout, f"{config.layout.num_pages:,} pages of {config.layout.options.page_size}"
         facts = {
             "model": self.model,
@@ -306,6 +321,16 @@ def engine_occupancy(llm: LLM) -> list[Occupancy]:
     return llm._engine.run(EngineCore.occupancy)
 
 
+def _own_hooks(hooks: Any, model: Model) -> Hooks | None:
+    """With copies of their arrays, since the caller may change or donate those."""
+    if (hooks := checked_hooks(hooks)) is None:
+        return None
+    if is_traced(hooks):
+        raise ValueError("An LLM takes its hooks outside jit and grad.")
+    try_hooks(hooks, model.config, model.dtype)
+    return jax.tree.map(jnp.array, hooks)
+
+
 def _open(
     model: Any, tokenizer: Any, revision: str | None, dtype: Any, mesh: Mesh | None, mtp: bool, quantization: str | None
 ) -> tuple[Model, Tokenizer | None]:
@@ -315,7 +340,14 @@ def _open(
         )
     if mesh is None and isinstance(model, Model):
         mesh = model.mesh
+    mesh_shape(mesh)  # which refuses a bad one before anything downloads
     check_one_host(mesh, "LLM schedules")
+    if split_rows(mesh, 1).axes:
+        warnings.warn(
+            "LLM runs one batch, so every dp rank of this mesh would repeat the same work. "
+            "Pass a mesh= with no dp, or use ji.generate, which splits its rows.",
+            stacklevel=3,
+        )
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         tokenizer = load_tokenizer(tokenizer, revision=revision if tokenizer == model else None)
     if not isinstance(model, Model):

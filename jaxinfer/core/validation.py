@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import jax
@@ -90,21 +90,43 @@ def as_token_ids(tokens: Any, vocab_size: int) -> Any:
 
 
 def padded_tokens(tokens: Any, lengths: Any, *, vocab_size: int, max_length: int) -> tuple[Any, Any]:
-    """Checks right-padded `[batch, length]` tokens with their lengths, and returns both as int32."""
-    tokens = integer_array("tokens", tokens, ("batch", "length"))
+    """Checks right-padded `[batch, length]` tokens with their lengths, and returns both as int32.
+
+    Rows of different lengths are padded here.
+    """
+    own = _different_lengths(tokens)
+    tokens = integer_array("tokens", _pad_rows(tokens, own) if own else tokens, ("batch", "length"))
     batch, width = tokens.shape
     check_limit("tokens", batch, MAX_ROWS, "rows", "Split it, or use ji.LLM, which queues its requests.")
     check_limit("tokens", width, MAX_TOKENS, "columns", "Shorten it.")
     if width == 0:
         raise RequestError("The prompts are empty: tokens needs at least one column.")
-    lengths = np.full(batch, width) if lengths is None else integer_array("lengths", lengths, ("batch",))
+    given = own or [width] * batch
+    lengths = integer_array("lengths", given if lengths is None else lengths, ("batch",))
     if len(lengths) != batch:
         raise RequestError(f"lengths has {len(lengths)} entries for {batch} rows of tokens.")
     if not is_traced(lengths):
         for row, length in enumerate(lengths.tolist()):
-            if not 0 <= length <= width:
-                raise RequestError(f"lengths[{row}]={length} must be from 0 to {width}, the width of tokens.")
+            if not 0 <= length <= given[row]:
+                raise RequestError(f"lengths[{row}]={length} must be from 0 to {given[row]}, the width of tokens.")
             if length > max_length:
                 raise RequestError(f"Row {row} has {length} tokens, and at most {max_length} fit. Shorten it.")
         check_token_ids(tokens, vocab_size, used=np.arange(width) < lengths[:, None])
     return as_token_ids(tokens, vocab_size), lengths.astype(np.int32)
+
+
+def _different_lengths(rows: Any) -> list[int]:
+    """Empty unless these are rows, and not all of one length."""
+    if not isinstance(rows, list | tuple) or len(rows) > MAX_ROWS:
+        return []
+    lengths = [len(row) for row in rows if is_list(row) and isinstance(row, Sized)]
+    return lengths if len(lengths) == len(rows) and len(set(lengths)) > 1 else []
+
+
+def _pad_rows(rows: Any, lengths: list[int]) -> Any:
+    """With -1, so that a traced length that reaches into the padding is an invalid token."""
+    check_limit("tokens", width := max(lengths), MAX_TOKENS, "columns", "Shorten it.")
+    check_limit("tokens, once padded,", len(rows) * width, MAX_CALL_TOKENS, "entries", "Split it.")
+    arrays = [integer_array(f"tokens[{index}]", row, ("length",)) for index, row in enumerate(rows)]
+    xp: Any = jnp if is_traced(arrays) else np
+    return xp.stack([xp.pad(row.astype(int), (0, width - len(row)), constant_values=-1) for row in arrays])

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.core.kernel_report import KernelReport
+from jaxinfer.models.decoder import Model
+from jaxinfer.models.hooks import Hooks
+from jaxinfer.models.layers.context import StepContext
 from jaxinfer.sampling.processors import LogitsProcessor
 from jaxinfer.speculation.drafter import Drafter
 
@@ -17,8 +20,12 @@ class StepConfig:
     num_drafts: int
 
 
-class Hooks(NamedTuple):
+class Plugins(NamedTuple):
     """They are pytrees, so other weights or tables compile nothing."""
 
     drafter: Drafter | None = None
     processors: tuple[LogitsProcessor, ...] = ()
+    hooks: Hooks | None = None
+
+    def context(self, model: Model, kernels: KernelReport) -> StepContext:
+        return StepContext(model.dtype, kernels, hooks=self.hooks)

@@ -47,7 +47,7 @@ def select_kernels(
     requests = kernels if isinstance(kernels, Mapping) else dict.fromkeys(selectors, kernels)
     for op in requests.keys() - selectors.keys():
         raise ValueError(f"kernels names the op {quoted(op)}, and this model's ops are: {', '.join(selectors)}.")
-    if "interpret" in requests.values() and options.mesh.size > 1:
+    if "interpret" in requests.values() and model.mesh is not None and model.mesh.size > 1:
         raise ValueError("Pallas's interpreter cannot run these kernels on several devices. Use kernels='plain'.")
     requests = {follower: "plain" for op, follower in _FOLLOWERS.items() if requests.get(op) == "plain"} | {**requests}
     device = model_devices(model)[0]

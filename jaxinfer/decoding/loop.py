@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.tiles import one_tile_each
-from jaxinfer.decoding.config import Hooks
+from jaxinfer.decoding.config import Plugins
 from jaxinfer.decoding.passes import commit, reserve, run_tiles
 from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits, no_load
 from jaxinfer.models.layers.context import StepContext
@@ -24,9 +24,9 @@ from jaxinfer.speculation.drafter import DraftContext, Drafter
 _Progress = tuple[jax.Array, Cache, RowState, Emitted, ExpertLoad]
 
 
-def start_rows(history: History, sampling: Any, keys: jax.Array, hooks: Hooks, num_drafts: int) -> RowState:
+def start_rows(history: History, sampling: Any, keys: jax.Array, plugins: Plugins, num_drafts: int) -> RowState:
     """A row with a history is running. That may include generated tokens, as after a preemption."""
-    count, (drafter, processors) = len(keys), hooks
+    count, drafter, processors = len(keys), plugins.drafter, plugins.processors
     speculation = None if drafter is None else Speculation.start(count, num_drafts, drafter.init_state(count))
     states = advance(processors, tuple(each.init_state(count) for each in processors), history, history.prompt_lengths)
     stopped, status = jnp.zeros(count, bool), jnp.zeros(count, jnp.int32)
@@ -37,7 +37,7 @@ def decode(
     model: Model,
     cache: Cache,
     rows: RowState,
-    hooks: Hooks,
+    plugins: Plugins,
     emitted: Emitted,
     origin: Int[Array, " rows"],
     max_steps: Any,
@@ -47,7 +47,7 @@ def decode(
 
     def turn(carry: _Progress) -> _Progress:
         count, cache, before, emitted, load_so_far = carry
-        cache, rows, new, load = _step(model, cache, before, hooks, ctx)
+        cache, rows, new, load = _step(model, cache, before, plugins, ctx)
         starts, counts = before.history.lengths - origin, rows.history.lengths - before.history.lengths
         emitted = jax.tree.map(lambda old, values: put_runs(old, starts, counts, values), emitted, new)
         return count + 1, cache, rows, emitted, load_so_far + load
@@ -69,22 +69,22 @@ def next_writes(rows: RowState, drafter: Drafter | None) -> tuple[Int[Array, " r
 
 
 def _step(
-    model: Model, cache: Cache, rows: RowState, hooks: Hooks, ctx: StepContext
+    model: Model, cache: Cache, rows: RowState, plugins: Plugins, ctx: StepContext
 ) -> tuple[Cache, RowState, Emitted, ExpertLoad]:
     """Plans and allocates, verifies the drafts, commits the accepted ones, and drafts again."""
     history, most = rows.history, rows.drafts.shape[1]
     last = history.tokens[jnp.arange(len(rows.running)), jnp.maximum(history.lengths - 1, 0)]
-    counts, lookahead = next_writes(rows, hooks.drafter)
+    counts, lookahead = next_writes(rows, plugins.drafter)
     cache, counts, status = reserve(cache, counts, max(1, 2 * most), lookahead)
 
     tiles = one_tile_each(cache.lengths, counts, most + 1, tentative=most > 0)
     done = run_tiles(model, cache, jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles, ctx)
     logits = compute_logits(model, done.hidden, ctx)
     rows, num_offered = rows.with_failures(status), jnp.maximum(counts - 1, 0)
-    rows, emitted, kept, non_finite = accept(model.config, rows, logits, num_offered, hooks.processors, ctx)
+    rows, emitted, kept, non_finite = accept(model.config, rows, logits, num_offered, plugins.processors, ctx)
     cache = commit(model, cache, done, kept)
-    if hooks.drafter is not None:
-        cache, rows = _draft(hooks.drafter, DraftContext(done.hidden, kept, rows, model, ctx), cache, non_finite)
+    if plugins.drafter is not None:
+        cache, rows = _draft(plugins.drafter, DraftContext(done.hidden, kept, rows, model, ctx), cache, non_finite)
     return cache, rows, emitted, done.load
 
 

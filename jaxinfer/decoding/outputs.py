@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
@@ -47,6 +48,11 @@ class GenerateOutput:
     tokens_per_expert: ExpertLoad
     kernels: KernelReport = struct.field(pytree_node=False)
 
+    @property
+    def sequence_logprobs(self) -> Float[Array, "rows length+max_new_tokens"]:
+        """`logprobs` in the columns that their tokens have in `sequences`, and 0 elsewhere."""
+        return _under_mask(self.logprobs, self.completion_mask)
+
     def __repr__(self) -> str:
         return display.line(self, "tokens", "lengths", "status")
 
@@ -57,6 +63,11 @@ class GenerateOutput:
             header = ["row", "new tokens", "length", "log-probability", "end", "drafts accepted"]
             table = display.Table(header, _rows(self), len(self.lengths))
         return display.card("GenerateOutput", facts, table)
+
+
+@jax.jit
+def _under_mask(values: jax.Array, mask: jax.Array) -> jax.Array:
+    return jnp.where(mask, jnp.take_along_axis(values, jnp.cumsum(mask, axis=1) - 1, axis=1, mode="clip"), 0)
 
 
 def _rows(output: GenerateOutput) -> Iterator[list[object]]:

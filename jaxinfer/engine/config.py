@@ -5,19 +5,19 @@ import dataclasses
 import functools
 
 from jaxinfer.cache.tiles import TILE_WIDTH
-from jaxinfer.decoding.config import Hooks, StepConfig
+from jaxinfer.decoding.config import Plugins, StepConfig
 
 
 @dataclasses.dataclass(frozen=True)
 class EngineConfig(StepConfig):
-    hooks: Hooks
+    plugins: Plugins
     caching: bool
     snapshot_interval: int
 
     @functools.cached_property
     def lookahead(self) -> dict[str, int]:
         """By group, the positions that the drafter writes past a step's own."""
-        return {} if self.hooks.drafter is None else self.hooks.drafter._lookahead(self.num_drafts)
+        return {} if self.plugins.drafter is None else self.plugins.drafter._lookahead(self.num_drafts)
 
     @property
     def tile_width(self) -> int:

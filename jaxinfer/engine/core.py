@@ -16,6 +16,7 @@ from jaxinfer.engine.results import Stats
 from jaxinfer.engine.runner import Runner
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.engine.weights import Weights
+from jaxinfer.models.hooks import Hooks
 
 
 class EngineCore:
@@ -59,6 +60,10 @@ class EngineCore:
 
     def replace_weights(self, weights: Weights) -> None:
         self.runner.weights = weights
+        self._forget()
+
+    def replace_hooks(self, hooks: Hooks | None) -> None:
+        self.runner.use_hooks(hooks)
         self._forget()
 
     def reset(self) -> None:

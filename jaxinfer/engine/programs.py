@@ -16,7 +16,7 @@ from jaxinfer.cache.groups import Cache, Pool
 from jaxinfer.cache.tiles import Chunk
 from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.decoding import loop
-from jaxinfer.decoding.config import Hooks
+from jaxinfer.decoding.config import Plugins
 from jaxinfer.decoding.passes import Runs, prefill_runs
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers.context import StepContext
@@ -24,7 +24,6 @@ from jaxinfer.models.spmd import on_mesh
 from jaxinfer.sampling.packing import PackedSampling
 from jaxinfer.sampling.row_state import Emitted, RowState, where_rows
 from jaxinfer.sampling.sampler import History, sample_keys
-from jaxinfer.speculation.drafter import Drafter
 
 
 class Edits(NamedTuple):
@@ -57,7 +56,7 @@ class Outcome(NamedTuple):
 
 @functools.partial(jax.jit, donate_argnums=(1, 2))
 @on_mesh
-def edit(model: Model, cache: Cache, rows: RowState, hooks: Hooks, edits: Edits) -> tuple[Cache, RowState]:
+def edit(model: Model, cache: Cache, rows: RowState, plugins: Plugins, edits: Edits) -> tuple[Cache, RowState]:
     groups = {
         name: dataclasses.replace(group, pools=_copy_blocks(group.pools, edits.copies[name]))
         for name, group in cache.groups.items()
@@ -65,7 +64,7 @@ def edit(model: Model, cache: Cache, rows: RowState, hooks: Hooks, edits: Edits)
     row, position, value = edits.tokens
     tokens = rows.history.tokens.at[row, position].set(value, mode="drop")
     history, keys = History(tokens, edits.lengths, edits.prompt_lengths), sample_keys(edits.seeds, edits.sample_indices)
-    rows = where_rows(edits.lengths > 0, loop.start_rows(history, None, keys, hooks, rows.drafts.shape[1]), rows)
+    rows = where_rows(edits.lengths > 0, loop.start_rows(history, None, keys, plugins, rows.drafts.shape[1]), rows)
     rows = dataclasses.replace(rows, history=dataclasses.replace(rows.history, tokens=tokens))
     return dataclasses.replace(cache, groups=groups), rows
 
@@ -90,7 +89,7 @@ def prefill(
     model: Model,
     cache: Cache,
     tokens: Int[Array, "rows max_model_len"],
-    drafter: Drafter | None,
+    plugins: Plugins,
     counts: Int[Array, " rows"],
     num_scored: Int[Array, " rows"] | None,
     *,
@@ -99,7 +98,7 @@ def prefill(
     kernels: KernelReport,
 ) -> tuple[Cache, _Notes, Int[Array, " rows"]]:
     """Caches the next `counts` tokens of each row, at most `budget` in all, and scores the last `num_scored`."""
-    ends, ctx = cache.lengths + counts, StepContext(model.dtype, kernels)
+    ends, ctx = cache.lengths + counts, plugins.context(model, kernels)
 
     def visit(done: Chunk, notes: _Notes) -> _Notes:
         (scores, non_finite), row, positions = notes, done.tiles.seq[:, None], done.tiles.positions
@@ -112,7 +111,7 @@ def prefill(
 
     blank = None if num_scored is None else Scores(jnp.zeros(budget, jnp.float32), jnp.zeros(budget, bool))
     runs, start = Runs(tokens, cache.lengths, counts, budget), (blank, jnp.zeros(len(counts), int))
-    return prefill_runs(model, cache, runs, chunk, ctx, drafter, visit, start)[:3]
+    return prefill_runs(model, cache, runs, chunk, ctx, plugins.drafter, visit, start)[:3]
 
 
 def _score(model: Model, done: Chunk, places: Int[Array, "tiles width"], scores: Scores) -> Scores:
@@ -136,7 +135,7 @@ def decode(
     model: Model,
     cache: Cache,
     all_rows: RowState,
-    hooks: Hooks,
+    plugins: Plugins,
     sampling: PackedSampling,
     chosen: Int[Array, " rows"],
     steps: Int[Array, ""],
@@ -147,8 +146,8 @@ def decode(
     """Steps the `chosen` rows, which are padded with one past the end."""
     rows = jax.tree.map(lambda array: array.at[chosen].get(mode="clip"), all_rows)
     rows = dataclasses.replace(rows, sampling=sampling, running=chosen < len(all_rows.running))
-    emitted, ctx = Emitted.nothing(rows, max_steps * (rows.drafts.shape[1] + 1)), StepContext(model.dtype, kernels)
-    cache, rows, emitted, _ = loop.decode(model, cache, rows, hooks, emitted, rows.history.lengths, steps, ctx)
+    emitted, ctx = Emitted.nothing(rows, max_steps * (rows.drafts.shape[1] + 1)), plugins.context(model, kernels)
+    cache, rows, emitted, _ = loop.decode(model, cache, rows, plugins, emitted, rows.history.lengths, steps, ctx)
     kept = dataclasses.replace(rows, sampling=all_rows.sampling)  # which is None
     all_rows = jax.tree.map(lambda array, new: array.at[chosen].set(new, mode="drop"), all_rows, kept)
     return cache, all_rows, Outcome(emitted, rows.history.lengths, rows.running, rows.stopped, rows.status)

@@ -22,6 +22,7 @@ from jaxinfer.engine.plan import MAX_STEPS, Prefilled, Produced, StepPlan, Work
 from jaxinfer.engine.request import GenerateRequest, ScoreRequest
 from jaxinfer.engine.results import FinishReason
 from jaxinfer.engine.weights import Weights
+from jaxinfer.models.hooks import Hooks
 from jaxinfer.models.spmd import model_sharding
 from jaxinfer.sampling.packing import pack_rows, split_seed, stop_columns
 from jaxinfer.sampling.params import SamplingParams
@@ -37,7 +38,7 @@ class Runner:
         self.sizes = CompiledSizes(config, weights.model.config.vocab_size)
         self.cache: Any = None  # allocated at first use, as the rows are
         self._rows: Any = None
-        self._hooks = jax.device_put(config.hooks, model_sharding(weights.placed))
+        self._plugins = jax.device_put(config.plugins, model_sharding(weights.placed))
         self._decode_options: Any = {"max_steps": MAX_STEPS, "kernels": config.kernels}
 
     def run(self, plan: StepPlan) -> list[Prefilled] | list[Produced]:
@@ -61,6 +62,9 @@ class Runner:
         else:
             self._decode(idle, size)
 
+    def use_hooks(self, hooks: Hooks | None) -> None:
+        self._plugins = self._plugins._replace(hooks=jax.device_put(hooks, model_sharding(self.weights.placed)))
+
     def release(self) -> None:
         """Frees the memory now, though a traceback may keep the arrays alive."""
         for array in jax.tree.leaves((self.cache, self._rows)):
@@ -77,7 +81,7 @@ class Runner:
         tokens: Any = np.zeros((self._num_rows, config.layout.max_model_len), np.int32)
         history, keys = History(tokens, tokens[:, 0], tokens[:, 0]), np.zeros((self._num_rows, 2), np.uint32)
         start = functools.partial(loop.start_rows, num_drafts=config.num_drafts)
-        shapes = jax.eval_shape(start, history, None, keys, self._hooks)
+        shapes = jax.eval_shape(start, history, None, keys, self._plugins)
         self._rows = jax.device_put(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes), model_sharding(model))
 
     def _edit(self, plan: StepPlan, even_if_idle: bool = False) -> None:
@@ -99,7 +103,7 @@ class Runner:
             edits: Any = (copies, tokens, *self._arrivals(plan.arrivals if call == calls - 1 else ()))
             cache = self._cache_for(plan, np.zeros(1, np.int32), np.zeros(1, np.int32))
             self.cache, self._rows = programs.edit(
-                self.weights.placed, cache, self._rows, self._hooks, programs.Edits(*edits)
+                self.weights.placed, cache, self._rows, self._plugins, programs.Edits(*edits)
             )
 
     def _arrivals(self, arrivals: Sequence[Work]) -> tuple[np.ndarray, ...]:
@@ -120,7 +124,7 @@ class Runner:
             self.weights.placed,
             self._cache_for(plan, np.arange(self._num_rows), cached),
             self._rows.history.tokens,
-            self._hooks.drafter,
+            self._plugins,
             counts,
             num_scored if size.scoring else None,
             chunk=size.chunk,
@@ -151,7 +155,7 @@ class Runner:
         sampling = pack_rows([work.request.params for work in plan.decode] + [_IDLE] * padding, size.stops)
         sampling = dataclasses.replace(sampling, logprobs=size.top)
         cache = self._cache_for(plan, rows, cached)
-        return self.weights.placed, cache, self._rows, self._hooks, sampling, rows, np.int32(plan.steps)
+        return self.weights.placed, cache, self._rows, self._plugins, sampling, rows, np.int32(plan.steps)
 
     def _cache_for(self, plan: StepPlan, rows: np.ndarray, lengths: np.ndarray) -> Cache:
         """The pools, with a sequence for each of these rows."""

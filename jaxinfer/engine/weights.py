@@ -5,13 +5,15 @@ import itertools
 from typing import Any
 
 import jax
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import is_donated, is_traced
 from jaxinfer.models.conversion import convert, reshard
 from jaxinfer.models.decoder import Model, check_not_donated
-from jaxinfer.models.spmd import check_one_host, check_weights, model_sharding, placed_specs
+from jaxinfer.models.spmd import check_one_host, check_weights, model_devices, model_sharding, placed_specs
 from jaxinfer.models.weights import array_specs
+from jaxinfer.parallel.mesh import make_mesh
 from kernels_pallas.quantized.weight import is_quantized
 
 _NOT_ARCHITECTURE = ("stop_token_ids", "generation_config", "max_model_len", "mtp", "schemes", "origin")
@@ -78,14 +80,24 @@ def _with_head_of(source: Model | None, model: Model) -> Model:
 def _placed_like(old: Model, model: Model) -> Model:
     """`old` may have been donated: only its shapes, dtypes and devices are read."""
     check_weights(model)
-    if model.mesh != old.mesh and not old.config.quantization:
-        model = reshard(model, old.mesh)
+    # With no mesh a weight would go by way of the host, so one device is named as a mesh.
+    mesh = old.mesh or make_mesh(devices=model_devices(old))
     if old.config.quantization or model.config.quantization:
         check_one_host(model.mesh, "update_weights reads a model")
-        model = convert(model, old.config, old.mesh)
+        model = convert(jax.tree.map(_without_explicit_axes, model), old.config, mesh, move=True)
+    elif model.mesh != old.mesh:
+        model = reshard(jax.tree.map(_without_explicit_axes, model), mesh)
     weights, structure = jax.tree.flatten(old)
     specs, leaves = jax.tree.leaves(array_specs(placed_specs(old.config, old.mesh), old.dtype)), []
     for new, like, spec in zip(jax.tree.leaves(model), weights, specs, strict=True):
         cast = new if new.dtype == like.dtype else new.astype(like.dtype)
         leaves.append(jax.device_put(cast, model_sharding(old, spec.partition)))
     return jax.tree.unflatten(structure, leaves)
+
+
+def _without_explicit_axes(array: Any) -> Any:
+    """The same buffers. A trainer may have split a fused weight any way, and only so can it be cut into sections."""
+    sharding = getattr(array, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or AxisType.Explicit not in sharding.mesh.axis_types:
+        return array
+    return jax.device_put(array, NamedSharding(Mesh(sharding.mesh.devices, sharding.mesh.axis_names), sharding.spec))

@@ -5,7 +5,7 @@ On a mesh the decoder runs under `shard_map` (see `spmd`), and sees one device's
 
 import collections
 import dataclasses
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +21,7 @@ from jaxinfer.core.validation import is_donated, is_traced
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families import FAMILIES
 from jaxinfer.models.families.family import Published
+from jaxinfer.models.hooks import apply_hooks
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.decoder_layer import Layer
 from jaxinfer.models.layers.fusion import run_layers
@@ -29,12 +30,13 @@ from jaxinfer.models.layers.mtp import MTPHead
 from jaxinfer.models.layers.norm import Residual, RMSNorm
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import count_parameters, tensor, weights_of
-from jaxinfer.parallel.mesh import mesh_shape
+from jaxinfer.parallel.mesh import describe_mesh
 from jaxinfer.parallel.rules import MeshShape, Split
 from kernels_pallas.quantized.weight import code_dtype, is_quantized
 
 MaybeCache = TypeVar("MaybeCache", LayerCache, None)
 ExpertLoad = Int[Array, "moe_layers experts"]  # real tokens routed to each expert
+Watcher = Callable[[int, Layer, Residual], None]  # is shown each layer with its input, as they are traced
 
 
 @struct.dataclass
@@ -81,7 +83,7 @@ class Model:
 
     def __repr__(self) -> str:
         size = f", {self.num_parameters:,} parameters, {self._precision}" if _holds_arrays(self) else ""
-        mesh = "" if self.mesh is None else f", {mesh_shape(self.mesh).describe()}"
+        mesh = "" if self.mesh is None else f", {describe_mesh(self.mesh)}"
         return f"Model({self.config.family}, {len(self.layers)} layers{size}{mesh})"
 
     def _repr_html_(self) -> str:
@@ -96,7 +98,7 @@ class Model:
             "vocabulary": f"{config.vocab_size:,}",
             "maximum length": f"{config.max_model_len:,}",
             "MTP head": "yes" if self.has_mtp_head else "no",
-            "mesh": "none" if self.mesh is None else mesh_shape(self.mesh).describe(),
+            "mesh": "none" if self.mesh is None else describe_mesh(self.mesh),
         }
         return display.card(f"Model: {config.family}", facts)
 
@@ -147,13 +149,28 @@ def model_specs(
 
 
 def run_decoder(
-    model: Model, tokens: Int[Array, "tiles width"], caches: Sequence[MaybeCache], ctx: StepContext
+    model: Model,
+    tokens: Int[Array, "tiles width"],
+    caches: Sequence[MaybeCache],
+    ctx: StepContext,
+    embeddings: Float[Array, "tiles width hidden"] | None = None,
+    watch: Watcher | None = None,
 ) -> tuple[Float[Array, "tiles width hidden"], list[MaybeCache], ExpertLoad]:
     """Returns the hidden states after the final norm, each layer's updated cache, and the experts' load."""
-    multipliers = model.config.multipliers
-    tokens = jnp.where(ctx.positions >= 0, tokens, -1)  # padding enters as zeros, and so stays finite
-    x = Residual.start(embed(model.embedding, tokens, model.vocab) * multipliers.embedding, multipliers.residual)
-    x, updated, loads = run_layers(model.layers, x, caches, ctx)
+    multipliers, layers = model.config.multipliers, model.layers
+
+    def entering(index: int, x: Residual) -> Residual:
+        if watch and index < len(layers):
+            watch(index, layers[index], x)
+        return x
+
+    def after(index: int, x: Residual) -> Residual:
+        return entering(index + 1, x if ctx.hooks is None else apply_hooks(ctx.hooks, index, x, ctx.positions))
+
+    if embeddings is None:  # padding enters as zeros, and so stays finite
+        embeddings = embed(model.embedding, jnp.where(ctx.positions >= 0, tokens, -1), model.vocab)
+    x = Residual.start(embeddings.astype(model.dtype) * multipliers.embedding, multipliers.residual)
+    x, updated, loads = run_layers(layers, entering(0, x), caches, ctx, after)
     return ctx.norm(x, model.final_norm)[1], updated, jnp.stack(loads) if loads else no_load(model)
 
 

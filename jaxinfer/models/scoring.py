@@ -1,88 +1,124 @@
 """Scores whole sequences with no cache. Plain JAX with static trip counts, so gradients work."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from jaxinfer.core.devices import check_fits, device_of
 from jaxinfer.core.errors import RequestError
 from jaxinfer.core.interrupts import interruptible
-from jaxinfer.core.validation import is_traced, padded_tokens
-from jaxinfer.models.buckets import first_columns, pad_to_bucket
-from jaxinfer.models.decoder import Model, check_model, compute_logits, run_decoder
+from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import is_traced
+from jaxinfer.models.buckets import first_columns
+from jaxinfer.models.decoder import Model, compute_logits
+from jaxinfer.models.hooks import Hooks
 from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.sequences import Sequences, by_dp_rank, checked_sequences
 from jaxinfer.models.spmd import on_mesh
 
 LOGIT_ROWS = 256  # positions whose logits exist at once in `token_logprobs`
 
 
 @interruptible
-def forward(model: Model, tokens: Any) -> Float[Array, "batch length vocab"]:
+def forward(
+    model: Model,
+    tokens: Any = None,
+    *,
+    inputs_embeds: Any = None,
+    segment_ids: Any = None,
+    hooks: Hooks | None = None,
+    remat: bool = True,
+) -> Float[Array, "batch length vocab"]:
     """The f32 logits after each of `[batch, length]` tokens.
 
-    Attention is causal, so padding on the right changes nothing before it. A traced id outside the vocabulary makes
-    its row NaN from there on.
+    Attention is causal, so padding on the right changes nothing before it. Lists of different lengths are padded, and
+    give zeros there. A traced id outside the vocabulary makes its row NaN from there on.
+
+    `inputs_embeds`, `[batch, length, hidden]`, takes the place of the tokens' embeddings.
+    `segment_ids`, `[batch, length]`, packs several sequences into a row: each run of equal ids is one.
+    `hooks(layer, hidden, positions)` may change each layer's output.
+    With `remat`, a gradient keeps only each layer's input, and computes the rest a second time.
     """
-    tokens = checked_tokens(model, tokens)  # not padded to a bucket, which could double the logits' memory
-    if not is_traced((model, tokens)):
-        size, advice = 4 * tokens.size * model.config.vocab_size, "Pass fewer tokens, or use ji.token_logprobs."
+    # Not padded to a bucket, which could double the logits' memory.
+    batch = checked_sequences(model, tokens, inputs_embeds, segment_ids, hooks, remat)
+    if not is_traced((model, batch)):
+        size, advice = 4 * batch.tokens.size * model.config.vocab_size, "Pass fewer tokens, or use ji.token_logprobs."
         check_fits("The array of logits", size, [device_of(model.embedding)], advice)
-    return _forward(model, tokens)
+    return _forward(model, batch)
 
 
 @interruptible
-def token_logprobs(model: Model, tokens: Any) -> Float[Array, "batch length"]:
-    """The f32 log-probability of each token given those before it, and 0 for the first.
+def token_logprobs(
+    model: Model,
+    tokens: Any,
+    *,
+    temperature: Any = 1.0,
+    return_entropy: bool = False,
+    inputs_embeds: Any = None,
+    segment_ids: Any = None,
+    hooks: Hooks | None = None,
+    remat: bool = True,
+) -> Any:
+    """The f32 log-probability of each of `[batch, length]` tokens given those before it, and 0 for a sequence's first.
 
-    Neither it nor its gradient holds all the logits at once.
+    The logits are divided by `temperature`, which is a number or one for each row. With `return_entropy` the result is
+    a pair, whose second array has the entropy of the distribution that each token was scored in. The other options are
+    those of `forward`. Neither it nor its gradient holds all the logits at once.
     """
-    tokens, leaves = checked_tokens(model, tokens), jax.tree.leaves(model)
+    if tokens is None:
+        raise RequestError("token_logprobs needs the tokens to score, also beside inputs_embeds.")
+    batch = checked_sequences(model, tokens, inputs_embeds, segment_ids, hooks, remat)
+    rows, width = batch.tokens.shape
+    score = functools.partial(_token_logprobs, entropy=bool(return_entropy))
+    temperature, leaves = _checked_temperature(temperature, rows), jax.tree.leaves((model, batch.hooks))
     # Under the caller's `jit` padding would only cost. Under a bare `grad` the weights have values, and it pays.
     if any(isinstance(leaf, jax.core.Tracer) and leaf.to_concrete_value() is None for leaf in leaves):
-        return _token_logprobs(model, tokens)
-    return first_columns(_token_logprobs(model, pad_to_bucket(tokens)), tokens.shape[1])
+        return score(model, batch, temperature)
+    return jax.tree.map(lambda x: first_columns(x, width), score(model, batch.in_a_bucket(), temperature))
 
 
-def checked_tokens(model: Model, tokens: Any) -> Any:
-    check_model(model)
-    config = model.config
-    tokens, _ = padded_tokens(tokens, None, vocab_size=config.vocab_size, max_length=config.max_model_len)
-    if not len(tokens):
-        raise RequestError("tokens has no rows.")
-    return tokens
-
-
-def hidden_states(model: Model, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length hidden"]:
-    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    return run_decoder(model, tokens, [None] * len(model.layers), StepContext(model.dtype).at(positions))[0]
-
-
-def after_invalid_token(model: Model, tokens: Int[Array, "batch length"]) -> Bool[Array, "batch length"]:
-    return jnp.cumsum((tokens < 0) | (tokens >= model.config.vocab_size), axis=1) > 0
+def _checked_temperature(temperature: Any, rows: int) -> Float[Array, " batch"]:
+    xp: Any = jnp if is_traced(temperature) else np
+    values = xp.asarray(temperature)
+    fits = values.shape in ((), (rows,)) and jnp.isdtype(values.dtype, ("integral", "real floating"))
+    if not fits or (xp is np and not ((values > 0) & np.isfinite(values)).all()):
+        raise RequestError(f"temperature={quoted(temperature)} must be a number above 0, or one for each row.")
+    return xp.broadcast_to(values.astype(np.float32), (rows,))
 
 
 @jax.jit
 @on_mesh
-def _forward(model: Model, tokens: jax.Array) -> jax.Array:
-    return jnp.where(
-        after_invalid_token(model, tokens)[..., None],
-        jnp.nan,
-        compute_logits(model, hidden_states(model, tokens), StepContext(model.dtype)),
-    )
+def _forward(model: Model, batch: Sequences) -> jax.Array:
+    def logits(batch: Sequences) -> jax.Array:
+        return batch.finish(model, compute_logits(model, batch.run(model), StepContext(model.dtype)))
+
+    return by_dp_rank(logits, model, batch)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="entropy")
 @on_mesh
-def _token_logprobs(model: Model, tokens: jax.Array) -> jax.Array:
+def _token_logprobs(model: Model, batch: Sequences, temperatures: jax.Array, *, entropy: bool) -> Any:
     @jax.checkpoint  # or the gradient would keep every block's logits
-    def score(hidden_and_next: tuple[jax.Array, jax.Array]) -> jax.Array:
-        hidden, next_token = hidden_and_next
-        logits = compute_logits(model, hidden, StepContext(model.dtype))
-        return logits.at[next_token].get(mode="clip") - jax.nn.logsumexp(logits)
+    def score(position: tuple[jax.Array, ...]) -> Any:
+        hidden, next_token, temperature = position
+        logits = compute_logits(model, hidden, StepContext(model.dtype)) / temperature
+        normaliser = jax.nn.logsumexp(logits)
+        logprob = logits.at[next_token].get(mode="clip") - normaliser
+        return (logprob, (jnp.exp(logits - normaliser) * (normaliser - logits)).sum()) if entropy else logprob
 
-    pairs = hidden_states(model, tokens).reshape(tokens.size, -1), jnp.roll(tokens, -1, axis=1).reshape(-1)
-    of_next = lax.map(score, pairs, batch_size=min(LOGIT_ROWS, tokens.size)).reshape(tokens.shape)
-    return jnp.where(after_invalid_token(model, tokens), jnp.nan, jnp.pad(of_next[:, :-1], ((0, 0), (1, 0))))
+    def score_rows(batch: Sequences, temperatures: jax.Array) -> Any:
+        def moved_to_its_token(of_next: jax.Array) -> jax.Array:
+            moved = jnp.roll(of_next.reshape(tokens.shape), 1, axis=1)
+            return batch.finish(model, jnp.where(batch.positions > 0, moved, 0))
+
+        tokens = batch.tokens
+        hidden, next_tokens = batch.run(model).reshape(tokens.size, -1), jnp.roll(tokens, -1, axis=1).ravel()
+        positions = hidden, next_tokens, temperatures.repeat(tokens.shape[1])
+        return jax.tree.map(moved_to_its_token, lax.map(score, positions, batch_size=min(LOGIT_ROWS, tokens.size)))
+
+    return by_dp_rank(score_rows, model, batch, temperatures)

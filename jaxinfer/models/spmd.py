@@ -86,7 +86,7 @@ def local_devices(mesh: Mesh | None) -> list[Any]:
 
 
 def check_one_host(mesh: Mesh | None, what: str) -> None:
-    if mesh is not None and mesh_shape(mesh).size > len(mesh.local_devices):
+    if mesh is not None and mesh.size > len(mesh.local_devices):
         raise ValueError(f"{what} on one host. On a mesh of several, use ji.load and ji.generate.")
 
 

@@ -1,5 +1,7 @@
 """Making and checking a mesh of devices."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,37 +9,53 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxinfer.core.limits import MAX_MESH_AXIS
 from jaxinfer.core.quoting import quoted
+from jaxinfer.core.validation import check_count
+from jaxinfer.parallel.data import DP
 from jaxinfer.parallel.rules import AXES, MeshShape
 
 
-def make_mesh(*, ep: int = 1, tp: int = 1, dcp: int = 1, devices: Sequence[Any] | None = None) -> Mesh:
-    """A mesh over the first ep * tp * dcp of `devices`, which defaults to those of all hosts.
+def make_mesh(
+    *, dp: int | None = None, ep: int = 1, tp: int = 1, dcp: int = 1, devices: Sequence[Any] | None = None
+) -> Mesh:
+    """A mesh over the first dp * ep * tp * dcp of `devices`, which defaults to those of all hosts.
 
     `ep` splits experts and `dcp` splits the tokens of full attention. Everything else is split over all three axes.
+    `dp` repeats the model and splits a batch's rows. The mesh has that axis only if it is given.
     """
-    shape = MeshShape(ep, tp, dcp)
+    sizes = {} if dp is None else {DP: check_count(DP, dp, maximum=MAX_MESH_AXIS)}
+    sizes |= dataclasses.asdict(MeshShape(ep, tp, dcp))
+    count = math.prod(sizes.values())
     devices = jax.devices() if devices is None else np.ravel(np.array(devices, object)).tolist()
     if not all(hasattr(device, "platform") for device in devices) or len(set(devices)) < len(devices):
         raise ValueError(
             f"devices must be a list of different JAX devices, such as jax.devices(), not {quoted(devices)}."
         )
-    if shape.size > len(devices):
+    if count > len(devices):
         raise ValueError(
-            f"{shape.describe()} needs {shape.size} devices, and there are {len(devices)}. Make ep * tp * dcp at most "
-            f"{len(devices)}, or get virtual CPU devices: jax.config.update('jax_num_cpu_devices', {shape.size}) "
+            f"{_describe(sizes)} needs {count} devices, and there are {len(devices)}. Make {' * '.join(sizes)} at most "
+            f"{len(devices)}, or get virtual CPU devices: jax.config.update('jax_num_cpu_devices', {count}) "
             "before JAX's first use, or --virtual-devices on the command line."
         )
-    return Mesh(np.array(devices[: shape.size]).reshape(shape.ep, shape.tp, shape.dcp), AXES)
+    return Mesh(np.array(devices[:count]).reshape(*sizes.values()), tuple(sizes))
 
 
 def mesh_shape(mesh: Mesh | None) -> MeshShape:
-    """An axis that the mesh lacks has size 1."""
+    """Of one dp rank. An axis that the mesh lacks has size 1."""
     if mesh is None:
         return MeshShape()
     if not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, such as ji.make_mesh(tp=2), not {quoted(mesh)}.")
     for name, size in mesh.shape.items():
-        if name not in AXES and size > 1:
-            raise ValueError(f"The mesh has an axis {quoted(name)}. Its axes must be among {', '.join(AXES)}.")
+        if name not in (DP, *AXES) and size > 1:
+            raise ValueError(f"The mesh has an axis {quoted(name)}. Its axes must be among {', '.join(AXES)} and {DP}.")
     return MeshShape(*(mesh.shape.get(axis, 1) for axis in AXES))
+
+
+def describe_mesh(mesh: Mesh) -> str:
+    return _describe({DP: mesh.shape[DP]} if DP in mesh.shape else {}, dataclasses.asdict(mesh_shape(mesh)))
+
+
+def _describe(*sizes: dict[str, int]) -> str:
+    return ", ".join(f"{axis}={size}" for each in sizes for axis, size in each.items())

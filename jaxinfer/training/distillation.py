@@ -20,7 +20,7 @@ from jaxinfer.core.validation import check_count
 from jaxinfer.models.conversion import with_wide_head
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.layers.mtp import MTPHead
-from jaxinfer.models.scoring import hidden_states
+from jaxinfer.models.sequences import Sequences
 from jaxinfer.models.spmd import check_one_host, model_devices, on_mesh
 from jaxinfer.sampling.params import SamplingParams, check_seed
 from jaxinfer.text.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ from jaxinfer.training.unrolled import check_draft_steps
 
 KEPT_STATE_BYTES = 2**32  # of hidden states on the host; the rest are computed again in each epoch
 
-_hidden_states = jax.jit(on_mesh(hidden_states))
+_hidden_states = jax.jit(on_mesh(lambda model, tokens: Sequences(tokens).run(model)))
 
 
 @interruptible

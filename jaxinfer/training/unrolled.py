@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from jaxinfer.core.validation import check_count
+from jaxinfer.core.validation import check_count, integer_array
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers.attention import Attention
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.linear import Linear, embed
-from jaxinfer.models.scoring import after_invalid_token, checked_tokens, hidden_states
+from jaxinfer.models.sequences import Sequences, after_invalid_token, checked_sequences
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.speculation.drafter import MAX_DRAFTS
 from kernels_pallas.numerics import product
@@ -25,7 +25,7 @@ def head_logits(model: Model, tokens: Any, *, draft_steps: int = 1) -> Float[Arr
 
     Those are the logits of draft j + 1 when the drafts before it are right. They are 0 where `tokens` ends too soon.
     """
-    tokens = checked_tokens(model, tokens)
+    tokens = checked_sequences(model, integer_array("tokens", tokens, ("batch", "length"))).tokens
     if model.mtp is None:
         raise ValueError("This model has no MTP head. Train one with jaxinfer.training.train_head.")
     return _head_logits(model, tokens, steps=check_draft_steps(draft_steps))
@@ -58,7 +58,7 @@ def unroll_head(
 @on_mesh
 def _head_logits(model: Model, tokens: jax.Array, *, steps: int) -> jax.Array:
     logits = compute_logits(
-        model, jnp.stack(unroll_head(model, tokens, hidden_states(model, tokens), steps)), StepContext(model.dtype)
+        model, jnp.stack(unroll_head(model, tokens, Sequences(tokens).run(model), steps)), StepContext(model.dtype)
     )
     last_read = jnp.arange(tokens.shape[1]) + jnp.arange(1, steps + 1)[:, None]  # [steps, length]
     bad = after_invalid_token(model, tokens).at[:, last_read].get(mode="clip").swapaxes(0, 1)

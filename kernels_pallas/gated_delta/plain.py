@@ -13,6 +13,7 @@ from kernels_pallas.gated_delta.inputs import DeltaInputs
 from kernels_pallas.numerics import on_accelerator
 
 CHUNK = 64
+SPAN_CHUNKS = 8  # of a whole sequence, solved at once
 MAX_SLOTS_PER_ROW = 1.5  # up to which a pass over the whole pool beats a gather and a scatter
 
 
@@ -98,20 +99,30 @@ def delta_rule_chunks(
 
 
 def delta_rule_sequences(
-    inputs: DeltaInputs, *, precision: lax.Precision = lax.Precision.HIGHEST
+    inputs: DeltaInputs,
+    starts: Bool[Array, "batch length"] | None = None,
+    *,
+    precision: lax.Precision = lax.Precision.HIGHEST,
 ) -> Float[Array, "batch length heads value_dim"]:
-    """The outputs for whole `[batch, length]` sequences, from a zero state. Differentiable."""
+    """The outputs for whole `[batch, length]` sequences, from a zero state, and from zero again at each of `starts`.
+
+    Its gradient keeps the inputs and one state for each span of chunks, and computes the rest again.
+    """
     batch, length, heads, value_dim = inputs.values.shape
-    width = min(CHUNK, length)
+    width, spans = min(CHUNK, length), -(-length // (CHUNK * SPAN_CHUNKS))
 
-    def into_chunks(x: jax.Array) -> jax.Array:  # [chunks, batch, width, ...]
-        x = jnp.pad(x, [(0, 0), (0, -length % width)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(batch, -1, width, *x.shape[2:]).swapaxes(0, 1)
+    def into_chunks(x: jax.Array) -> jax.Array:  # [spans, chunks, batch, width, ...]
+        x = jnp.pad(x, [(0, 0), (0, -length % (spans * width))] + [(0, 0)] * (x.ndim - 2))
+        return jnp.moveaxis(x.reshape(batch, spans, -1, width, *x.shape[2:]), 0, 2)
 
-    chunks = _solve_chunks(jax.tree.map(into_chunks, inputs), precision)
+    def fold_span(state: jax.Array, span: tuple[DeltaInputs, jax.Array | None]) -> tuple[jax.Array, jax.Array]:
+        chunks = _solve_chunks(span[0], precision, span[1])
+        return lax.scan(functools.partial(_fold_chunk, precision=precision), state, chunks)
+
     zero = jnp.zeros((batch, heads, value_dim, inputs.keys.shape[-1]), jnp.float32)
-    _, outputs = lax.scan(functools.partial(_fold_chunk, precision=precision), zero, chunks)
-    return outputs.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, value_dim)[:, :length]
+    fold = jax.checkpoint(fold_span, prevent_cse=False) if spans > 1 else fold_span
+    _, outputs = lax.scan(fold, zero, jax.tree.map(into_chunks, (inputs, starts)))
+    return outputs.transpose(2, 0, 1, 4, 3, 5).reshape(batch, -1, heads, value_dim)[:, :length]
 
 
 class _Chunk(NamedTuple):
@@ -125,7 +136,9 @@ class _Chunk(NamedTuple):
     decay: Float[Array, "... heads"]  # over the whole chunk
 
 
-def _solve_chunks(inputs: DeltaInputs, precision: lax.Precision) -> _Chunk:
+def _solve_chunks(
+    inputs: DeltaInputs, precision: lax.Precision, starts: Bool[Array, "... width"] | None = None
+) -> _Chunk:
     """Each update depends linearly on those before it, so a chunk's updates solve one triangular system."""
     einsum = functools.partial(jnp.einsum, precision=precision)
     inputs = _per_value_head(inputs)
@@ -135,6 +148,9 @@ def _solve_chunks(inputs: DeltaInputs, precision: lax.Precision) -> _Chunk:
     # Masking before the exponential keeps the upper triangle, and so the gradient, finite.
     between = jnp.exp(jnp.where(jnp.tri(width, dtype=bool), elapsed[..., :, None] - elapsed[..., None, :], -jnp.inf))
     from_start = jnp.exp(elapsed)[..., None]
+    if starts is not None:  # nothing outlasts the start of another sequence
+        sequence = jnp.cumsum(starts, axis=-1)[..., None, :, None]
+        between, from_start = jnp.where(sequence == sequence.mT, between, 0), jnp.where(sequence == 0, from_start, 0)
     base, probe = values, None
     if inputs.beta is not None:
         beta = inputs.beta.swapaxes(-1, -2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
-from jaxinfer.decoding.config import Hooks
+from jaxinfer.decoding.config import Plugins
 from jaxinfer.sampling.processors import LogitsProcessor
 from tests.engine.audit import audit, greedy
 from tests.speculation.scripted import scripted
@@ -45,7 +45,7 @@ def expected(hybrid_reference):
 @pytest.fixture
 def options(monkeypatch, expected):
     for module in ("generate", "llm"):
-        monkeypatch.setattr(f"jaxinfer.api.{module}.Hooks", functools.partial(Hooks, processors=(ByThirds(),)))
+        monkeypatch.setattr(f"jaxinfer.api.{module}.Plugins", functools.partial(Plugins, processors=(ByThirds(),)))
     return {"num_speculative_tokens": 3, "drafter": scripted([PROMPT + expected[0]], [0, 3, 1, 0, -1, 2])}
 
 

@@ -10,7 +10,7 @@ import pytest
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import DraftAttentionSpec, PagedAttentionSpec, RecurrentSpec
-from jaxinfer.decoding.config import Hooks
+from jaxinfer.decoding.config import Plugins
 from jaxinfer.engine.config import Counters, EngineConfig
 from jaxinfer.engine.request import GenerateRequest, OutputMode, ScoreRequest
 from jaxinfer.engine.scheduler import Scheduler
@@ -40,8 +40,8 @@ def engine_config(kinds, *, dcp=1, num_pages=14, budget=8, num_drafts=0, caching
     specs = {name: kind(heads, 2, options, dcp) for name, kind in paged.items()}
     specs |= {"wide": PagedAttentionSpec(heads, 4, options, dcp), "recurrent": RecurrentSpec(heads.heads, (2,), (1, 2))}
     layout = CacheLayout(tuple(specs[kind] for kind in kinds), 4, LENGTH, options, num_pages, 3 * caching)
-    hooks = Hooks(MTPDrafter() if "draft" in kinds else None)
-    return EngineConfig(layout, None, budget, max(num_drafts, "draft" in kinds), hooks, caching, 12)
+    plugins = Plugins(MTPDrafter() if "draft" in kinds else None)
+    return EngineConfig(layout, None, budget, max(num_drafts, "draft" in kinds), plugins, caching, 12)
 
 
 def new_request(tokens, count, mode=OutputMode.END, call_id=0):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import PagedAttentionSpec
@@ -93,7 +93,7 @@ class Attention:
 
     def __call__(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[jax.Array, Any]:
         if cache is None:
-            mixed = _attend_whole(*self.split_heads(projected, ctx.positions), self.config.scale)
+            mixed = _attend_whole(*self.split_heads(projected, ctx.positions), ctx.positions, self.config.scale)
             return self.join_heads(self.heads.own(mixed, axis=2), projected), None
         spec = cast(PagedAttentionSpec, cache.spec)
         queries, pages = self._write_pages(projected, cache, ctx)  # before they are read, so that XLA does it in place
@@ -104,6 +104,13 @@ class Attention:
     def commit(self, cache: LayerCache, ctx: StepContext) -> LayerCache:
         """The rejected tokens lie past the sequence's length, where nothing reads them."""
         return cache
+
+    def probabilities(self, projected: jax.Array, ctx: StepContext) -> Float[Array, "batch queries heads keys"]:
+        """Of all heads, with no cache."""
+        queries, keys, _ = self.split_heads(projected, ctx.positions)
+        weigh = functools.partial(_attention_weights, keys=keys, scale=self.config.scale)
+        weights = jax.vmap(weigh, (1, 0, 1), 1)(queries, jnp.arange(keys.shape[1]), ctx.positions)
+        return self.cached.heads.gather(weights.reshape(*queries.shape[:3], -1), axis=2)
 
     def split_heads(self, projected: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The queries, keys and values of the `cached` heads."""
@@ -138,16 +145,28 @@ def _attend_whole(
     queries: Float[Array, "batch length heads dim"],
     keys: Float[Array, "batch length kv_heads dim"],
     values: Float[Array, "batch length kv_heads dim"],
+    positions: Int[Array, "batch length"],
     scale: float,
 ) -> Float[Array, "batch length heads dim"]:
-    batch, length, kv_heads, dim = keys.shape
-
     @jax.checkpoint  # or the gradient would keep every score
-    def attend(query_at: tuple[jax.Array, jax.Array]) -> jax.Array:
-        query, position = query_at
-        scores = product("bhgd,bthd->bhgt", query.reshape(batch, kv_heads, -1, dim), keys) * scale
-        weights = jax.nn.softmax(jnp.where(jnp.arange(length) <= position, scores, -jnp.inf))
-        return product("bhgt,bthd->bhgd", weights.astype(values.dtype), values).reshape(query.shape)
+    def attend(column: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+        weights = _attention_weights(*column, keys, scale).astype(values.dtype)
+        return product("bhgt,bthd->bhgd", weights, values).reshape(column[0].shape)
 
-    mixed = lax.map(attend, (queries.swapaxes(0, 1), jnp.arange(length)), batch_size=min(QUERY_BLOCK, length))
-    return mixed.swapaxes(0, 1).astype(queries.dtype)
+    length = keys.shape[1]
+    columns = queries.swapaxes(0, 1), jnp.arange(length), positions.T
+    return lax.map(attend, columns, batch_size=min(QUERY_BLOCK, length)).swapaxes(0, 1).astype(queries.dtype)
+
+
+def _attention_weights(
+    query: Float[Array, "batch heads dim"],
+    column: Int[Array, ""],
+    position: Int[Array, " batch"],
+    keys: Float[Array, "batch length kv_heads dim"],
+    scale: float,
+) -> Float[Array, "batch kv_heads group length"]:
+    """A query sees itself and the `position` columns before it, which are those of its own sequence."""
+    batch, length, kv_heads, dim = keys.shape
+    scores = product("bhgd,bthd->bhgt", query.reshape(batch, kv_heads, -1, dim), keys) * scale
+    distance = column - jnp.arange(length)
+    return jax.nn.softmax(jnp.where((distance >= 0) & (distance <= position[:, None, None, None]), scores, -jnp.inf))

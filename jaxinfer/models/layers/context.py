@@ -27,6 +27,10 @@ class StepContext:
     kernels: KernelReport | None = struct.field(pytree_node=False, default=None)  # None: plain JAX, with gradients
     positions: Any = None  # [tiles, width]; -1 marks padding
     tiles: Any = None  # the Tiles, where there is a cache
+    hooks: Any = None  # the user's, which may change the output of each of the model's layers
+    remat: bool = struct.field(pytree_node=False, default=False)  # whether a gradient runs each layer again
+    # Whether a row with no cache holds several sequences. Each then starts where its position is 0.
+    packed: bool = struct.field(pytree_node=False, default=False)
     read_order: tuple[Any, ...] = ()  # see `fusion.run_layers`
 
     def over(self, tiles: Tiles) -> "StepContext":

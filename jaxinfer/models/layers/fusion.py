@@ -47,15 +47,21 @@ def or_fused(fused: Callable[..., Any]) -> Callable[[Method], Method]:
 
 
 def run_layers(
-    layers: Sequence[Layer], x: Residual, caches: Sequence[Any], ctx: StepContext
+    layers: Sequence[Layer],
+    x: Residual,
+    caches: Sequence[Any],
+    ctx: StepContext,
+    after: Callable[[int, Residual], Residual] = lambda index, x: x,
 ) -> tuple[Residual, list[Any], list[jax.Array]]:
     """Runs them in turn. Returns the stream, their caches, and the loads of those that have experts."""
+    run, ctx = _run_layer_again if ctx.remat else _run_layer, dataclasses.replace(ctx, hooks=None)
     prefetches = ctx.backend("projection") != "plain" and ctx.positions.size <= projection.MAX_NARROW_ROWS
     prefetches &= len(layers) > 1 and not any(map(_has_experts, layers))
     updated, loads = [], []
     # The last layer prefetches for the first, only so that it reuses a trace.
-    for layer, cache, following in zip(layers, caches, (*layers[1:], layers[0]), strict=True):
-        x, cache, load = _run_layer(layer, x, cache, ctx, _weights(following)[:1] if prefetches else ())
+    for index, (layer, cache, following) in enumerate(zip(layers, caches, (*layers[1:], layers[0]), strict=True)):
+        x, cache, load = run(layer, x, cache, ctx, _weights(following)[:1] if prefetches else ())
+        x = after(index, x)
         updated.append(cache)
         loads += [] if load is None else [load]
     return x, updated, loads
@@ -65,6 +71,16 @@ def run_layers(
 def _run_layer(layer: Layer, x: Residual, cache: Any, ctx: StepContext, following: tuple[jax.Array, ...]) -> Any:
     own = _weights(layer.mixer if _has_experts(layer) else layer)  # which experts come next is not known
     return layer(x, cache, dataclasses.replace(ctx, read_order=own + following))
+
+
+@jax.jit
+def _run_layer_again(layer: Layer, x: Residual, *others: Any) -> Any:
+    """A gradient keeps one array for the layer, its input, and runs it again for the rest."""
+
+    def run(layer: Layer, total: jax.Array, *others: Any) -> Any:
+        return _run_layer(layer, Residual.start(total, x.factor), *others)
+
+    return jax.checkpoint(run)(layer, x.total(), *others)
 
 
 def _weights(module: Any) -> tuple[jax.Array, ...]:

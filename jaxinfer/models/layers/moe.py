@@ -95,7 +95,7 @@ class MoE:
             return self.experts.own(jnp.pad(rows, ((0, capacity * self.experts.ways - real.size), (0, 0))), axis=0)
 
         tokens = own_share(x)
-        weights, ids = self.config.router(ctx.linear(tokens, self.router, jnp.float32), self.config.top_k)
+        weights, ids = self.route(tokens, ctx)
         mixed, load = self._run_experts(tokens, weights, jnp.where(own_share(real), ids, NO_EXPERT), ctx)
         mixed = self.experts.gather(self.units.sum(mixed.astype(jnp.float32)), axis=0)[: real.size].reshape(x.shape)
 
@@ -103,6 +103,10 @@ class MoE:
             gate = jax.nn.sigmoid(ctx.linear(x, self.shared_gate, jnp.float32)) if self.shared_gate else 1
             mixed += gate * ctx.linear(ctx.gated_linear(x, shared.gate_up, shared.activation), shared.down)
         return mixed.astype(x.dtype), self.experts.gather(load, axis=0)
+
+    def route(self, tokens: Float[Array, "tokens hidden"], ctx: StepContext) -> tuple[jax.Array, jax.Array]:
+        """The weights and the ids of each token's experts."""
+        return self.config.router(ctx.linear(tokens, self.router, jnp.float32), self.config.top_k)
 
     @or_fused(fusion.few_experts)
     def _run_experts(

@@ -42,6 +42,9 @@ class Residual:
     def start(x: jax.Array, factor: float) -> "Residual":
         return Residual(x, factor, jnp.zeros_like(x))
 
+    def total(self) -> jax.Array:
+        return self.stream + self.update * self.factor
+
     def add(self, update: jax.Array, norm: RMSNorm | None = None) -> "Residual":
         assert self.update is None, "A norm must read the stream between two additions."
         return Residual(self.stream, self.factor, norm(update) if norm else update)

@@ -50,6 +50,8 @@ class RecurrentMixer:
             before, cache = self.slide_window(x, cache, ctx.tiles)
         extended = jnp.concatenate([before, x], axis=1)
         terms = [extended[:, index : index + width] * tap for index, tap in enumerate(taps)]
+        if ctx.packed:  # no tap reaches into the sequence before
+            terms = [jnp.where(ctx.positions[..., None] >= back, x, 0) for back, x in enumerate(reversed(terms))][::-1]
         return sum(terms[1:], terms[0]), cache
 
     @staticmethod
@@ -84,7 +86,8 @@ def fold(
     """Runs the recurrence on inputs whose padding is zero. `ops` names its decoding and its prefill in the report."""
     precision = lax.Precision.HIGHEST if ctx.dtype == jnp.float32 else lax.Precision.HIGH
     if cache is None:
-        return gated_delta.delta_rule_sequences(inputs, precision=precision), None
+        starts = ctx.positions == 0 if ctx.packed else None
+        return gated_delta.delta_rule_sequences(inputs, starts, precision=precision), None
     tiles, backend = ctx.tiles, ctx.backend(ops[ctx.tiles.chained])
     stored = cache.pool["states"], cache.table[:, 0], tiles.start == 0
     if tiles.chained:

@@ -1,0 +1,150 @@
+"""Reads what happens inside a model: its hidden states, where it attends, and which experts it chooses.
+
+The layers know nothing of this. What is wanted from inside one is computed again from its input.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxinfer.core.devices import check_fits, device_of
+from jaxinfer.core.errors import RequestError
+from jaxinfer.core.interrupts import interruptible
+from jaxinfer.core.limits import MAX_ROWS, bounded_list
+from jaxinfer.core.quoting import listed, quoted
+from jaxinfer.core.validation import is_integer, is_list, is_traced
+from jaxinfer.models.decoder import Model
+from jaxinfer.models.hooks import Hooks
+from jaxinfer.models.layers.attention import AttentionConfig
+from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.moe import MoEConfig
+from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.sequences import Sequences, by_dp_rank, checked_sequences
+from jaxinfer.models.spmd import on_mesh
+from jaxinfer.parallel.experts import NO_EXPERT
+
+Reader = Callable[[Any, Residual, StepContext], Any]  # from a layer and its input, arrays of [batch, length, ...]
+
+
+class ExpertChoices(NamedTuple):
+    ids: Int[Array, "layers batch length top_k"]  # the likeliest first; -1 for padding
+    weights: Float[Array, "layers batch length top_k"]
+
+
+@interruptible
+def hidden_states(
+    model: Model,
+    tokens: Any = None,
+    *,
+    layers: Sequence[int] | None = None,
+    inputs_embeds: Any = None,
+    segment_ids: Any = None,
+    hooks: Hooks | None = None,
+    remat: bool = True,
+) -> Float[Array, "layers batch length hidden"]:
+    """Numbered as in transformers: state i enters layer i, and the last state comes out of the final norm.
+
+    `layers` chooses among them, and may count from the end. The other options are those of `forward`.
+    """
+    batch = checked_sequences(model, tokens, inputs_embeds, segment_ids, hooks, remat)
+    chosen = _chosen(layers, [True] * (len(model.layers) + 1), "hidden states")
+    _check_fits(model, batch, len(chosen) * model.config.hidden_size * model.dtype.itemsize)
+    return _read(model, batch, layers=chosen, read=_stream)
+
+
+@interruptible
+def attention_probs(
+    model: Model,
+    tokens: Any = None,
+    *,
+    layers: Sequence[int] | None = None,
+    inputs_embeds: Any = None,
+    segment_ids: Any = None,
+    hooks: Hooks | None = None,
+) -> Float[Array, "layers batch heads queries keys"]:
+    """In f32, for the chosen layers, or for all that have full attention. The other options are those of `forward`."""
+    batch = checked_sequences(model, tokens, inputs_embeds, segment_ids, hooks)
+    mixers: Any = model.config.mixers
+    chosen = _chosen(layers, [isinstance(mixer, AttentionConfig) for mixer in mixers], "full attention")
+    _check_fits(model, batch, 4 * batch.tokens.shape[1] * sum(mixers[index].heads for index in chosen))
+    return _read(model, batch, layers=chosen, read=_attention).swapaxes(2, 3)
+
+
+@interruptible
+def expert_choices(
+    model: Model,
+    tokens: Any = None,
+    *,
+    layers: Sequence[int] | None = None,
+    inputs_embeds: Any = None,
+    segment_ids: Any = None,
+    hooks: Hooks | None = None,
+) -> ExpertChoices:
+    """The `ids` and `weights` of each token's experts, in the chosen layers or in all that have experts."""
+    batch = checked_sequences(model, tokens, inputs_embeds, segment_ids, hooks)
+    chosen = _chosen(layers, [isinstance(each, MoEConfig) for each in model.config.feed_forwards], "experts")
+    return _read(model, batch, layers=chosen, read=_experts)
+
+
+def _chosen(layers: Any, has_it: list[bool], what: str) -> tuple[int, ...]:
+    count, possible = len(has_it), [index for index, has in enumerate(has_it) if has]
+    if not possible:
+        raise RequestError(f"This model has no layer with {what}.")
+    if layers is None:
+        return tuple(possible)
+    indices = bounded_list("layers", layers, MAX_ROWS, "entries") if is_list(layers) else []
+    if not indices or not all(map(is_integer, indices)):
+        raise RequestError(f"layers={quoted(layers)} must be a list of integers, such as [0, -1]. It is static.")
+    for index in indices:
+        if not -count <= index < count:
+            raise RequestError(f"Layer {quoted(index)} is out of range: it must be from {-count} to {count - 1}.")
+        if not has_it[index]:
+            raise RequestError(f"Layer {index} has no {what}. These do: {listed(list(map(str, possible)))}.")
+    return tuple(int(index) % count for index in indices)
+
+
+def _check_fits(model: Model, batch: Sequences, bytes_per_token: int) -> None:
+    if not is_traced((model, batch)):
+        size = batch.tokens.size * bytes_per_token
+        check_fits("The result", size, [device_of(model.embedding)], "Choose fewer layers=, or pass fewer tokens.")
+
+
+@functools.partial(jax.jit, static_argnames=("layers", "read"))
+@on_mesh
+def _read(model: Model, batch: Sequences, *, layers: tuple[int, ...], read: Reader) -> Any:
+    def read_rows(batch: Sequences) -> Any:
+        def watch(index: int, layer: Any, x: Residual) -> None:
+            if index in layers:
+                found[index] = read(layer, x, batch.context(model))
+
+        def finish(array: jax.Array) -> jax.Array:
+            is_ids = jnp.issubdtype(array.dtype, jnp.integer)
+            return jnp.where(batch.is_real[..., None], array, NO_EXPERT) if is_ids else batch.finish(model, array)
+
+        found: dict[int, Any] = {}
+        found[len(model.layers)] = batch.run(model, watch)
+        return [jax.tree.map(finish, found[index]) for index in layers]
+
+    return jax.tree.map(lambda *arrays: jnp.stack(arrays), *by_dp_rank(read_rows, model, batch))
+
+
+def _stream(layer: Any, x: Residual, ctx: StepContext) -> jax.Array:
+    return x.total()
+
+
+def _attention(layer: Any, x: Residual, ctx: StepContext) -> Float[Array, "batch queries heads keys"]:
+    return layer.mixer.probabilities(ctx.norm_linear(x, layer.mixer_norm, layer.mixer.input)[1], ctx)
+
+
+def _experts(layer: Any, x: Residual, ctx: StepContext) -> ExpertChoices:
+    def route(x: Residual, norm: RMSNorm, ctx: StepContext) -> tuple[Residual, jax.Array, ExpertChoices]:
+        x, normed = ctx.norm(x, norm)
+        weights, ids = layer.feed_forward.route(normed.reshape(-1, normed.shape[2]), ctx)
+        return x, normed, ExpertChoices(*(each.reshape(*normed.shape[:2], -1) for each in (ids, weights)))
+
+    return dataclasses.replace(layer, feed_forward=route)(x, None, ctx)[2]
