@@ -14,6 +14,7 @@ from jaxinfer.api.steps import decode_step, prefill
 from jaxinfer.cache.groups import Cache, release_sequences
 from jaxinfer.cache.invariants import check_cache
 from jaxinfer.cache.planner import BlockPlan, plan_blocks
+from jaxinfer.checkpoint.adapters import init_lora, load_adapter, save_adapter
 from jaxinfer.checkpoint.loader import load
 from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.checkpoint.saver import save
@@ -27,6 +28,8 @@ from jaxinfer.engine.results import Completion, Likelihood, Stats
 from jaxinfer.models.conversion import quantize, reshard
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.inspection import attention_probs, expert_choices, hidden_states
+from jaxinfer.models.lora import Adapter, merge_adapter, with_adapter
+from jaxinfer.models.named_weights import replace_weights, state_dict
 from jaxinfer.models.scoring import forward, token_logprobs
 from jaxinfer.parallel.experts import Dispatched, combine, dispatch
 from jaxinfer.parallel.mesh import make_mesh
@@ -39,6 +42,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "Adapter",
     "BlockPlan",
     "Cache",
     "CheckpointError",
@@ -71,9 +75,12 @@ __all__ = [
     "generation_step",
     "hidden_states",
     "init_cache",
+    "init_lora",
     "load",
+    "load_adapter",
     "load_tokenizer",
     "make_mesh",
+    "merge_adapter",
     "pack_sampling",
     "plan_blocks",
     "plan_placement",
@@ -81,12 +88,16 @@ __all__ = [
     "quantize",
     "random_model",
     "release_sequences",
+    "replace_weights",
     "reshard",
     "save",
+    "save_adapter",
     "select_kernels",
     "stack_completions",
     "start_generation",
+    "state_dict",
     "token_logprobs",
+    "with_adapter",
 ]
 _SUBMODULES = ("training", "viz")
 

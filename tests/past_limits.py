@@ -112,6 +112,7 @@ tries(
     "MAX_VIRTUAL_DEVICES",
     mesh=lambda size: command("generate", "a", "--tp", size // FACTOR, "--dcp", FACTOR, "--virtual-devices"),
 )
+tries("MAX_RANK", rank=lambda size: ji.init_lora(llm.model, rank=size))
 tries("MAX_EPOCHS", epochs=lambda size: training.train_head(llm.model, texts=["abc"], epochs=size))
 tries("MAX_SAMPLES", n=lambda size: llm.generate("a", ji.SamplingParams(n=size)))
 tries(

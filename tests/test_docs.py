@@ -17,6 +17,7 @@ from tests.tiny_tokenizer import save_tokenizer
 TAKE_A_MODEL_AS_GIVEN = [
     "docs/engine.md",
     "docs/inspection.md",
+    "docs/lora.md",
     "docs/notebooks.md",
     "docs/quantization.md",
     "docs/speculation.md",

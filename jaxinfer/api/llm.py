@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxinfer.api.request_builder import Params, RequestBuilder, TemplateArguments
+from jaxinfer.api.request_builder import Adapters, Params, Prompt, RequestBuilder, TemplateArguments, give_adapters
 from jaxinfer.cache.occupancy import Occupancy
 from jaxinfer.cache.options import PAGE_SIZE, check_kv_cache_dtype
+from jaxinfer.checkpoint.adapters import load_model_or_adapter
 from jaxinfer.checkpoint.gguf.source import open_source
-from jaxinfer.checkpoint.loader import load_source
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
 from jaxinfer.checkpoint.origins import likely_origins, own_tokenizer
 from jaxinfer.checkpoint.tokenizer import (
@@ -63,7 +63,8 @@ logger = logging.getLogger(__name__)
 class LLM:
     """Runs any number of prompts through a model, as many at once as its cache allows.
 
-    `model` is a Hub id, a folder, a GGUF file or a loaded Model. `tokenizer` defaults to the checkpoint's.
+    `model` is a Hub id, a folder, a GGUF file or a loaded Model. A PEFT adapter is loaded on top of its base model.
+    `tokenizer` defaults to the checkpoint's.
     A quantised checkpoint stays quantised, unless `quantization` asks for "fp8", "int8", "int4" or "none".
     A loaded Model stays on its own mesh unless `mesh` is another. `seed` makes a series of calls repeatable. The sizes
     left as None are chosen to fit the device. A checkpoint's MTP head is loaded only if it is to draft.
@@ -159,16 +160,14 @@ class LLM:
         return self._builder.default_params()
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, progress: bool | None = None
+        self, prompts: Any, sampling_params: Params = None, *, adapter: Adapters = None, progress: bool | None = None
     ) -> list[Completion]:
         """Continues a string or a list of token ids, or a list of those. Returns `n` completions a prompt, in order.
 
         With no `sampling_params`, the checkpoint's generation config applies.
+        `adapter` is an Adapter, or its folder or Hub id; or a list with one of those, or None, for each prompt.
         """
-        encoded = self._builder.prompts(prompts)
-        return self._run(
-            self._builder.samples(encoded, sampling_params, next(self._call_ids), OutputMode.END), progress
-        )
+        return self._run(self._samples(self._builder.prompts(prompts), sampling_params, adapter), progress)
 
     def chat(
         self,
@@ -176,13 +175,12 @@ class LLM:
         sampling_params: Params = None,
         *,
         chat_template_kwargs: TemplateArguments = None,
+        adapter: Adapters = None,
         progress: bool | None = None,
     ) -> list[Completion]:
         """Answers one conversation, a list of {"role": ..., "content": ...}, or a list of conversations."""
         prompts = self._builder.chats(messages, chat_template_kwargs)
-        return self._run(
-            self._builder.samples(prompts, sampling_params, next(self._call_ids), OutputMode.END), progress
-        )
+        return self._run(self._samples(prompts, sampling_params, adapter), progress)
 
     def stream(
         self,
@@ -190,19 +188,22 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: TemplateArguments = None,
+        adapter: Adapters = None,
     ) -> Iterator[Completion]:
         """Yields completions that hold only what is new. Leaving the loop, or `close()`, aborts the request."""
         prompts = self._builder.single(prompt_or_messages, chat_template_kwargs)
-        return calls.Stream(
-            self._engine, self._builder.samples(prompts, sampling_params, next(self._call_ids), OutputMode.STREAM)
-        )
+        return calls.Stream(self._engine, self._samples(prompts, sampling_params, adapter, OutputMode.STREAM))
 
-    def loglikelihood(self, contexts: Any, continuations: Any, *, progress: bool | None = None) -> list[Likelihood]:
+    def loglikelihood(
+        self, contexts: Any, continuations: Any, *, adapter: Adapters = None, progress: bool | None = None
+    ) -> list[Likelihood]:
         """Scores each continuation after its context, or all of them after one.
 
         Both are like `generate`'s prompts, and a context may also be a conversation. Two texts are scored as one text.
         """
-        return self._run(self._builder.scorings(contexts, continuations, next(self._call_ids)), progress)
+        requests = self._builder.scorings(contexts, continuations, next(self._call_ids))
+        give_adapters(requests, len(requests), adapter, self.model)
+        return self._run(requests, progress)
 
     @property
     def partial_results(self) -> list[Any]:
@@ -215,12 +216,11 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: TemplateArguments = None,
+        adapter: Adapters = None,
     ) -> int:
         """Queues one prompt for `step`, and returns the `request_id` that its completions will have."""
         prompts = self._builder.single(prompt_or_messages, chat_template_kwargs)
-        return self._stepper.add(
-            self._builder.samples(prompts, sampling_params, self._stepper.call_id, OutputMode.STEP)
-        )
+        return self._stepper.add(self._samples(prompts, sampling_params, adapter, OutputMode.STEP))
 
     def step(self) -> list[Completion]:
         """Prefills a chunk and decodes a few tokens. Returns all so far of each added request that has advanced."""
@@ -307,6 +307,14 @@ class LLM:
         }
         return display.card("LLM", facts, kernel_table(self.kernels))
 
+    def _samples(
+        self, prompts: list[Prompt], params: Params, adapter: Adapters, mode: OutputMode = OutputMode.END
+    ) -> list[GenerateRequest]:
+        call_id = self._stepper.call_id if mode == OutputMode.STEP else next(self._call_ids)
+        requests = self._builder.samples(prompts, params, call_id, mode)
+        give_adapters(requests, len(prompts), adapter, self.model)
+        return requests
+
     def _run(self, requests: Sequence[GenerateRequest | ScoreRequest], progress: bool | None) -> list[Any]:
         try:
             calls.wait_for_all(self._engine, requests, progress)
@@ -354,7 +362,8 @@ def _open(
         source = open_source(model, revision)
         if tokenizer is None and has_vocabulary(files := tokenizer_files(source)):
             tokenizer = make_tokenizer(files, source.name)
-        return load_source(source, dtype, mesh, mtp, quantization), tokenizer
+        loaded = load_model_or_adapter(source, dtype, mesh, mtp, quantization)
+        return loaded, tokenizer or own_tokenizer(loaded)  # an adapter with none has that of its model
     check_not_donated(model)
     if dtype != "auto" and explicit_dtype(dtype) != model.dtype:
         raise ValueError(f"dtype={quoted(dtype)}, but this Model is {model.dtype.name}. Give the dtype to ji.load.")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import random
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,12 +18,16 @@ from jaxinfer.api.prompts import (
     require_tokenizer,
     within_a_call,
 )
+from jaxinfer.checkpoint.adapters import load_adapter
 from jaxinfer.checkpoint.generation_config import checkpoint_params
 from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_CALL_TOKENS, MAX_REQUESTS, check_limit
 from jaxinfer.core.quoting import quoted
-from jaxinfer.engine.request import GenerateRequest, OutputMode, ScoreRequest
+from jaxinfer.engine.adapters import RequestAdapter
+from jaxinfer.engine.request import GenerateRequest, OutputMode, Request, ScoreRequest
 from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.decoder import Model
+from jaxinfer.models.lora import Adapter
 from jaxinfer.sampling.packing import check_against_vocabulary
 from jaxinfer.sampling.params import SamplingParams, one_per_prompt
 from jaxinfer.text.conversation import plain_data, read_messages
@@ -31,6 +36,8 @@ from jaxinfer.text.pairs import common_length
 from jaxinfer.text.tokenizer import Tokenizer
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+_OneAdapter = Adapter | str | os.PathLike[str] | None
+Adapters = _OneAdapter | Sequence[_OneAdapter]
 TemplateArguments = Mapping[str, Any] | None
 _NEXT_TURN = [{"role": "assistant", "content": "A"}, {"role": "user", "content": "B"}]
 
@@ -160,3 +167,17 @@ class RequestBuilder:
             later = tokenizer._encode_chat([*messages, *_NEXT_TURN], arguments, warn=False)
             return Prompt(tokens, common_length(tokens, later))
         return Prompt(tokens)
+
+
+def give_adapters(requests: Sequence[Request], num_prompts: int, adapters: Adapters, model: Model) -> None:
+    """One for all prompts, or one each. Each is read and copied once."""
+    each: Any = adapters if isinstance(adapters, list | tuple) else [adapters] * num_prompts
+    if len(each) != num_prompts:
+        raise RequestError(f"There are {len(each)} adapters for {num_prompts} prompts. Give one, or one each.")
+    copies: dict[Any, RequestAdapter | None] = {id(None): None}
+    for request in requests:
+        adapter = each[request.prompt_index]
+        is_path = isinstance(adapter, str | os.PathLike)
+        if (key := adapter if is_path else id(adapter)) not in copies:
+            copies[key] = RequestAdapter.of(model, load_adapter(model, adapter) if is_path else adapter)
+        request.adapter = copies[key]

@@ -12,7 +12,7 @@ _PICKLE = (
 # The first match counts, since an adapter's folder often holds pickles too.
 _KINDS = {
     "adapter_model.*": "a PEFT adapter (LoRA), and not a whole model. "
-    "Merge it into its base model with merge_and_unload, and call save_pretrained.",
+    "Give it to ji.LLM, which loads its base model too, or to ji.load_adapter.",
     "adapters.safetensors": "an MLX adapter, and not a whole model. Use a checkpoint in the layout of transformers.",
     "*.gguf": "GGUF. Choose it by the end of its name, after a colon, as in 'owner/repo:Q4_K_M'.",
     "weights*.npz": "in the format of MLX. Use the safetensors checkpoint that it was made from.",

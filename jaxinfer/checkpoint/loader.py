@@ -131,7 +131,11 @@ def _read_configs(source: Source) -> ModelConfig:
         stop_token_ids=tuple(sorted(stops)),
         generation_config=None if generation is None else sampling_entries(generation),
         origin=dataclasses.replace(
-            config.origin, generation_config=source.text(GENERATION_CONFIG), tokenizer=tokenizer
+            config.origin,
+            generation_config=source.text(GENERATION_CONFIG),
+            tokenizer=tokenizer,
+            name=os.path.abspath(local) if os.path.exists(local := os.path.expanduser(source.name)) else source.name,
+            revision=source.revision,
         ),
     )
 

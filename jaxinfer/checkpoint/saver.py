@@ -80,6 +80,10 @@ def _as_json(config: dict[str, Any]) -> str:
 def _check_savable(model: Model) -> None:
     if is_traced(model):
         raise ValueError("ji.save writes files, so it cannot run under jit or grad. Save the model that they return.")
+    if model._adapter is not None:
+        raise ValueError(
+            "This model has an adapter. Save that with ji.save_adapter, or save ji.merge_adapter's result."
+        )
     check_weights(model)
     for path, weight in jax.tree.leaves_with_path(model, is_leaf=is_quantized):
         name = f"model{jax.tree_util.keystr(path)}"

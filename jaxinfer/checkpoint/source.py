@@ -14,16 +14,12 @@ from safetensors import SafetensorError
 
 from jaxinfer.checkpoint.foreign import refuse_foreign_files
 from jaxinfer.checkpoint.hub import NotDownloaded, download
-from jaxinfer.checkpoint.staging import CONFIG, STAGE, recover
+from jaxinfer.checkpoint.staging import ADAPTER_CONFIG, CONFIG, STAGE, recover
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_FILE_BYTES, check_depth, check_limit, too_deep
 from jaxinfer.core.quoting import excerpt, quoted
 
-GENERATION_CONFIG, INDEX, ADAPTER_CONFIG = (
-    "generation_config.json",
-    "model.safetensors.index.json",
-    "adapter_config.json",
-)
+GENERATION_CONFIG, INDEX = "generation_config.json", "model.safetensors.index.json"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -46,7 +42,7 @@ class Source:
             raise CheckpointError(f"Expected a Hub id or a folder, not {quoted(path)}.")
         if revision is not None and not (isinstance(revision, str) and revision):
             raise CheckpointError(f"revision={quoted(revision)} must be the name of a branch, a tag or a commit.")
-        self.name = os.fspath(path)
+        self.name, self.revision = os.fspath(path), revision
         local = Path(os.path.expanduser(self.name))
         if os.path.isfile(local):
             refuse_foreign_files(self.name, [local.name])

@@ -1,4 +1,4 @@
-"""Replaces a checkpoint's files all together or not at all, and leaves the rest of its folder alone.
+"""Replaces the files of a checkpoint or an adapter all together or not at all, and leaves the others alone.
 
 Saves to one folder take turns under a lock. A save writes its files to `.saving/new`, moves those that they replace to
 `.saving/old`, renames `new` to `arriving`, and moves its files in. The config leaves first and arrives last, so no
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import filelock
 
-CONFIG = "config.json"
+CONFIGS = CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"  # a save has one of them
 STAGE = ".saving"  # inside the folder, because a rename cannot leave a file system
 
 
@@ -34,7 +34,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 def recover(folder: Path) -> None:
     """For a reader: if the folder is between two checkpoints, makes it one of them."""
-    if not os.path.lexists(folder / CONFIG) and any(folder.glob(f"{STAGE}/*/{CONFIG}")):
+    if (config := _staged_config(folder)) and not os.path.lexists(folder / config):
         with locked(folder):
             pass
 
@@ -59,7 +59,9 @@ def staged(folder: Path, stale: Collection[str]) -> Iterator[Path]:
 def _swap(folder: Path, stale: Collection[str]) -> None:
     new, old, arriving = (folder / STAGE / name for name in ("new", "old", "arriving"))
     names = _config_last(new)
-    leaving = sorted((name for name in {*names, *stale} if os.path.lexists(folder / name)), key=CONFIG.__ne__)
+    leaving = sorted(
+        (name for name in {*names, *stale} if os.path.lexists(folder / name)), key=lambda name: name not in CONFIGS
+    )
     for name in leaving:
         if Path(name).suffix and (folder / name).is_dir():
             raise IsADirectoryError(f"{folder / name} is a folder.")
@@ -94,7 +96,7 @@ def _settle(folder: Path) -> None:
     stage = folder / STAGE
     if stage.is_symlink():  # not of a save: nothing outside the folder may move
         stage.unlink()
-    if not os.path.lexists(folder / CONFIG):
+    if not os.path.lexists(folder / (_staged_config(folder) or CONFIG)):
         source = stage / ("arriving" if (stage / "arriving").exists() else "old")
         if source.is_dir() and not source.is_symlink():
             for name in _config_last(source):
@@ -102,5 +104,9 @@ def _settle(folder: Path) -> None:
     shutil.rmtree(stage, ignore_errors=True)
 
 
+def _staged_config(folder: Path) -> str | None:
+    return next((name for name in CONFIGS if any(folder.glob(f"{STAGE}/*/{name}"))), None)
+
+
 def _config_last(folder: Path) -> list[str]:
-    return sorted(os.listdir(folder), key=CONFIG.__eq__)
+    return sorted(os.listdir(folder), key=CONFIGS.__contains__)

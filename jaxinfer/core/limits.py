@@ -18,6 +18,7 @@ MAX_PAGE_SIZE = 2**16
 MAX_MESH_AXIS = 2**14
 MAX_VIRTUAL_DEVICES = 1024
 MAX_EPOCHS = 10_000
+MAX_RANK = 4096  # of a new adapter
 
 MAX_SAMPLES = 2**16  # of one prompt
 MAX_REQUESTS = 4_000_000  # samples or scored pairs in one call

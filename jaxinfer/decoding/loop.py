@@ -79,7 +79,7 @@ def _step(
 
     tiles = one_tile_each(cache.lengths, counts, most + 1, tentative=most > 0)
     done = run_tiles(model, cache, jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles, ctx)
-    logits = compute_logits(model, done.hidden, ctx)
+    logits = compute_logits(model, done.hidden, done.ctx)
     rows, num_offered = rows.with_failures(status), jnp.maximum(counts - 1, 0)
     rows, emitted, kept, non_finite = accept(model.config, rows, logits, num_offered, plugins.processors, ctx)
     cache = commit(model, cache, done, kept)

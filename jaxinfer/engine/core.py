@@ -59,6 +59,8 @@ class EngineCore:
             self.unfinished.pop(request, None)
 
     def replace_weights(self, weights: Weights) -> None:
+        if weights.model._adapter is not None and any(request.adapter for request in self.unfinished):
+            raise ValueError("The new model has an adapter, and so do unfinished requests. Let those finish first.")
         self.runner.weights = weights
         self._forget()
 
@@ -92,7 +94,7 @@ class EngineCore:
             num_preemptions=counters.preemptions,
             drafted_by_position=[counters.drafted[position] for position in positions],
             accepted_by_position=[counters.accepted[position] for position in positions],
-            num_compilations=len(self.runner.sizes.used) + bool(self.runner.sizes.used),  # `edit` has one size
+            num_compilations=len(self.runner.programs_run) + bool(self.runner.programs_run),  # `edit` has one size
             seconds=time.perf_counter() - self._made_at,
         )
 

@@ -27,6 +27,7 @@ class StepPlan:
     prefill: Sequence[Work] = ()
     decode: Sequence[Work] = ()
     steps: int = 0  # of decoding
+    adapters: Sequence[Any] = ()  # of all running requests
     # The work that is on its way, for which a program's size should be good too.
     expected_tokens: int = 0
     expected_rows: int = 0

@@ -121,7 +121,11 @@ def _score(model: Model, done: Chunk, places: Int[Array, "tiles width"], scores:
 
     def score_tile(index: jax.Array, scores: Scores) -> Scores:
         tile = tiles[index]
-        logits, targets = compute_logits(model, done.hidden[tile], StepContext(model.dtype)), done.next_tokens[tile]
+        own = jax.tree.map(lambda array: array[tile][None], done)
+        logits, targets = (
+            compute_logits(model, own.hidden, StepContext(model.dtype).over(own.tiles))[0],
+            own.next_tokens[0],
+        )
         logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[:, None], axis=1, mode="clip")[:, 0]
         new = Scores(logprobs, (logits.argmax(axis=1) == targets) & jnp.isfinite(logprobs))
         return jax.tree.map(lambda old, values: old.at[places[tile]].set(values, mode="drop"), scores, new)

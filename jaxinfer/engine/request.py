@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import math
 
+from jaxinfer.engine.adapters import RequestAdapter
 from jaxinfer.engine.config import Counters
 from jaxinfer.engine.plan import Prefilled, Produced
 from jaxinfer.engine.results import Completion, FinishReason, Likelihood
@@ -33,6 +34,12 @@ class Request:
     logprobs: list[float] = dataclasses.field(default_factory=list)
     num_cached_tokens: int | None = None  # set when it first runs
     ended: FinishReason | None = None
+    adapter: RequestAdapter | None = None
+
+    @property
+    def cache_key(self) -> list[int]:
+        """The tokens as the prefix cache knows them. Every prefix has the first, so that stands for the adapter too."""
+        return [self.adapter.digest << 32 | self.tokens[0], *self.tokens[1:]] if self.adapter else self.tokens
 
     @property
     def reusable(self) -> int:

@@ -16,6 +16,7 @@ from jaxinfer.core.status import Status
 from jaxinfer.decoding import loop
 from jaxinfer.decoding.cache_setup import allocate_cache
 from jaxinfer.engine import programs
+from jaxinfer.engine.adapters import AdapterSlots
 from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize, PrefillSize
 from jaxinfer.engine.config import EngineConfig
 from jaxinfer.engine.plan import MAX_STEPS, Prefilled, Produced, StepPlan, Work
@@ -39,11 +40,14 @@ class Runner:
         self.cache: Any = None  # allocated at first use, as the rows are
         self._rows: Any = None
         self._plugins = jax.device_put(config.plugins, model_sharding(weights.placed))
+        self._adapters = AdapterSlots()
+        self.programs_run: set[Any] = set()  # each size, with each shape of adapters and each kind of hooks
         self._decode_options: Any = {"max_steps": MAX_STEPS, "kernels": config.kernels}
 
     def run(self, plan: StepPlan) -> list[Prefilled] | list[Produced]:
         """A result for each row that prefills or decodes."""
         self._edit(plan)
+        self._adapters.load(plan.adapters, self.weights.placed)
         if plan.prefill:
             tokens = self._config.tile_width * sum(self._config.tiles_for(work.to_prefill) for work in plan.prefill)
             scoring = any(isinstance(work.request, ScoreRequest) for work in plan.prefill)
@@ -71,6 +75,7 @@ class Runner:
             if isinstance(array, jax.Array) and not array.is_deleted():
                 array.delete()
         self.cache = self._rows = None
+        self._adapters = AdapterSlots()
 
     def _allocate(self) -> None:
         model, config = self.weights.placed, self._config
@@ -117,11 +122,12 @@ class Runner:
 
     def _prefill(self, plan: StepPlan, size: PrefillSize) -> list[Prefilled]:
         cached, counts, num_scored = np.zeros((3, self._num_rows), np.int32)
+        adapters = [None] * self._num_rows
         for work in plan.prefill:
-            cached[work.row], counts[work.row] = work.cached, work.to_prefill
+            cached[work.row], counts[work.row], adapters[work.row] = work.cached, work.to_prefill, work.request.adapter
             num_scored[work.row] = max(0, work.cached + work.to_prefill - work.request.reusable)
         self.cache, *results = programs.prefill(
-            self.weights.placed,
+            self._adapters.on(self.weights.placed, adapters),
             self._cache_for(plan, np.arange(self._num_rows), cached),
             self._rows.history.tokens,
             self._plugins,
@@ -133,7 +139,7 @@ class Runner:
         )
         (scores, non_finite), status = jax.device_get(results)
         _check_planned(status)
-        self.sizes.use(size)
+        self._note(size, plan.prefill)
         logprobs, is_greedy = scores or np.zeros((2, 0))
         ends, prefilled = np.cumsum(num_scored), []
         for row in (work.row for work in plan.prefill):
@@ -145,7 +151,7 @@ class Runner:
         self.cache, self._rows, outcome = programs.decode(*self._decode_arguments(plan, size), **self._decode_options)
         outcome = jax.device_get(outcome)
         _check_planned(outcome.status)
-        self.sizes.use(size)
+        self._note(size, plan.decode)
         return [_produced(outcome, index, work.request) for index, work in enumerate(plan.decode)]
 
     def _decode_arguments(self, plan: StepPlan, size: DecodeSize) -> tuple[Any, ...]:
@@ -155,7 +161,10 @@ class Runner:
         sampling = pack_rows([work.request.params for work in plan.decode] + [_IDLE] * padding, size.stops)
         sampling = dataclasses.replace(sampling, logprobs=size.top)
         cache = self._cache_for(plan, rows, cached)
-        return self.weights.placed, cache, self._rows, self._plugins, sampling, rows, np.int32(plan.steps)
+        model = self._adapters.on(
+            self.weights.placed, [work.request.adapter for work in plan.decode] + [None] * padding
+        )
+        return model, cache, self._rows, self._plugins, sampling, rows, np.int32(plan.steps)
 
     def _cache_for(self, plan: StepPlan, rows: np.ndarray, lengths: np.ndarray) -> Cache:
         """The pools, with a sequence for each of these rows."""
@@ -170,7 +179,7 @@ class Runner:
     def _first_decode_compiling(self, plan: StepPlan) -> Iterator[None]:
         """Beside the first prefill, since XLA compiles mostly on one core. Not on a GPU, where it times kernels."""
         samples = [work for work in plan.arrivals if isinstance(work.request, GenerateRequest)]
-        if self.sizes.used or not samples or not self._config.on_cpu:
+        if self.sizes.used or not samples or plan.adapters or not self._config.on_cpu:
             yield
             return
         size = self.sizes.for_decode(_size_for(samples), 1, plan.expected_rows)
@@ -185,7 +194,12 @@ class Runner:
             yield
         finally:
             compiling.join()
+        self._note(size, ())
+
+    def _note(self, size: PrefillSize | DecodeSize, works: Sequence[Work]) -> None:
         self.sizes.use(size)
+        shapes = self._adapters.shapes if any(work.request.adapter for work in works) else None
+        self.programs_run.add((size, shapes, jax.tree.structure((self._plugins.hooks, self.weights.placed._adapter))))
 
 
 def _size_for(rows: Sequence[Work]) -> DecodeSize:

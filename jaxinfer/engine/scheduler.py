@@ -91,6 +91,7 @@ class Scheduler:
             prefill=[each.work(count) for each, count in runs.items()],
             decode=[each.work() for each in decoding],
             steps=steps,
+            adapters=[*dict.fromkeys(request.adapter for request in self.running if request.adapter)],
             expected_tokens=self._config.tile_width * sum(map(self._config.tiles_for, expected)),
             expected_rows=len(self.running) + len(self.waiting),
         )
@@ -118,7 +119,7 @@ class Scheduler:
             resumable = length == running.cached or not self._prefix_cache.needs_snapshots
             dead_end = request.ended == "error" or (request.ended and isinstance(request, ScoreRequest))
             if running.shares and resumable and not dead_end:
-                self._prefix_cache.add_resume_point(running.lease, request.tokens, length, leaving=True)
+                self._prefix_cache.add_resume_point(running.lease, request.cache_key, length, leaving=True)
             self._prefix_cache.release(running.lease)
             self._free_rows.append(running.row)
 
@@ -146,7 +147,7 @@ class Scheduler:
                 self._held_back.append(request)
                 continue
             self._awaited.pop(request, None)
-            hit = self._prefix_cache.match(request.tokens, request.reusable)
+            hit = self._prefix_cache.match(request.cache_key, request.reusable)
             if self._follows_another(request, hit, prefilling):
                 self._held_back.append(request)
                 continue
@@ -195,9 +196,9 @@ class Scheduler:
         passed = sorted(length for length in running.resume_points if length <= cached)
         running.resume_points.difference_update(passed)
         if running.shares:
-            self._prefix_cache.add_pages(running.lease, request.tokens, min(cached, len(request.tokens) - 1))
+            self._prefix_cache.add_pages(running.lease, request.cache_key, min(cached, len(request.tokens) - 1))
             for length in passed:
-                self._prefix_cache.add_resume_point(running.lease, request.tokens, length)
+                self._prefix_cache.add_resume_point(running.lease, request.cache_key, length)
         for name, pool in self.pools.items():
             reach = cached + self._config.lookahead.get(name, 0)
             pool.shrink(running.row, pool.spec.first_live(cached), pool.spec.blocks_for(reach))
@@ -224,7 +225,7 @@ class Scheduler:
             return False
         nearby = slice(hit.length, least + ahead)
         for running in prefilling:
-            if running.request.tokens[nearby] == request.tokens[nearby]:
+            if running.request.adapter == request.adapter and running.request.tokens[nearby] == request.tokens[nearby]:
                 shared = min(
                     common_length(running.request.tokens, request.tokens) - ahead, len(running.request.tokens) - 1
                 )

@@ -30,7 +30,8 @@ class Weights:
         used = model if uses_head else _with_head_of(None, model)
         specs = array_specs(placed_specs(used.config, used.mesh), used.dtype)
         shardings = jax.tree.map(lambda spec: model_sharding(model, spec.partition), specs)
-        return Weights(model, jax.device_put(used, shardings), own_head)
+        adapter = jax.device_put(used._adapter, model_sharding(model))
+        return Weights(model, dataclasses.replace(jax.device_put(used._bare, shardings), _adapter=adapter), own_head)
 
     def check_alive(self) -> None:
         check_not_donated(
@@ -87,12 +88,13 @@ def _placed_like(old: Model, model: Model) -> Model:
         model = convert(jax.tree.map(_without_explicit_axes, model), old.config, mesh, move=True)
     elif model.mesh != old.mesh:
         model = reshard(jax.tree.map(_without_explicit_axes, model), mesh)
-    weights, structure = jax.tree.flatten(old)
+    weights, structure = jax.tree.flatten(old._bare)
     specs, leaves = jax.tree.leaves(array_specs(placed_specs(old.config, old.mesh), old.dtype)), []
-    for new, like, spec in zip(jax.tree.leaves(model), weights, specs, strict=True):
+    for new, like, spec in zip(jax.tree.leaves(model._bare), weights, specs, strict=True):
         cast = new if new.dtype == like.dtype else new.astype(like.dtype)
         leaves.append(jax.device_put(cast, model_sharding(old, spec.partition)))
-    return jax.tree.unflatten(structure, leaves)
+    adapter = jax.tree.map(lambda x: jax.device_put(x.astype(old.dtype), model_sharding(old)), model._adapter)
+    return dataclasses.replace(jax.tree.unflatten(structure, leaves), _adapter=adapter)
 
 
 def _without_explicit_axes(array: Any) -> Any:

@@ -1,5 +1,6 @@
 """Moves weights to another mesh or another scheme, one at a time."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,7 +16,7 @@ from jaxinfer.core.validation import is_traced
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, check_model, check_not_donated
 from jaxinfer.models.quantization import with_quantization
-from jaxinfer.models.spmd import check_one_host, check_weights, local_devices, placed_specs, sharding_on
+from jaxinfer.models.spmd import beside_model, check_one_host, check_weights, local_devices, placed_specs, sharding_on
 from jaxinfer.models.weights import ArraySpec, FusedWeights, WeightSpec, device_bytes
 from jaxinfer.parallel.rules import Split, partition
 from kernels_pallas.quantized import rounding
@@ -24,7 +25,7 @@ from kernels_pallas.quantized.weight import INPUTS, Weight, along, cut, is_quant
 
 def reshard(model: Model, mesh: Mesh | None) -> Model:
     """A copy of the model on another mesh, or with None on the default device. It moves one weight at a time."""
-    _check_whole(model)
+    check_whole(model)
     check_one_host(model.mesh, "reshard reads a model")
     if is_traced(model):
         raise ValueError("reshard moves the weights between devices, so call it outside jit.")
@@ -39,7 +40,7 @@ def quantize(model: Model, quantization: str) -> Model:
     "int8" also takes the output head. The result shares its other weights with `model`.
     To quantise a model that would not fit, use `ji.load(quantization=)`.
     """
-    _check_whole(model)
+    check_whole(model)
     config = with_quantization(model.config, quantization)
     if config == model.config:
         return model
@@ -64,13 +65,12 @@ def convert(model: Model, config: ModelConfig, mesh: Mesh | None, *, move: bool 
     targets, structure = jax.tree.flatten(specs, is_leaf=is_fused)
     weights, sources = (
         jax.tree.leaves(_with_head_like(specs, each), is_leaf=lambda node: is_fused(node) or is_quantized(node))
-        for each in (model, placed_specs(model.config, model.mesh))
+        for each in (model._bare, placed_specs(model.config, model.mesh))
     )
     each = functools.partial(convert_weight, dtype=model.dtype, mesh=mesh, move=move or mesh != model.mesh)
-    if is_traced(model):
-        return jax.tree.unflatten(structure, list(map(each, weights, sources, targets)))
-    with jax.set_mesh(None):  # the caller's may be either of the two
-        return jax.tree.unflatten(structure, list(map(each, weights, sources, targets)))
+    with contextlib.nullcontext() if is_traced(model) else jax.set_mesh(None):  # the caller's may be either of the two
+        converted = jax.tree.unflatten(structure, list(map(each, weights, sources, targets)))
+    return dataclasses.replace(converted, _adapter=beside_model(converted, model._adapter))
 
 
 def convert_weight(weight: Any, source: Any, target: Any, *, dtype: Any, mesh: Mesh | None, move: bool = False) -> Any:
@@ -148,7 +148,7 @@ def _runs(specs: FusedWeights) -> list[tuple[int, int]]:
     return list(itertools.pairwise(itertools.accumulate((spec.shape[specs.axis] for spec in specs.arrays), initial=0)))
 
 
-def _check_whole(model: Model) -> None:
+def check_whole(model: Model) -> None:
     check_model(model)
     check_not_donated(model)
     check_weights(model)

@@ -26,6 +26,7 @@ from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.decoder_layer import Layer
 from jaxinfer.models.layers.fusion import run_layers
 from jaxinfer.models.layers.linear import Linear, embed
+from jaxinfer.models.layers.low_rank import LowRank
 from jaxinfer.models.layers.mtp import MTPHead
 from jaxinfer.models.layers.norm import Residual, RMSNorm
 from jaxinfer.models.scope import WeightScope
@@ -54,6 +55,9 @@ class Model:
     config: ModelConfig = struct.field(pytree_node=False)
     vocab: Split = struct.field(pytree_node=False)
     mesh: Mesh | None = struct.field(pytree_node=False, default=None)
+    _adapter: Any = None  # its Updates. A program begins by moving them to the Linears, and to these two
+    _embedding_lora: LowRank | None = None
+    _head_lora: LowRank | None = None
 
     def __post_init__(self) -> None:
         if is_traced(self.embedding):
@@ -65,9 +69,14 @@ class Model:
         return self.embedding.dtype
 
     @property
+    def _bare(self) -> "Model":
+        """The model without the low-rank factors of its adapter."""
+        return self if self._adapter is None else dataclasses.replace(self, _adapter=None)
+
+    @property
     def num_parameters(self) -> int:
-        """Without the MTP head."""
-        return count_parameters(self) - count_parameters((self.mtp, self.head if self.config.tied_head else None))
+        """Without the MTP head, and without an adapter."""
+        return count_parameters(self._bare) - count_parameters((self.mtp, self.head if self.config.tied_head else None))
 
     @property
     def has_mtp_head(self) -> bool:
@@ -75,7 +84,7 @@ class Model:
 
     @property
     def _lm_head(self) -> Linear:
-        return Linear(self.embedding if self.head is None else self.head)
+        return Linear(self.embedding if self.head is None else self.head, lora=self._head_lora)
 
     @property
     def _precision(self) -> str:
@@ -84,7 +93,8 @@ class Model:
     def __repr__(self) -> str:
         size = f", {self.num_parameters:,} parameters, {self._precision}" if _holds_arrays(self) else ""
         mesh = "" if self.mesh is None else f", {describe_mesh(self.mesh)}"
-        return f"Model({self.config.family}, {len(self.layers)} layers{size}{mesh})"
+        adapter = "" if self._adapter is None else ", with an adapter"
+        return f"Model({self.config.family}, {len(self.layers)} layers{size}{mesh}{adapter})"
 
     def _repr_html_(self) -> str:
         config, facts = self.config, {}
@@ -168,7 +178,9 @@ def run_decoder(
         return entering(index + 1, x if ctx.hooks is None else apply_hooks(ctx.hooks, index, x, ctx.positions))
 
     if embeddings is None:  # padding enters as zeros, and so stays finite
-        embeddings = embed(model.embedding, jnp.where(ctx.positions >= 0, tokens, -1), model.vocab)
+        embeddings = embed(model.embedding, tokens := jnp.where(ctx.positions >= 0, tokens, -1), model.vocab)
+        if model._embedding_lora:
+            embeddings += model._embedding_lora.of_tokens(tokens, ctx.seqs)
     x = Residual.start(embeddings.astype(model.dtype) * multipliers.embedding, multipliers.residual)
     x, updated, loads = run_layers(layers, entering(0, x), caches, ctx, after)
     return ctx.norm(x, model.final_norm)[1], updated, jnp.stack(loads) if loads else no_load(model)

@@ -23,6 +23,8 @@ class Origin:
     generation_config: str | None = None  # the text of that file
     tokenizer: Mapping[str, str] = dataclasses.field(default_factory=dict)  # the text of its files, by path
     fingerprint: np.ndarray | None = None  # a few rows of the embedding, as it was loaded
+    name: str | None = None  # the Hub id or the whole path, by which an adapter names its model
+    revision: str | None = None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Origin):

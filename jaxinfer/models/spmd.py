@@ -17,6 +17,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, Sharding,
 from jaxinfer.cache.groups import Cache, cache_partition
 from jaxinfer.core.devices import default_device, device_of
 from jaxinfer.core.validation import is_traced
+from jaxinfer.models.adapter_layout import lay_out
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, model_specs
 from jaxinfer.models.families.family import Published
@@ -33,21 +34,23 @@ def on_mesh(function: Function) -> Function:
     @functools.wraps(function)
     def wrapper(model: Model, *arrays: Any, **static: Any) -> Any:
         if model.mesh is None:
-            return function(model, *arrays, **static)
+            return function(lay_out(model), *arrays, **static)
         in_specs = [cache_partition(array) if isinstance(array, Cache) else WHOLE for array in arrays]
         has_cache = isinstance(arrays[0], Cache)
         if AxisType.Explicit in model.mesh.axis_types:  # there, shard_map does not move its inputs
             whole = NamedSharding(model.mesh, WHOLE)
             arrays = tuple(array if isinstance(array, Cache) else jax.device_put(array, whole) for array in arrays)
+            model = dataclasses.replace(model, _adapter=jax.device_put(model._adapter, whole))
+        weights = _weight_partition(model.config, model.mesh, model.dtype)
 
-        def per_device(*arguments: Any) -> tuple[Any, Any]:
-            result = function(*arguments, **static)
+        def per_device(model: Model, *arguments: Any) -> tuple[Any, Any]:
+            result = function(lay_out(model), *arguments, **static)
             return (result[0], result[1:]) if has_cache else (None, result)
 
         cache, rest = jax.shard_map(
             per_device,
             mesh=model.mesh,
-            in_specs=(_weight_partition(model.config, model.mesh, model.dtype), *in_specs),
+            in_specs=(dataclasses.replace(weights, _adapter=jax.tree.map(lambda _: WHOLE, model._adapter)), *in_specs),
             out_specs=(in_specs[0] if has_cache else None, WHOLE),
             check_vma=False,  # kernels that update a pool in place need this
         )(model, *arrays)
@@ -109,7 +112,7 @@ def check_weights(model: Model) -> None:
         )
     weights, specs = (
         {f"model{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-        for tree in (model, array_specs(placed_specs(model.config, model.mesh), model.dtype))
+        for tree in (model._bare, array_specs(placed_specs(model.config, model.mesh), model.dtype))
     )
     for name in sorted(weights.keys() ^ specs.keys()):
         change = "added to this model" if name in weights else "taken from this model"

@@ -26,7 +26,7 @@ _NO_MODEL = re.compile(r"mmproj|^mtp-|^(?!.*(q\d|f16|f32)).*imatrix", re.IGNOREC
 
 class GGUFSource(Source):
     def __init__(self, name: str, folder: Source, filenames: list[str]) -> None:
-        self.name, self._of_files = name, folder
+        self.name, self.revision, self._of_files = name, folder.revision, folder
         paths = folder.weight_files(filenames)
         if missing := [filename for filename in filenames if filename not in paths]:
             raise CheckpointError(f"{folder.name} lacks {excerpt(missing[0])}. Download it again.")

@@ -40,15 +40,19 @@ class StepContext:
         """For whole sequences, with no cache."""
         return dataclasses.replace(self, positions=positions)
 
+    @property
+    def seqs(self) -> Int[Array, " tiles"] | None:
+        return None if self.tiles is None else self.tiles.seq
+
     def backend(self, op: str) -> Backend:
         return self.kernels[op].backend if self.kernels and op in self.kernels else "plain"
 
     def linear(self, x: jax.Array, linear: Linear, dtype: DTypeLike | None = None) -> jax.Array:
-        return linear(x, dtype or self.dtype, self.backend, upcoming=fusion.upcoming(self, linear))
+        return linear(x, dtype or self.dtype, self.backend, self.seqs, upcoming=fusion.upcoming(self, linear))
 
     @or_fused(fusion.gated_linear)
     def gated_linear(self, x: jax.Array, linear: Linear, activation: str) -> jax.Array:
-        return gated(linear(x, self.dtype, self.backend), activation)
+        return gated(linear(x, self.dtype, self.backend, self.seqs), activation)
 
     def norm(self, x: Residual, norm: RMSNorm) -> tuple[Residual, jax.Array]:
         """The stream, and its norm."""
@@ -64,7 +68,7 @@ class StepContext:
         x, normed = self.norm(x, norm)
         if activation:
             return x, self.gated_linear(normed, linear, activation)
-        return x, linear(normed, self.dtype, self.backend)
+        return x, linear(normed, self.dtype, self.backend, self.seqs)
 
 
 def gated(gate_and_up: jax.Array, activation: str) -> jax.Array:

@@ -11,6 +11,7 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxinfer.models.layers.low_rank import LowRank
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import FusedWeights, weights_of
 from jaxinfer.parallel.rules import Split
@@ -32,6 +33,7 @@ class Linear:
     weight: Weight | FusedWeights  # [outputs, inputs], as checkpoints store it, or [experts, outputs, inputs]
     bias: jax.Array | FusedWeights | None = None
     inputs: Split | None = struct.field(pytree_node=False, default=None)  # if they are split, the devices' results add
+    lora: LowRank | None = None  # only within a program; see `adapter_layout`
 
     @staticmethod
     def from_hidden(
@@ -59,10 +61,14 @@ class Linear:
     @property
     def is_one_product(self) -> bool:
         """Of a wide matrix. Only then can its kernel take in what comes before or after it."""
-        return self.bias is None and len(self.matrices) == 1 and not is_quantized(self.matrices[0])
+        is_bare = self.bias is None and self.lora is None
+        return is_bare and len(self.matrices) == 1 and not is_quantized(self.matrices[0])
 
-    def __call__(self, x: jax.Array, dtype: DTypeLike, backends: Backends, **options: Any) -> jax.Array:
-        is_final = self.bias is None and not (self.inputs and self.inputs.axes)
+    def __call__(
+        self, x: jax.Array, dtype: DTypeLike, backends: Backends, seqs: Any = None, **options: Any
+    ) -> jax.Array:
+        """`seqs` has the sequence of each of the tiles in `x`, for where sequences have different adapters."""
+        is_final = self.bias is None and self.lora is None and not (self.inputs and self.inputs.axes)
         summed = dtype if is_final else jnp.float32
 
         def multiply(matrix: Weight) -> jax.Array:
@@ -73,6 +79,8 @@ class Linear:
             return linear(x, matrix, dtype=summed, backend=backends("projection"), **options)
 
         result = jnp.concatenate(list(map(multiply, self.matrices)), axis=-1)
+        if self.lora:
+            result += self.lora(x, seqs)
         if self.inputs:
             result = self.inputs.sum(result)
         return (result if self.bias is None else result + jnp.concatenate(jax.tree.leaves(self.bias))).astype(dtype)

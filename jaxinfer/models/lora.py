@@ -1,0 +1,177 @@
+"""LoRA adapters, as pytrees apart from the model. They have PEFT's names and shapes."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import numbers
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+
+from jaxinfer.core import display
+from jaxinfer.core.errors import RequestError
+from jaxinfer.core.limits import MAX_RANK, MAX_ROWS, bounded_list
+from jaxinfer.core.quoting import excerpt, quoted
+from jaxinfer.core.validation import check_count, is_donated, is_list
+from jaxinfer.models.adapter_layout import Factors, Updates, module_of
+from jaxinfer.models.config import ModelConfig
+from jaxinfer.models.conversion import check_whole
+from jaxinfer.models.decoder import Model
+from jaxinfer.models.named_weights import (
+    embedding_name,
+    head_name,
+    look_up,
+    named_specs,
+    overwrite_exactly,
+    state_dict,
+)
+from jaxinfer.models.spmd import beside_model
+
+ALL_LINEAR = "all-linear"
+NOT_ADAPTED = "Routers, routed experts, convolutions and MTP heads cannot be adapted."
+
+
+@struct.dataclass
+class Adapter:
+    """A pytree whose leaves are what LoRA trains. Get one from `init_lora` or `load_adapter`."""
+
+    factors: dict[str, Factors]  # by module, such as "model.layers.0.self_attn.q_proj"
+    saved: dict[str, jax.Array]  # whole tensors that take the place of the model's: PEFT's modules_to_save
+    _alphas: tuple[tuple[str, float], ...] = struct.field(pytree_node=False)  # by module
+    _rslora: bool = struct.field(pytree_node=False)
+    _base: tuple[str | None, str | None] = struct.field(pytree_node=False)  # the model's name and revision
+
+    def __repr__(self) -> str:
+        leaves = jax.tree.leaves(self)
+        size = f", {sum(leaf.size for leaf in leaves):,} parameters" if all(map(display.has_shape, leaves)) else ""
+        return f"Adapter({len(self.factors)} modules{size})"
+
+
+def new_adapter(model: Model, rank: Any, alpha: Any, targets: Any, seed: int | None, base: Any) -> Adapter:
+    rank, rng = check_count("rank", rank, maximum=MAX_RANK), np.random.default_rng(seed)
+    if isinstance(alpha, bool) or not isinstance(alpha, numbers.Real) or not 0 < alpha < math.inf:  # type: ignore[operator]
+        raise RequestError(f"alpha={quoted(alpha)} must be a positive number.")
+    shapes, factors = adaptable(model.config), {}
+    for module in _targeted(model.config, targets):
+        outputs, inputs = shapes[module]
+        a, b = np.zeros((rank, inputs)), np.zeros((outputs, rank))
+        if module == module_of(embedding_name(model.config)):  # as in PEFT, so that each token starts at zero
+            b = rng.standard_normal((outputs, rank))
+        else:
+            a = rng.uniform(-1, 1, (rank, inputs)) / math.sqrt(inputs)
+        factors[module] = Factors(*jax.device_put((a.astype(np.float32), b.astype(np.float32))))
+    return Adapter(factors, {}, tuple((module, float(alpha)) for module in sorted(factors)), False, base)
+
+
+def with_adapter(model: Model, adapter: Adapter) -> Model:
+    """The model with the adapter applied beside its weights, which it shares. It is pure, and has a gradient."""
+    check_adapter(model, adapter)
+    model = overwrite_exactly(model, adapter.saved)
+    return dataclasses.replace(model, _adapter=updates_of(beside_model(model, adapter), model.dtype))
+
+
+def merge_adapter(model: Model, adapter: Adapter) -> Model:
+    """A plain model whose weights have the adapter added in. Matrices that it changes are no longer quantised."""
+    check_adapter(model, adapter)
+    model = overwrite_exactly(model, adapter.saved)
+    factors = updates_of(beside_model(model, adapter), jnp.float32).factors
+    for _, modules in itertools.groupby(factors, key=lambda module: re.findall(r"\d+", module)):  # a layer at a time
+        merged = {
+            name: _merged(weight, factors[module_of(name)], name == embedding_name(model.config))
+            for name, weight in state_dict(model, [f"{module}.weight" for module in modules]).items()
+        }
+        model = overwrite_exactly(model, merged)
+    return model
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def updates_of(adapter: Adapter, dtype: Any) -> Updates:
+    def scaled(alpha: float, a: jax.Array, b: jax.Array) -> Factors:
+        scale = alpha / (math.sqrt(len(a)) if adapter._rslora else len(a))
+        return Factors(a[None].astype(dtype), (b[None].astype(jnp.float32) * scale).astype(dtype))
+
+    return Updates({module: scaled(alpha, *adapter.factors[module]) for module, alpha in adapter._alphas})
+
+
+def check_adapter(model: Model, adapter: Any) -> None:
+    check_whole(model)
+    check_is_adapter(adapter)
+    if model._adapter is not None:
+        raise RequestError(
+            "This model already has an adapter. Start from the model without it, or from ji.merge_adapter's result."
+        )
+    shapes, another = adaptable(model.config), "This adapter is for another model:"
+    for module, (a, b) in adapter.factors.items():
+        if module not in shapes:
+            raise RequestError(f"{another} this one has no module {excerpt(module)} to adapt. {NOT_ADAPTED}")
+        if (len(b), a.shape[1]) != shapes[module]:
+            raise RequestError(
+                f"{another} it takes {module} to be {[len(b), a.shape[1]]}, and here that is {list(shapes[module])}."
+            )
+    for (name, shape), tensor in zip(look_up(model.config, adapter.saved), adapter.saved.values(), strict=True):
+        if tensor.shape != shape:
+            raise RequestError(f"{another} its {name} is {list(tensor.shape)}, and this one's is {list(shape)}.")
+
+
+def check_is_adapter(adapter: Any) -> None:
+    if not isinstance(adapter, Adapter):
+        raise RequestError(f"Expected an Adapter, from ji.init_lora or ji.load_adapter, not {quoted(adapter)}.")
+    if is_donated(adapter):
+        raise RequestError("The adapter was donated or deleted. Pass the one that the donating function returned.")
+    if adapter.factors.keys() != dict(adapter._alphas).keys():
+        raise RequestError("Modules were added to this adapter's factors, or taken out. Choose them with targets=.")
+    for module, (a, b) in adapter.factors.items():
+        if a.ndim != 2 or b.shape[1:] != (len(a),) or not len(a):
+            raise RequestError(
+                f"The factors of {excerpt(module)} are {list(a.shape)} and {list(b.shape)}. "
+                "They must be [rank, inputs] and [outputs, rank]."
+            )
+
+
+def adaptable(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """The outputs and the inputs of each module that can take an adapter."""
+    matrices = (spec for spec in jax.tree.leaves(named_specs(config).layers) if len(spec.shape) == 2)
+    pieces = (piece for spec in matrices for piece in spec.pieces if not piece.role.endswith("router"))
+    table = config.vocab_size, config.hidden_size
+    ends = {embedding_name(config): table[::-1], head_name(config): table}
+    return {module_of(name): shape for name, shape in ({p.tensor: p.tensor_shape for p in pieces} | ends).items()}
+
+
+def _targeted(config: ModelConfig, targets: str | Sequence[str]) -> list[str]:
+    """In the model's order, so that a seed gives the same factors however they are asked for."""
+    modules, chosen = list(adaptable(config)), set[str]()
+    if isinstance(targets, str) and targets == ALL_LINEAR:
+        return modules[:-2]
+    listing: list[Any] = bounded_list("targets", targets, MAX_ROWS, "entries") if is_list(targets) else [targets]
+    if not listing or not all(isinstance(target, str) for target in listing):
+        raise RequestError(f"targets={quoted(targets)} must be {ALL_LINEAR!r}, or a list such as ['q_proj', 'v_proj'].")
+    for target in listing:
+        found = [module for module in modules if f".{module}".endswith(f".{target}") or _matches(target, module)]
+        if not found:
+            endings = dict.fromkeys(module.rpartition(".")[2] for module in modules)
+            raise RequestError(
+                f"The target {quoted(target)} matches no module. Their names end in {', '.join(endings)}. {NOT_ADAPTED}"
+            )
+        chosen.update(found)
+    return [module for module in modules if module in chosen]
+
+
+def _matches(pattern: str, module: str) -> bool:
+    try:
+        return bool(re.fullmatch(pattern, module))
+    except re.error as error:
+        raise RequestError(
+            f"The target {quoted(pattern)} is no module's name, and no regular expression: {error}."
+        ) from None
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _merged(weight: jax.Array, factors: Factors, transposed: bool) -> jax.Array:
+    update = jnp.matmul(factors.b[0], factors.a[0], precision="highest")
+    return weight + (update.T if transposed else update)
