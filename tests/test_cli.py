@@ -175,6 +175,21 @@ def test_bench_times_transformers_in_both_dtypes(folder):
 
 
 @pytest.mark.slow
+def test_bench_times_a_gradient_and_an_adapter(folder):
+    def result(*options):
+        sizes = ["--model", folder, "--context", 20, "--steps", 40, "--repeats", 1, "--dtype", "float32", "--json"]
+        return json.loads(jaxinfer("bench", *sizes, *options).stdout)["results"][0]
+
+    weights = 4 * sum(weight.numel() for weight in Reference(folder).model.parameters()) / 1e9
+    whole, of_adapter = result("--gradient", "--transformers"), result("--gradient", "--lora-rank", 1)
+    assert whole["gradient_ms"] > 0 and whole["transformers_gradient_ms"] > 0
+    held = [(each["peak_memory_gb"] - each["temporaries_gb"]) / weights for each in (whole, of_adapter)]
+    assert held == pytest.approx([2, 1], abs=0.1)  # the weights, and their gradient or that of the adapter
+    step = result("--lora-rank", 4)
+    assert step["lora_step_ratio"] == pytest.approx(step["lora_step_ms"] / step["step_ms"])
+
+
+@pytest.mark.slow
 def test_bench_starts_a_second_process_from_the_cache_of_the_first(folder):
     from jaxinfer.bench import startup
     from jaxinfer.bench.decoding import Run

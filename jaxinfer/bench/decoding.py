@@ -12,13 +12,14 @@ from jax.sharding import Mesh
 
 from jaxinfer.api.generate import generate
 from jaxinfer.bench.timing import read_bandwidth, short_and_extra
+from jaxinfer.checkpoint.adapters import init_lora, load_model_or_adapter
 from jaxinfer.checkpoint.gguf.source import open_source
-from jaxinfer.checkpoint.loader import load_source
 from jaxinfer.checkpoint.random_weights import random_model
 from jaxinfer.decoding.cache_setup import cache_layout, check_cache_fits, step_options
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.moe import MoE
+from jaxinfer.models.lora import with_adapter
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import model_sharding
 from jaxinfer.sampling.packing import pack_sampling
@@ -35,6 +36,7 @@ class Run:
     drafter: str = "auto"
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    lora_rank: int | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -52,7 +54,7 @@ def open_model(name: str, dtype: str, mesh: Mesh | None, quantization: str | Non
     if has_random_weights(name):
         return random_model(name, dtype=dtype, mesh=mesh, quantization=quantization)
     try:
-        return load_source(open_source(name), dtype, mesh, mtp=True, quantization=quantization)
+        return load_model_or_adapter(open_source(name), dtype, mesh, mtp=True, quantization=quantization)
     except ValueError as error:
         hint = "" if "/" in name or os.path.isdir(name) else f" The presets are: {', '.join(PRESETS)}."
         raise ValueError(f"{error}{hint}") from error
@@ -63,8 +65,11 @@ def random_prompts(vocab_size: int, batch: int, context: int, seed: int = 0) -> 
 
 
 def measure(model: Model, batch: int, run: Run) -> dict[str, Any]:
-    """With drafts, it is the plain figures and what a step that verifies and drafts costs beside them."""
-    plain = _measure(model, batch, dataclasses.replace(run, num_drafts=0))
+    """The plain figures, and beside them what a step costs with an adapter, and one that verifies and drafts."""
+    plain = _measure(model, batch, without_drafts := dataclasses.replace(run, num_drafts=0))
+    if run.lora_rank:
+        step = _measure(with_adapter(model, init_lora(model, rank=run.lora_rank)), batch, without_drafts)["step_ms"]
+        plain |= {"lora_rank": run.lora_rank, "lora_step_ms": step, "lora_step_ratio": step / plain["step_ms"]}
     if not run.num_drafts:
         return plain
     drafting = _measure(model, batch, run)

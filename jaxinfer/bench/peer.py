@@ -19,11 +19,40 @@ def check_installed() -> None:
 
 
 def tokens_per_second(checkpoint: str, **settings: Any) -> float:
-    request = json.dumps({"checkpoint": os.path.expanduser(checkpoint), **settings})
-    run = subprocess.run([sys.executable, "-m", __name__], input=request, capture_output=True, text=True)
+    return float(_in_its_process(checkpoint=os.path.expanduser(checkpoint), **settings))
+
+
+def gradient(config: dict[str, Any], **settings: Any) -> dict[str, float]:
+    """On random weights, with gradient checkpointing."""
+    return dict(_in_its_process(config=config, **settings))
+
+
+def _in_its_process(**request: Any) -> Any:
+    run = subprocess.run([sys.executable, "-m", __name__], input=json.dumps(request), capture_output=True, text=True)
     if run.returncode:
         raise ValueError(f"transformers failed: {run.stderr.strip().rpartition(chr(10))[2]}")
-    return float(run.stdout.splitlines()[-1])
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+def _time_gradient(config: dict[str, Any], device: str, batch: int, context: int, repeats: int) -> dict[str, float]:
+    import torch
+    import transformers
+
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).train()
+    model.gradient_checkpointing_enable()
+    tokens = torch.tensor(random_prompts(config["vocab_size"], batch, context)).long().to(device)
+
+    def run() -> float:
+        model.zero_grad()
+        start = time.perf_counter()
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        next(model.parameters()).grad.ravel()[0].item()  # which waits for the device
+        return time.perf_counter() - start
+
+    _, *times = (run() for _ in range(1 + repeats))
+    memory = {"peak_memory_gb": torch.cuda.max_memory_allocated() / 1e9} if device == "cuda" else {}
+    return {"gradient_ms": statistics.median(times) * 1e3, **memory}
 
 
 def _time_transformers(
@@ -47,4 +76,5 @@ def _time_transformers(
 
 
 if __name__ == "__main__":
-    print(_time_transformers(**json.load(sys.stdin)))
+    asked = json.load(sys.stdin)
+    print(json.dumps(_time_gradient(**asked) if "config" in asked else _time_transformers(**asked)))

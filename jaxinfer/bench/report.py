@@ -10,9 +10,10 @@ from jax.sharding import Mesh
 from rich.console import Console
 from rich.table import Table
 
-from jaxinfer.bench import attention, decoding, engine, ops, peer
+from jaxinfer.bench import attention, decoding, engine, gradient, ops, peer
 from jaxinfer.bench.timing import read_bandwidth
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
+from jaxinfer.checkpoint.published import published_config
 from jaxinfer.core.devices import default_device
 from jaxinfer.core.quoting import harmless
 from jaxinfer.decoding.kernel_selection import select_kernels
@@ -46,24 +47,35 @@ def model_report(
         result["engine_share"] = speed / result["speculative_tokens_per_s" if run.num_drafts else "tokens_per_s"]
     settings = {"context": run.context, "steps": run.steps, "repeats": run.repeats}
     for result in results if with_transformers else ():
-        device = "cuda" if default_device().platform == "gpu" else "cpu"
         for kind in dict.fromkeys([model.dtype.name, "bfloat16"]):  # ours, and its default for most checkpoints
-            speed = peer.tokens_per_second(name, dtype=kind, device=device, batch=result["batch"], **settings)
+            speed = peer.tokens_per_second(name, dtype=kind, device=_torch_device(), batch=result["batch"], **settings)
             result[f"transformers_{kind}_tokens_per_s"] = speed
             result[f"speedup_over_{kind}"] = result["tokens_per_s"] / speed
     kernels = select_kernels(model, kernels=run.kernels, kv_cache_dtype=run.kv_cache_dtype)
     return {
-        "model": name,
-        "weights": "random" if random_weights else "real",
-        "dtype": model.dtype.name,
-        **({"quantization": model.config.quantization} if model.config.quantization else {}),
+        **_model(name, model),
         **({"kv_cache_dtype": run.kv_cache_dtype} if run.kv_cache_dtype != "auto" else {}),
-        "mesh": mesh_shape(mesh).describe(),
         "kernels": [str(choice) for choice in kernels.values()],
         **({"drafter": type(drafter).__name__} if drafter else {}),
         **_machine(),
         "results": results,
     }
+
+
+def gradient_report(
+    name: str, batches: Sequence[int], run: decoding.Run, *, dtype: str, mesh: Mesh | None, with_transformers: bool
+) -> Report:
+    if with_transformers:
+        peer.check_installed()
+        if run.lora_rank:
+            raise ValueError("--transformers times the gradient of all weights, so it takes no --lora-rank.")
+    model = decoding.open_model(name, dtype, mesh, run.quantization)
+    results = [gradient.measure(model, batch, run) for batch in batches]
+    for result in results if with_transformers else ():
+        settings = {"device": _torch_device(), "batch": result["batch"], "context": run.context, "repeats": run.repeats}
+        theirs = peer.gradient(published_config(model, model.config.origin), **settings)
+        result |= {f"transformers_{figure}": value for figure, value in theirs.items()}
+    return {**_model(name, model), **_machine(), "results": results}
 
 
 def attention_report(kernels: str, *, fp8: bool = False) -> Report:
@@ -100,6 +112,20 @@ def show(report: Report) -> None:
         for column in table.columns[1:]:
             column.justify, column.overflow = "right", "fold"
         console.print(table)
+
+
+def _model(name: str, model: Model) -> Report:
+    return {
+        "model": name,
+        "weights": "random" if decoding.has_random_weights(name) else "real",
+        "dtype": model.dtype.name,
+        **({"quantization": model.config.quantization} if model.config.quantization else {}),
+        "mesh": mesh_shape(model.mesh).describe(),
+    }
+
+
+def _torch_device() -> str:
+    return "cuda" if default_device().platform == "gpu" else "cpu"
 
 
 def _machine() -> Report:

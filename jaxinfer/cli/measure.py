@@ -50,6 +50,11 @@ def bench(
     requests: Annotated[bool, typer.Option("--requests", help="Time LLM's queue and prefix cache instead.")] = False,
     throughput: Annotated[int | None, typer.Option(min=1, help="Time so many requests through LLM instead.")] = None,
     startup: Annotated[bool, typer.Option("--startup", help="Time a new process's first token instead.")] = False,
+    gradient: Annotated[bool, typer.Option("--gradient", help="Time the gradient of token_logprobs instead.")] = False,
+    lora_rank: Annotated[
+        int | None,
+        typer.Option(min=1, help="Time a step with an adapter too; with --gradient, differentiate only that."),
+    ] = None,
     as_json: opt.AsJson = False,
 ) -> None:
     """Measure step time, tokens/s, compile time, peak memory and the share of the memory floor."""
@@ -70,17 +75,21 @@ def bench(
     )
     mesh = opt.mesh_of(command.params)
     modes = [f"--{name}" for name in ("op", "attention", "startup", "requests", "throughput") if command.params[name]]
-    if modes and (len(modes) > 1 or engine or transformers):
+    if modes and (len(modes) > 1 or engine or transformers or gradient or lora_rank):
         raise ValueError(
-            f"{modes[0]} stands alone: it does not go with another such option, --engine or --transformers."
+            f"{modes[0]} stands alone: it takes no other such option, --engine, --transformers or --lora-rank."
         )
+    if gradient and (engine or num_speculative_tokens):
+        raise ValueError("--gradient does not decode, so it takes no --engine and no drafts.")
     if (op or attention or startup) and mesh is not None:
         raise ValueError(f"{modes[0]} times one device, so it takes no mesh.")
     if ((op or attention) and quantization) or (op and kv_cache_dtype != "auto"):
         raise ValueError(
             f"{modes[0]} times no model, so it takes no --quantization. --attention takes --kv-cache-dtype."
         )
-    run = Run(context, steps, repeats, kernels, num_speculative_tokens, drafter, quantization, kv_cache_dtype)
+    run = Run(
+        context, steps, repeats, kernels, num_speculative_tokens, drafter, quantization, kv_cache_dtype, lora_rank
+    )
     check_kv_cache_dtype(kv_cache_dtype)
     if op:
         note(f"Compiling {', '.join(op)}")
@@ -92,6 +101,11 @@ def bench(
     elif startup:
         note(f"Starting {model} twice")
         results = process.measure(model, dtype, run)
+    elif gradient:
+        note(f"Timing the gradient of {model}")
+        results = report.gradient_report(
+            model, batch or [1], run, dtype=dtype, mesh=mesh, with_transformers=transformers
+        )
     else:
         note(f"Timing {model}")
         measure = measure_requests if requests else decoding.measure
