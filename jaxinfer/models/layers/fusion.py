@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Residual, RMSNorm
 from jaxinfer.parallel.experts import NO_EXPERT
 from kernels_pallas import gated_delta, paged_attention, projection
-from kernels_pallas.numerics import swiglu
+from kernels_pallas.numerics import on_accelerator, swiglu
 from kernels_pallas.quantized import api as quantized
 from kernels_pallas.quantized.weight import is_quantized
 
@@ -80,7 +81,17 @@ def _run_layer_again(layer: Layer, x: Residual, *others: Any) -> Any:
     def run(layer: Layer, total: jax.Array, *others: Any) -> Any:
         return _run_layer(layer, Residual.start(total, x.factor), *others)
 
-    return jax.checkpoint(run)(layer, x.total(), *others)
+    again, arguments = jax.checkpoint(run), (layer, total := x.total(), *others)
+    if on_accelerator() or jax.__version_info__ >= (0, 11, 2):
+        return again(*arguments)
+    # The older CPU compiler would do every layer's second run at the start, and keep it all. In a branch, that has to
+    # wait for the gradient from above. The compiler does not see that this one is always taken.
+    shapes, first = jax.eval_shape(again, *arguments), total[0, 0, 0]
+
+    def never(layer: Layer, total: jax.Array, *others: Any) -> Any:
+        return jax.tree.map(lambda like: total if like.ndim == total.ndim else jnp.zeros_like(like), shapes)
+
+    return lax.cond(first > first, never, again, *arguments)
 
 
 def _weights(module: Any) -> tuple[jax.Array, ...]:
