@@ -29,6 +29,8 @@ def stack_completions(completions: Iterable[Completion], *, length: int | None =
     rows = bounded_list("completions", completions, MAX_REQUESTS, "entries") if is_list(completions) else []
     if not rows or not all(isinstance(each, Completion) for each in rows):
         raise RequestError(f"Expected a list of completions, as from llm.generate, not {quoted(completions)}.")
+    if any(each.finish_reason is None for each in rows):
+        raise RequestError("Some of these completions are unfinished, as those of a stream are. Use llm.generate's.")
     starts = np.array([len(each.prompt_token_ids) for each in rows], np.int32)
     lengths = np.array([len(each.token_ids) for each in rows], np.int32)
     longest = int((starts + lengths).max())

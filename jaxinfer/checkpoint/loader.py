@@ -19,10 +19,10 @@ from jaxinfer.checkpoint.gguf.source import GGUFSource, open_source
 from jaxinfer.checkpoint.hub import NotDownloaded
 from jaxinfer.checkpoint.quantization import as_declared, as_stored, default_for_a_model, join_tensors
 from jaxinfer.checkpoint.shards import read_weight
-from jaxinfer.checkpoint.source import ADAPTER_CONFIG, GENERATION_CONFIG, Source
+from jaxinfer.checkpoint.source import ADAPTER_CONFIG, GENERATION_CONFIG, Source, lasting_name
 from jaxinfer.checkpoint.staging import CONFIG
 from jaxinfer.checkpoint.tensors import Tensors
-from jaxinfer.checkpoint.tokenizer import stop_tokens_of_tokenizer, tokenizer_files
+from jaxinfer.checkpoint.tokenizer import has_vocabulary, stop_tokens_of_tokenizer, tokenizer_files
 from jaxinfer.core.devices import check_fits, format_bytes, resolve_dtype, warn_if_gpu_is_unused
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt
@@ -118,25 +118,28 @@ def dtype_that_fits(config: ModelConfig, dtype: Any, mesh: Mesh | None) -> jnp.d
 
 
 def _read_configs(source: Source) -> ModelConfig:
-    config = read_config(source.json(CONFIG, required=True) or {})
-    generation = source.json(GENERATION_CONFIG)
+    config = with_text_settings(read_config(source.json(CONFIG, required=True) or {}), source)
+    origin = dataclasses.replace(config.origin, name=lasting_name(source.name), revision=source.revision)
+    return dataclasses.replace(config, origin=origin)
+
+
+def with_text_settings(config: ModelConfig, source: Source) -> ModelConfig:
+    """With the source's tokenizer, templates, stop tokens and sampling settings, in the place of any that it has."""
+    generation, origin = source.json(GENERATION_CONFIG), config.origin
     try:
         tokenizer = tokenizer_files(source)
     except NotDownloaded:
         tokenizer = {}
+    if not has_vocabulary(tokenizer):
+        tokenizer = {**origin.tokenizer, **tokenizer}
     of_tokenizer = {token for token in stop_tokens_of_tokenizer(tokenizer, source.name) if token < config.vocab_size}
     stops = {*config.stop_token_ids, *ConfigReader(generation or {}).items("eos_token_id", int), *of_tokenizer}
+    text = source.text(GENERATION_CONFIG) or origin.generation_config
     return dataclasses.replace(
         config,
         stop_token_ids=tuple(sorted(stops)),
-        generation_config=None if generation is None else sampling_entries(generation),
-        origin=dataclasses.replace(
-            config.origin,
-            generation_config=source.text(GENERATION_CONFIG),
-            tokenizer=tokenizer,
-            name=os.path.abspath(local) if os.path.exists(local := os.path.expanduser(source.name)) else source.name,
-            revision=source.revision,
-        ),
+        generation_config=config.generation_config if generation is None else sampling_entries(generation),
+        origin=dataclasses.replace(origin, generation_config=text, tokenizer=tokenizer),
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from jaxinfer.checkpoint.fingerprint import fingerprint_of, similarity
 from jaxinfer.checkpoint.tokenizer import has_vocabulary, make_tokenizer
 from jaxinfer.core.errors import CheckpointError
+from jaxinfer.core.validation import is_traced
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.origin import Origin
 from jaxinfer.text.tokenizer import Tokenizer
@@ -29,6 +30,15 @@ def likely_origins(model: Model) -> list[Origin]:
     nearest = min(distances)
     furthest = _MARGIN * nearest + _ROUNDING if nearest < _UNRELATED else _UNRELATED
     return [each for each, distance in zip(candidates, distances, strict=True) if distance <= furthest] or candidates
+
+
+def name_and_revision(model: Model) -> tuple[str | None, str | None]:
+    """Of the checkpoint that has this model's weights, or None where there is reason to doubt that one does."""
+    origin, *others = model.config.origin.candidates() if is_traced(model) else likely_origins(model)
+    is_doubtful = any((each.name, each.revision) != (origin.name, origin.revision) for each in others)
+    if origin.fingerprint is not None and not is_traced(model):
+        is_doubtful |= 1 - similarity(origin.fingerprint, fingerprint_of(model)) > _ROUNDING
+    return (None, None) if is_doubtful else (origin.name, origin.revision)
 
 
 def check_one_tokenizer(origins: list[Origin]) -> None:

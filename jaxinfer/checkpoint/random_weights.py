@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from jaxinfer.checkpoint.adapters import base_of, is_an_adapter
 from jaxinfer.checkpoint.gguf.source import names_a_gguf_file
 from jaxinfer.checkpoint.loader import dtype_that_fits
 from jaxinfer.checkpoint.quantization import as_declared, default_for_a_model
@@ -93,7 +94,8 @@ def _raw_config(config: ConfigSource) -> Mapping[str, Any]:
     if isinstance(config, str | os.PathLike) and (file := Path(os.path.expanduser(config))).is_file():
         return Source(file.parent).json(file.name, required=True) or {}
     try:
-        return Source(config).json("config.json", required=True) or {}
+        source = Source(config)
+        return (Source(*base_of(source)) if is_an_adapter(source) else source).json("config.json", required=True) or {}
     except ValueError as error:
         raise CheckpointError(f"{error} The presets are: {', '.join(PRESETS)}.") from error
 

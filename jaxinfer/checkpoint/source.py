@@ -206,3 +206,8 @@ def parse_object(text: str, what: str) -> dict[str, Any]:
         raise CheckpointError(f"{what} must hold a JSON object.")
     check_depth(what, value, CheckpointError)
     return value
+
+
+def lasting_name(name: str) -> str:
+    """A Hub id, or a path that leads to the same place from any working directory."""
+    return os.path.abspath(local) if os.path.exists(local := os.path.expanduser(name)) else name

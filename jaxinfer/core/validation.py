@@ -94,8 +94,8 @@ def padded_tokens(tokens: Any, lengths: Any, *, vocab_size: int, max_length: int
 
     Rows of different lengths are padded here.
     """
-    own = _different_lengths(tokens)
-    tokens = integer_array("tokens", _pad_rows(tokens, own) if own else tokens, ("batch", "length"))
+    own = different_lengths(tokens)
+    tokens = integer_array("tokens", pad_rows("tokens", tokens, own) if own else tokens, ("batch", "length"))
     batch, width = tokens.shape
     check_limit("tokens", batch, MAX_ROWS, "rows", "Split it, or use ji.LLM, which queues its requests.")
     check_limit("tokens", width, MAX_TOKENS, "columns", "Shorten it.")
@@ -115,7 +115,7 @@ def padded_tokens(tokens: Any, lengths: Any, *, vocab_size: int, max_length: int
     return as_token_ids(tokens, vocab_size), lengths.astype(np.int32)
 
 
-def _different_lengths(rows: Any) -> list[int]:
+def different_lengths(rows: Any) -> list[int]:
     """Empty unless these are rows, and not all of one length."""
     if not isinstance(rows, list | tuple) or len(rows) > MAX_ROWS:
         return []
@@ -123,10 +123,10 @@ def _different_lengths(rows: Any) -> list[int]:
     return lengths if len(lengths) == len(rows) and len(set(lengths)) > 1 else []
 
 
-def _pad_rows(rows: Any, lengths: list[int]) -> Any:
+def pad_rows(name: str, rows: Any, lengths: list[int]) -> Any:
     """With -1, so that a traced length that reaches into the padding is an invalid token."""
-    check_limit("tokens", width := max(lengths), MAX_TOKENS, "columns", "Shorten it.")
-    check_limit("tokens, once padded,", len(rows) * width, MAX_CALL_TOKENS, "entries", "Split it.")
-    arrays = [integer_array(f"tokens[{index}]", row, ("length",)) for index, row in enumerate(rows)]
+    check_limit(name, width := max(lengths), MAX_TOKENS, "columns", "Shorten it.")
+    check_limit(f"{name}, once padded,", len(rows) * width, MAX_CALL_TOKENS, "entries", "Split it.")
+    arrays = [integer_array(f"{name}[{index}]", row, ("length",)) for index, row in enumerate(rows)]
     xp: Any = jnp if is_traced(arrays) else np
     return xp.stack([xp.pad(row.astype(int), (0, width - len(row)), constant_values=-1) for row in arrays])

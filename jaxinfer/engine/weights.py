@@ -11,6 +11,7 @@ from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import is_donated, is_traced
 from jaxinfer.models.conversion import convert, reshard
 from jaxinfer.models.decoder import Model, check_not_donated
+from jaxinfer.models.named_weights import with_a_head
 from jaxinfer.models.spmd import check_one_host, check_weights, model_devices, model_sharding, placed_specs
 from jaxinfer.models.weights import array_specs
 from jaxinfer.parallel.mesh import make_mesh
@@ -46,6 +47,8 @@ class Weights:
             raise ValueError(f"update_weights takes a Model, outside jit, and not this {type(model).__name__}.")
         check_not_donated(model)
         old, uses_head = self.model, self.placed.mtp is not None
+        if model.config.tied_head and not old.config.tied_head:
+            model = with_a_head(model)
         # A quantised head is a matrix of its own, tied or not, and is filled from whichever the new model uses.
         tied_head = model.config.tied_head if is_quantized(old.head) else old.config.tied_head
         if difference := _difference(model.config, dataclasses.replace(old.config, tied_head=tied_head)):

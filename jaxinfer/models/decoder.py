@@ -175,7 +175,10 @@ def run_decoder(
         return x
 
     def after(index: int, x: Residual) -> Residual:
-        return entering(index + 1, x if ctx.hooks is None else apply_hooks(ctx.hooks, index, x, ctx.positions))
+        if ctx.hooks is not None:
+            positions = ctx.positions if ctx.is_real is None else jnp.where(ctx.is_real, ctx.positions, -1)
+            x = apply_hooks(ctx.hooks, index, x, positions)
+        return entering(index + 1, x)
 
     if embeddings is None:  # padding enters as zeros, and so stays finite
         embeddings = embed(model.embedding, tokens := jnp.where(ctx.positions >= 0, tokens, -1), model.vocab)

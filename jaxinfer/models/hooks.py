@@ -1,5 +1,7 @@
 """A user's function that may change what a layer puts out: `hooks(layer, hidden, positions) -> hidden`."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +26,14 @@ def checked_hooks(hooks: Any) -> Hooks | None:
             f"hooks={quoted(hooks)} must be a function of (layer, hidden, positions), such as "
             "jax.tree_util.Partial(steer, vector)."
         )
-    return jax.tree_util.Partial(hooks) if jax.tree_util.all_leaves([hooks]) else hooks
+    if not jax.tree_util.all_leaves([hooks]):
+        return hooks
+    if not isinstance(hooks, functools.partial) and not inspect.isfunction(inspect.unwrap(hooks)):
+        raise RequestError(
+            f"hooks={quoted(hooks)} belongs to an object that is no pytree, so a change to that would go unnoticed. "
+            "Make its class a flax.struct.dataclass, or pass jax.tree_util.Partial(function, *its_arrays)."
+        )
+    return jax.tree_util.Partial(hooks)
 
 
 def try_hooks(hooks: Hooks, config: ModelConfig, dtype: Any) -> None:

@@ -46,6 +46,8 @@ class Adapter:
     _alphas: tuple[tuple[str, float], ...] = struct.field(pytree_node=False)  # by module
     _rslora: bool = struct.field(pytree_node=False)
     _base: tuple[str | None, str | None] = struct.field(pytree_node=False)  # the model's name and revision
+    # What its file has in the place of "model.", if it was made on a class that has an image encoder too.
+    _prefix: str | None = struct.field(pytree_node=False, default=None)
 
     def __repr__(self) -> str:
         leaves = jax.tree.leaves(self)
@@ -107,6 +109,15 @@ def check_adapter(model: Model, adapter: Any) -> None:
             "This model already has an adapter. Start from the model without it, or from ji.merge_adapter's result."
         )
     shapes, another = adaptable(model.config), "This adapter is for another model:"
+    embedding, head = embedding_name(model.config), head_name(model.config)
+    sizes = {len(tensor) for name, tensor in adapter.saved.items() if name in (embedding, head)}
+    sizes |= {a.shape[1] for module, (a, _) in adapter.factors.items() if module == module_of(embedding)}
+    sizes |= {len(b) for module, (_, b) in adapter.factors.items() if module == module_of(head)}
+    for size in sizes - {model.config.vocab_size}:
+        raise RequestError(
+            f"{another} its vocabulary has {size} tokens, and this one's has {model.config.vocab_size}. If tokens were "
+            "added for it, merge it into the resized model with PEFT."
+        )
     for module, (a, b) in adapter.factors.items():
         if module not in shapes:
             raise RequestError(f"{another} this one has no module {excerpt(module)} to adapt. {NOT_ADAPTED}")
@@ -146,13 +157,12 @@ def adaptable(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 def _targeted(config: ModelConfig, targets: str | Sequence[str]) -> list[str]:
     """In the model's order, so that a seed gives the same factors however they are asked for."""
     modules, chosen = list(adaptable(config)), set[str]()
-    if isinstance(targets, str) and targets == ALL_LINEAR:
-        return modules[:-2]
     listing: list[Any] = bounded_list("targets", targets, MAX_ROWS, "entries") if is_list(targets) else [targets]
     if not listing or not all(isinstance(target, str) for target in listing):
         raise RequestError(f"targets={quoted(targets)} must be {ALL_LINEAR!r}, or a list such as ['q_proj', 'v_proj'].")
     for target in listing:
         found = [module for module in modules if f".{module}".endswith(f".{target}") or _matches(target, module)]
+        found += modules[:-2] * (target == ALL_LINEAR)  # the last two are the embedding and the head
         if not found:
             endings = dict.fromkeys(module.rpartition(".")[2] for module in modules)
             raise RequestError(

@@ -38,7 +38,7 @@ def state_dict(model: Model, names: Iterable[str] | None = None) -> dict[str, ja
     asked = list(tensor_shapes(model.config)) if names is None else bounded_list("names", names, MAX_ROWS, "entries")
     own = {name: usual for name, (usual, _) in zip(asked, look_up(model.config, asked), strict=True)}
     wanted = set(own.values())
-    model, tensors = _with_a_head(model) if head_name(model.config) in wanted else model, dict[str, jax.Array]()
+    model, tensors = with_a_head(model) if head_name(model.config) in wanted else model, dict[str, jax.Array]()
     for spec, weight in _specs_and_weights(model):
         if pieces := _pieces_of(spec, wanted):
             values = _widen(_whole(weight, model.mesh))
@@ -61,7 +61,7 @@ def replace_weights(model: Model, tensors: Mapping[str, Any]) -> Model:
     new = beside_model(model, {name: _checked(name, shape, tensor) for (name, shape), tensor in given})
     head, embedding = head_name(model.config), embedding_name(model.config)
     if head in new:
-        model = _with_a_head(model)
+        model = with_a_head(model)
     elif model.config.tied_head and embedding in new:
         new[head] = new[embedding]  # for an int8 copy
     weights = []
@@ -75,7 +75,8 @@ def replace_weights(model: Model, tensors: Mapping[str, Any]) -> Model:
                 weight = jax.device_put(weight, places)
         weights.append(weight)
     structure = jax.tree.structure(model._bare, is_leaf=is_quantized)
-    return dataclasses.replace(jax.tree.unflatten(structure, weights), _adapter=model._adapter)
+    config = dataclasses.replace(model.config, origin=model.config.origin.edited())
+    return dataclasses.replace(jax.tree.unflatten(structure, weights), config=config, _adapter=model._adapter)
 
 
 def overwrite_exactly(model: Model, tensors: Mapping[str, Any]) -> Model:
@@ -84,7 +85,7 @@ def overwrite_exactly(model: Model, tensors: Mapping[str, Any]) -> Model:
         return model
     config = model.config
     if tensors.keys() & {head_name(config), embedding_name(config)}:
-        model = _with_a_head(model)
+        model = with_a_head(model)
     roles = {piece.role for spec in jax.tree.leaves(named_specs(model.config)) for piece in _pieces_of(spec, tensors)}
     schemes = tuple(each for each in model.config.schemes if each[0] not in roles)
     if schemes != model.config.schemes:
@@ -138,7 +139,7 @@ def _checked(name: str, shape: Shape, tensor: Any) -> Any:
     return tensor
 
 
-def _with_a_head(model: Model) -> Model:
+def with_a_head(model: Model) -> Model:
     """Untied, with the same logits."""
     config, schemes = model.config, dict(model.config.schemes)
     if config.tied_head and model.head is None and "embedding" in schemes:

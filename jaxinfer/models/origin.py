@@ -56,15 +56,20 @@ class Origin:
             links = links.parent
         return [self, *(each for digest, each in found.items() if digest != self._digest)]
 
+    def edited(self) -> "Origin":
+        """For a model whose weights are no longer those that the name leads to."""
+        return self if self.name is None else self._copy(name=None, revision=None, _digest=self._digest + b"edited")
+
     def _copy(self, **changes: Any) -> "Origin":
         copy = Origin()
-        vars(copy).update(vars(self), _digest=self._digest, **changes)
+        vars(copy).update(vars(self) | {"_digest": self._digest} | changes)
         return copy
 
     @functools.cached_property
     def _digest(self) -> bytes:
         rows = None if self.fingerprint is None else self.fingerprint.tobytes()
-        return hashlib.sha256(repr((self.config, self.generation_config, self.tokenizer, rows)).encode()).digest()
+        contents = self.config, self.generation_config, self.tokenizer, rows, self.name, self.revision
+        return hashlib.sha256(repr(contents).encode()).digest()
 
     @functools.cached_property
     def _links(self) -> "_Links":

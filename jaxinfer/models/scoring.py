@@ -88,7 +88,7 @@ def _checked_temperature(temperature: Any, rows: int) -> Float[Array, " batch"]:
     fits = values.shape in ((), (rows,)) and jnp.isdtype(values.dtype, ("integral", "real floating"))
     if not fits or (xp is np and not ((values > 0) & np.isfinite(values)).all()):
         raise RequestError(f"temperature={quoted(temperature)} must be a number above 0, or one for each row.")
-    return xp.broadcast_to(values.astype(np.float32), (rows,))
+    return xp.broadcast_to(xp.where(values > 0, values, np.nan).astype(np.float32), (rows,))  # if it was traced
 
 
 @jax.jit

@@ -12,8 +12,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxinfer.core.errors import RequestError
+from jaxinfer.core.limits import MAX_TOKENS
 from jaxinfer.core.quoting import quoted
-from jaxinfer.core.validation import integer_array, is_traced, padded_tokens
+from jaxinfer.core.validation import different_lengths, integer_array, is_traced, pad_rows, padded_tokens
 from jaxinfer.models.buckets import pad_to_bucket
 from jaxinfer.models.decoder import Model, Watcher, check_model, run_decoder
 from jaxinfer.models.hooks import Hooks, checked_hooks
@@ -41,8 +42,8 @@ class Sequences:
         return columns - lax.cummax(jnp.where(is_first, columns, 0), axis=1)
 
     def context(self, model: Model) -> StepContext:
-        packed = self.segment_ids is not None
-        return StepContext(model.dtype, hooks=self.hooks, remat=self.remat, packed=packed).at(self.positions)
+        ctx = StepContext(model.dtype, hooks=self.hooks, remat=self.remat, packed=self.segment_ids is not None)
+        return dataclasses.replace(ctx.at(self.positions), is_real=None if self.hooks is None else self.is_real)
 
     def run(self, model: Model, watch: Watcher | None = None) -> Float[Array, "batch length hidden"]:
         """The hidden states after the final norm."""
@@ -50,9 +51,12 @@ class Sequences:
         return run_decoder(model, self.tokens, caches, self.context(model), self.embeddings, watch)[0]
 
     def finish(self, model: Model, results: Float[Array, "batch length ..."]) -> jax.Array:
-        """With NaN from a token outside the vocabulary on, and 0 where a short row was padded."""
+        """With NaN from a token outside the vocabulary on and past the model's length, and 0 where a row was padded."""
         by_token = (..., *[None] * (results.ndim - 2))
-        results = jnp.where(after_invalid_token(model, self.tokens)[by_token], jnp.nan, results)
+        is_invalid = after_invalid_token(model, self.tokens)
+        if self.segment_ids is not None:  # traced ones could not be checked
+            is_invalid |= self.positions >= model.config.max_model_len
+        results = jnp.where(is_invalid[by_token], jnp.nan, results)
         return results if self.lengths is None else jnp.where(self.is_real[by_token], results, 0)
 
     @property
@@ -60,7 +64,8 @@ class Sequences:
         return self.positions >= 0 if self.lengths is None else jnp.arange(self.tokens.shape[1]) < self.lengths[:, None]
 
     def in_a_bucket(self) -> "Sequences":
-        if self.embeddings is not None or is_traced((self.tokens, self.segment_ids)):
+        """A hook is shown the shape that the caller gave."""
+        if self.embeddings is not None or self.hooks is not None or is_traced((self.tokens, self.segment_ids)):
             return self
         tokens, segment_ids = jax.tree.map(pad_to_bucket, (self.tokens, self.segment_ids))
         return dataclasses.replace(self, tokens=tokens, segment_ids=segment_ids)
@@ -77,14 +82,12 @@ def checked_sequences(
         tokens = np.zeros(inputs_embeds.shape[:2], np.int32) if tokens is None else tokens
     elif tokens is None:
         raise RequestError("Give tokens or inputs_embeds.")
-    config = model.config
-    tokens, lengths = padded_tokens(tokens, None, vocab_size=config.vocab_size, max_length=config.max_model_len)
+    longest = model.config.max_model_len if segment_ids is None else MAX_TOKENS
+    tokens, lengths = padded_tokens(tokens, None, vocab_size=model.config.vocab_size, max_length=longest)
     if not len(tokens):
         raise RequestError("tokens has no rows.")
     if segment_ids is not None:
-        segment_ids = integer_array("segment_ids", segment_ids, ("batch", "length"))
-        if not is_traced(segment_ids):  # two ids of 64 bits could become equal in 32
-            segment_ids = np.unique(segment_ids, return_inverse=True)[1].reshape(segment_ids.shape).astype(np.int32)
+        segment_ids = _checked_segments(segment_ids, lengths, model.config.max_model_len)
     for name, array in {"segment_ids": segment_ids, "inputs_embeds": inputs_embeds}.items():
         if array is not None and array.shape[:2] != tokens.shape:
             raise RequestError(f"{name} has shape {list(array.shape)}, and tokens has {list(tokens.shape)}.")
@@ -115,3 +118,19 @@ def _checked_embeddings(model: Model, embeddings: Any) -> Any:
         got = f"{embeddings.dtype} of shape {list(embeddings.shape)}" if is_array else quoted(embeddings)
         raise RequestError(f"inputs_embeds must be an array of floats of shape [batch, length, {size}], not {got}.")
     return embeddings
+
+
+def _checked_segments(segment_ids: Any, lengths: Int[np.ndarray, " batch"], max_length: int) -> Any:
+    if own := different_lengths(segment_ids):
+        if own != lengths.tolist():
+            raise RequestError(f"The rows of segment_ids have lengths {quoted(own)}, unlike those of tokens.")
+        segment_ids = pad_rows("segment_ids", segment_ids, own)
+    segment_ids = integer_array("segment_ids", segment_ids, ("batch", "length"))
+    if is_traced(segment_ids):
+        return segment_ids
+    for row, (ids, length) in enumerate(zip(segment_ids, lengths, strict=False)):  # the shapes are compared next
+        ends = np.flatnonzero(ids[:length][1:] != ids[:length][:-1]) + 1
+        if (size := np.diff(ends, prepend=0, append=length).max()) > max_length:
+            raise RequestError(f"Row {row} has a segment of {size} tokens, and at most {max_length} fit. Shorten it.")
+    # Two ids of 64 bits could become equal in 32.
+    return np.unique(segment_ids, return_inverse=True)[1].reshape(segment_ids.shape).astype(np.int32)

@@ -114,6 +114,20 @@ def test_a_folder_or_a_hub_id_as_the_model_or_the_adapter(checkpoint, hub, tmp_p
         ji.LLM(folder)
 
 
+def test_an_adapters_folder_may_bring_a_template_and_settings_and_be_swapped(checkpoint, tmp_path):
+    model = ji.load(base := save_tokenizer(shutil.copytree(checkpoint("llama"), tmp_path / "base")))
+    adapter = trained(model, targets=["v_proj"])
+    ji.save_adapter(adapter.replace(saved={"lm_head.weight": -model.embedding}), folder := tmp_path / "adapter")
+    (folder / "chat_template.jinja").write_text("its {{ messages[0].content }}")
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7, "do_sample": true, "temperature": 0.3}')
+    llm = ji.LLM(folder, max_model_len=32)
+    assert llm.tokenizer.decode(llm.tokenizer.encode_chat([{"role": "user", "content": "own"}])) == "its own"
+    assert llm.model.config.stop_token_ids == (1, 7) and llm.default_sampling_params.temperature == 0.3
+    assert ji.plan_placement(folder) == ji.plan_placement(base)
+    llm.update_weights(ji.with_adapter(model, adapter))  # which leaves the model tied
+    assert_is_greedy_under(model, adapter, llm.generate(PROMPT, GREEDY)[0])
+
+
 def test_adapters_that_cannot_share_a_batch_are_refused(llama):
     llm, adapter = ji.LLM(llama, max_model_len=32), trained(llama)
     for given, message in [

@@ -112,6 +112,17 @@ def test_hooks_with_drafts_a_prefix_hit_and_a_mesh(with_mtp):
     assert generation.output.tokens.tolist() == [expected]
 
 
+@pytest.mark.parametrize("call", [ji.token_logprobs, ji.forward])
+def test_a_hook_sees_the_callers_shape_and_where_it_is_padded(checkpoint, call):
+    def note(layer, hidden, positions):
+        jax.debug.callback(lambda each: seen.append(each.tolist()), positions)
+        return hidden
+
+    seen = []
+    call(ji.load(checkpoint("llama")), [[1, 2, 3], [4]], hooks=note).block_until_ready()
+    assert seen == [[[0, 1, 2], [0, -1, -1]]] * 2
+
+
 def test_a_steering_vector_has_a_gradient(checkpoint):
     model, reference = ji.load(path := checkpoint("llama"), dtype="float32"), tiny.Reference(path).model
     leaf = torch.tensor(VECTOR, requires_grad=True)
@@ -130,6 +141,7 @@ def test_a_steering_vector_has_a_gradient(checkpoint):
         ),
         (lambda *_: None, "after layer 0, and returned None"),
         ({0: steer}, "must be a function of"),
+        (type("Steering", (), {"__call__": lambda *each: each[2]})(), "an object that is no pytree"),
     ],
 )
 def test_bad_hooks_are_named(hybrid, hooks, message):

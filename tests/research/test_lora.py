@@ -1,6 +1,7 @@
 """Adapters against PEFT, in both directions."""
 
 import itertools
+import json
 import shutil
 
 import jax
@@ -9,6 +10,7 @@ import peft
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 
 import jaxinfer as ji
 from tests import tiny
@@ -26,6 +28,7 @@ CASES = {
     "patterns": ("qwen3", PLAIN | {"rank_pattern": {"v_proj": 2, r"1\.mlp.*": 6}, "alpha_pattern": {"o_proj": 3}}),
     "saved": ("qwen2", PLAIN | {"modules_to_save": ["lm_head", "k_proj", "input_layernorm"]}),
     "saved-tied": ("llama", PLAIN | {"modules_to_save": ["embed_tokens"]}),
+    "saved-twice": ("qwen2", PLAIN | {"modules_to_save": ["embed_tokens", "lm_head"], "save_embedding_layers": True}),
     "ends": ("llama", {"target_modules": ["embed_tokens", "lm_head"]}),
     "hybrid": ("qwen3_5", {"target_modules": "all-linear"}),
     "interleaved": ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "k_proj"]}),
@@ -34,14 +37,16 @@ CASES = {
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 
-def made_by_peft(base, folder, **options):
+def made_by_peft(base, folder, save_embedding_layers="auto", **options):
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, lora_alpha=2, init_lora_weights=False, task_type="CAUSAL_LM", **options)
-    model = peft.get_peft_model(tiny.Reference(base).model, config).eval()
+    model = peft.get_peft_model(
+        base if isinstance(base, torch.nn.Module) else tiny.Reference(base).model, config
+    ).eval()
     for name, weight in model.named_parameters():
         if "modules_to_save" in name:
             weight.data *= 1 + torch.rand_like(weight)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return model
 
 
@@ -58,7 +63,7 @@ def llama(checkpoint):
     return ji.load(checkpoint("llama"), dtype="float32")
 
 
-@pytest.mark.slow_except("patterns", "saved", "ends", "saved-tied", "interleaved")
+@pytest.mark.slow_except("patterns", "saved", "ends", "saved-tied", "saved-twice", "interleaved")
 @pytest.mark.parametrize("case", CASES)
 def test_pefts_adapter_gives_pefts_logits_and_goes_back(checkpoint, tmp_path, case):
     name, options = CASES[case]
@@ -99,6 +104,7 @@ def test_a_new_adapter_changes_nothing_and_has_its_targets(llama):
     adapter = ji.init_lora(llama, rank=3, targets=["q_proj", "embed_tokens", r".*1\.mlp\.up.*"])
     modules = [QUERY, QUERY.replace("0", "1"), "model.embed_tokens", "model.layers.1.mlp.up_proj"]
     assert sorted(adapter.factors) == sorted(modules) and len(ji.init_lora(llama).factors) == 14
+    assert len(ji.init_lora(llama, targets=["all-linear", "lm_head"]).factors) == 15
     assert [each.shape for each in adapter.factors[QUERY]] == [(3, 48), (96, 3)]
     assert all(np.any(a) != np.any(b) for a, b in adapter.factors.values())
     adapted = ji.with_adapter(llama, adapter)
@@ -128,7 +134,54 @@ def test_an_adapter_of_an_image_model_loads_for_its_text(llama, tmp_path):
     tensors = {name.replace("model.layers", "model.language_model.layers"): each for name, each in tensors.items()}
     safetensors.numpy.save_file(tensors | {"base_model.model.model.visual.qkv.lora_A.weight": np.ones((4, 4))}, file)
     with pytest.warns(UserWarning, match="also adapts an image encoder"):
-        assert_same_model(ji.load_adapter(llama, tmp_path), adapter)
+        assert_same_model(ji.load_adapter(llama, tmp_path).factors, adapter.factors)
+
+
+@pytest.mark.slow
+def test_an_adapter_of_an_image_model_goes_back_to_its_class(checkpoint, tmp_path):
+    def base():
+        return transformers.Qwen3_5ForConditionalGeneration.from_pretrained(checkpoint("qwen3_5"), dtype=torch.float32)
+
+    options = {"target_modules": ["q_proj", "lm_head"], "modules_to_save": ["k_proj"], "alpha_pattern": {"q_proj": 7}}
+    expected = logits_of(made_by_peft(base(), tmp_path / "theirs", **options))
+    ji.save_adapter(ji.load_adapter(ji.load(checkpoint("qwen3_5")), tmp_path / "theirs"), tmp_path / "ours")
+    tiny.assert_close(logits_of(peft.PeftModel.from_pretrained(base(), tmp_path / "ours")), expected)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])  # tied and not
+def test_pefts_copy_of_an_adapted_head_counts_if_it_is_more_than_rounded(checkpoint, tmp_path, name):
+    base, options = checkpoint(name), {"target_modules": ["q_proj", "lm_head"]}
+    models = [model := ji.load(base, dtype="float32"), ji.quantize(model, "int8")]
+    made_by_peft(tiny.Reference(base).model.bfloat16().float(), tmp_path / "rounded", **options)
+    assert not any(ji.load_adapter(each, tmp_path / "rounded").saved for each in models)
+    edited = tiny.Reference(base).model
+    edited.lm_head.weight.data[TOKENS[0, 0]] *= -1
+    expected = logits_of(made_by_peft(edited, tmp_path / "edited", **options))
+    adapter, over_int8 = (ji.load_adapter(each, tmp_path / "edited") for each in models)
+    assert_same_model(over_int8, adapter)
+    tiny.assert_close(ji.forward(ji.with_adapter(model, adapter), TOKENS), expected)
+    ji.save_adapter(adapter, tmp_path / "ours")
+    tiny.assert_close(logits_of(read_by_peft(base, tmp_path / "ours")), expected)
+    assert_same_model(ji.load_adapter(model, tmp_path / "ours"), adapter)
+
+
+@pytest.mark.parametrize("option", ["modules_to_save", "target_modules"])
+def test_added_tokens_are_named(checkpoint, llama, tmp_path, option):
+    (resized := tiny.Reference(checkpoint("llama")).model).resize_token_embeddings(300)
+    made_by_peft(resized, tmp_path, **PLAIN | {option: ["embed_tokens", "lm_head"]})
+    with pytest.raises(ji.CheckpointError, match="its vocabulary has 300 tokens"):
+        ji.load_adapter(llama, tmp_path)
+
+
+def test_an_adapter_names_only_a_checkpoint_that_has_its_models_weights(checkpoint, llama, tmp_path):
+    def named(model, **options):
+        ji.save_adapter(ji.init_lora(model), tmp_path, **options)
+        return json.loads((tmp_path / "adapter_config.json").read_text())["base_model_name_or_path"]
+
+    merged, cast = ji.merge_adapter(llama, trained(llama)), jax.jit(lambda m: jax.tree.map(lambda x: x + 0, m))
+    assert named(llama) == named(ji.quantize(llama, "int8")) == named(cast(llama)) == str(checkpoint("llama"))
+    assert named(merged) is named(cast(merged)) is named(llama.replace(embedding=llama.embedding**3)) is None
+    assert named(merged, base_model=tmp_path) == str(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The options of `token_logprobs` and `forward`, and the arrays that a loss is made from."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -52,6 +54,15 @@ def test_remat_keeps_little_for_each_layer():
     tokens = tiny.random_tokens(64, 128)
     lean, full = ((kept(3, remat) - kept(2, remat)) / (tokens.size * 48) for remat in (True, False))
     assert lean < 1.2 and full > 10  # in hidden states
+
+
+def test_the_compiler_keeps_what_remat_saves():
+    def size(layers):
+        model = ji.random_model(tiny.CONFIGS["llama"] | {"num_hidden_layers": layers}, dtype="float32")
+        return temporaries(lambda model: ji.token_logprobs(model, tokens).sum(), model)
+
+    tokens = tiny.random_tokens(16, 128)
+    assert (size(6) - size(2)) / 4 < 4 * tokens.size * 48 * 4  # four hidden states for each layer
 
 
 @pytest.mark.parametrize("corrects", [True, False])
@@ -110,6 +121,24 @@ def test_lists_of_different_lengths_need_no_padding(llama):
     np.testing.assert_array_equal(traced(list(map(np.array, rows))), expected.tokens)
 
 
+def test_the_maximum_length_is_a_segments_and_segments_may_be_ragged():
+    model = ji.random_model(tiny.CONFIGS["llama"] | {"max_position_embeddings": 8}, dtype="float32")
+    rows, segment_ids = [TOKENS[0].tolist(), TOKENS[1, :5].tolist()], [[0] * 4 + [-1] * 8, [3] * 5]
+    alone = np.asarray(ji.token_logprobs(model, [rows[0][:4], rows[0][4:], rows[1]]))
+    expected = [np.concatenate([alone[0, :4], alone[1]]), np.pad(alone[2], (0, 4))]
+    np.testing.assert_allclose(ji.token_logprobs(model, rows, segment_ids=segment_ids), expected, atol=1e-5)
+    too_long = np.array([[0] * 3 + [1] * 9] * 2)
+    with pytest.raises(ji.RequestError, match="Row 0 has a segment of 9 tokens, and at most 8 fit"):
+        ji.token_logprobs(model, TOKENS, segment_ids=too_long)
+    with pytest.raises(ji.RequestError, match=r"segment_ids have lengths \[5, 12\]"):
+        ji.token_logprobs(model, rows, segment_ids=segment_ids[::-1])
+    traced = jax.jit(
+        lambda ids, temperature: ji.token_logprobs(model, TOKENS, segment_ids=ids, temperature=temperature)
+    )
+    is_nan = np.isnan(traced(too_long, np.array([1.0, -1.0])))
+    assert is_nan[0].tolist() == [False] * 11 + [True] and is_nan[1, 4:].all()
+
+
 def test_both_drivers_give_the_same_arrays_for_a_loss(llama):
     rows = [TOKENS[0].tolist(), TOKENS[1, :5].tolist()]
     params = [ji.SamplingParams(max_tokens=count, seed=count, n=2) for count in (3, 6)]
@@ -124,6 +153,8 @@ def test_both_drivers_give_the_same_arrays_for_a_loss(llama):
         ji.stack_completions(completions, length=14)
     with pytest.raises(ji.RequestError, match="Expected a list of completions"):
         ji.stack_completions([completions])
+    with pytest.raises(ji.RequestError, match="are unfinished"):
+        ji.stack_completions([dataclasses.replace(completions[0], finish_reason=None), completions[0]])
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ class StepContext:
     positions: Any = None  # [tiles, width]; -1 marks padding
     tiles: Any = None  # the Tiles, where there is a cache
     hooks: Any = None  # the user's, which may change the output of each of the model's layers
+    is_real: Any = None  # [tiles, width], where rows with no cache were padded. Only the hooks are told
     remat: bool = struct.field(pytree_node=False, default=False)  # whether a gradient runs each layer again
     # Whether a row with no cache holds several sequences. Each then starts where its position is 0.
     packed: bool = struct.field(pytree_node=False, default=False)
