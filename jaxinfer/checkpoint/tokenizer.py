@@ -80,7 +80,7 @@ def make_tokenizer(files: Files, checkpoint: str) -> Tokenizer:
     _add_tokens(backend, _listed_tokens(files, settings, checkpoint), settings, checkpoint)
     if _DEFINITION not in files:
         tokenizer_classes.add_bos_and_eos(backend, named, settings)
-    return Tokenizer(backend, named, _templates(files, settings, checkpoint))
+    return Tokenizer(backend, named, _templates(files, settings, checkpoint), settings.get("response_template"))
 
 
 def _object(files: Files, name: str, checkpoint: str) -> dict[str, Any]:

@@ -179,5 +179,6 @@ class _Opaque:
         return edit_strings(plain_data("A template argument", value), self._edit)
 
 
-def is_function(value: Any) -> bool:
-    return isinstance(value, _Opaque) and callable(value._value)
+def as_function(value: Any) -> Callable[..., Any] | None:
+    """The function that `plain_data` made this of, if it was one."""
+    return value._value if isinstance(value, _Opaque) and callable(value._value) else None

@@ -14,7 +14,8 @@ from jaxinfer.core.limits import MAX_CHARACTERS, MAX_REQUESTS, bounded_list, che
 from jaxinfer.core.quoting import listed, quoted
 from jaxinfer.core.validation import check_count, integer_array, is_list
 from jaxinfer.text.chat_template import ChatTemplate
-from jaxinfer.text.conversation import Conversation, is_function, plain_data, read_messages
+from jaxinfer.text.conversation import Conversation, plain_data, read_messages
+from jaxinfer.text.tools import described
 
 _PROBE_CHARACTERS = 2**16  # a long text is counted in pieces of this size
 _PROBE_SLACK = 64  # more tokens than a cut between two pieces can add
@@ -40,8 +41,14 @@ class TooLong(RequestError):
 class Tokenizer:
     """Text to token ids and back. Get one from `load_tokenizer`."""
 
+    _response_template: str | None = None  # as JSON. An older pickle has none.
+
     def __init__(
-        self, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str], template: str | Mapping[str, str] | None
+        self,
+        backend: tokenizers.Tokenizer,
+        named_tokens: Mapping[str, str],
+        template: str | Mapping[str, str] | None,
+        response_template: Mapping[str, Any] | None = None,
     ) -> None:
         backend.no_padding()
         backend.no_truncation()
@@ -49,6 +56,7 @@ class Tokenizer:
         self._named_tokens = dict(named_tokens)
         self._sources = {"default": template} if isinstance(template, str) else dict(template or {})
         self._templates: dict[str, ChatTemplate] = {}  # by source
+        self._response_template = json.dumps(response_template) if response_template else None
         added = backend.get_added_tokens_decoder()
         self._added = {index: token.content for index, token in added.items()}
         self._special = {index: token.content for index, token in added.items() if token.special}
@@ -123,10 +131,8 @@ class Tokenizer:
         for name in filter(arguments.get, _REFUSED_OPTIONS):
             raise RequestError(f"{name!r} is not an argument of a chat template, and jaxinfer does not implement it.")
         checked, variables = read_messages(messages), plain_data("A template argument", arguments)
-        if isinstance(tools := variables.get("tools"), list | tuple) and any(map(is_function, tools)):
-            raise RequestError(
-                "tools must be JSON schemas, as dicts. transformers' get_json_schema makes one of a function."
-            )
+        if isinstance(tools := variables.get("tools"), list | tuple):
+            variables["tools"] = described(tools)
         template = self._select_template(variables.pop("chat_template", None), tools)
         continued = variables.pop("continue_final_message", None)
         if variables.setdefault("add_generation_prompt", not continued) and continued:
@@ -147,7 +153,7 @@ class Tokenizer:
             raise RequestError(f"chat_template must be a Jinja template or the name of one, not {quoted(wanted)}.")
         if not wanted and not self._sources:
             raise RequestError("This checkpoint has no chat template. Give it plain prompts, with `generate`.")
-        wanted = wanted or ("tool_use" if tools is not None and "tool_use" in self._sources else "default")
+        wanted = self._template_name(wanted, tools)
         if wanted not in self._sources and "{" not in wanted:
             raise RequestError(
                 f"This checkpoint has no chat template named {quoted(wanted)}. "
@@ -158,6 +164,9 @@ class Tokenizer:
             template = ChatTemplate(source, self._backend, self._named_tokens)
             self._templates = dict([*self._templates.items(), (source, template)][-_CACHED_TEMPLATES:])
         return template
+
+    def _template_name(self, wanted: str | None, tools: Any) -> str:
+        return wanted or ("tool_use" if tools is not None and "tool_use" in self._sources else "default")
 
     def _check_text(self, text: Any, max_tokens: int | None = None) -> None:
         """Encoding takes tens of bytes a character, so a text that may be far too long is counted piece by piece."""

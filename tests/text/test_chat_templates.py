@@ -74,7 +74,7 @@ def test_continuing_the_reasoning_and_what_cannot_be_continued(design, design_fo
         "does not go with": {"continue_final_message": True, "add_generation_prompt": True},
         "needs text": {"continue_final_message": "name"},
         "leaves out the end": {"continue_final_message": True, "chat_template": "{{ messages[0].content }}"},
-        "JSON schemas": {"tools": [print]},
+        "cannot be a tool": {"tools": [print]},
         "'max_length' is not": {"max_length": 5},
     }.items():
         with pytest.raises(ValueError, match=message):
