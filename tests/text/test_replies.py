@@ -156,13 +156,13 @@ def test_the_checkpoints_response_template_comes_first(tmp_path):
     function = {"name": "{tool}", "arguments": "{input.args}"}
     calls = {"open": ["RUN", "RUN:"], "close_pattern": r";<\|im_end\|>", "content": "json", "transform_each": True}
     fields = {
-        "reasoning_content": {"open": "[plan]", "close_pattern": r"\[/plan\](?:\n\n)?"},
+        "reasoning_content": {"open": ["[plan]", "[plan]::"], "close_pattern": r"\[/plan\](?:\n\n)?"},
         "tool_calls": calls | {"transform": {"type": "function", "function": function}},
         "content": {"content_args": {"strip": False}},
     }
     template = {"start_anchor_pattern": r"assistant\n", "fields": fields}
     tokenizer = ji.load_tokenizer(save_design("byte_level", tmp_path, response_template=template))
-    text = '[plan] a [/plan]\n\n b RUN:[{"tool": "f", "input": {"args": {"i": "1"}}}];'
+    text = '[plan]:: a [/plan]\n\n b RUN:[{"tool": "f", "input": {"args": {"i": "1"}}}];'
     reply = streamed(reader_of(pickle.loads(pickle.dumps(tokenizer)), TOOLS), text)
     assert reply == theirs(template, f"{text}<|im_end|>") == Reply(" b ", "a", [call("f", i=1)])
     del tokenizer._response_template  # as in an older pickle

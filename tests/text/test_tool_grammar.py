@@ -118,3 +118,9 @@ def test_the_grammar_allows_a_call_as_the_template_writes_it(family):
 def test_what_cannot_be_enforced_is_refused(family, tools, choice, message):
     with pytest.raises(RequestError, match=message):
         reader_of(tokenizer_of(family), tools).forced_grammar(choice)
+
+
+@pytest.mark.parametrize(("value", "allowed"), [("x", True), ("75", True), ("7", False)])
+def test_a_bare_text_cannot_pass_for_a_number_outside_its_bounds(value, allowed):
+    ids = tokenizer_of("xml").encode(f"<tool_call>\n<function=unions>\n<parameter=a>\n{value}\n</parameter>\n")
+    assert (matcher_of("xml", TOOLS, "unions").validate_tokens(ids) == len(ids)) == allowed
