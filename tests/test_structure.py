@@ -8,7 +8,8 @@ import jaxinfer as ji
 
 ROOT = Path(__file__).parent.parent
 # Each folder may import only those before it, and those of one group may not import each other.
-FOLDERS = "core parallel cache models sampling speculation decoding text checkpoint engine api training|viz|bench cli"
+FOLDERS = "core parallel cache models sampling speculation decoding text checkpoint engine api "
+FOLDERS += "training|viz|bench|evaluation cli"
 RANKS = {f"jaxinfer.{name}": rank for rank, group in enumerate(FOLDERS.split(), 1) for name in group.split("|")}
 FILE_LIBRARIES = {"filelock", "huggingface_hub", "safetensors"}
 TEXT_LIBRARIES = {"jinja2", "tokenizers"}
@@ -39,6 +40,7 @@ def test_imports_point_one_way():
         assert library not in FILE_LIBRARIES or module.startswith("jaxinfer.checkpoint"), f"{module} imports {imported}"
         assert library not in TEXT_LIBRARIES or module.startswith(("jaxinfer.text", "jaxinfer.checkpoint")), module
         assert library not in PEER_LIBRARIES or module in PEER_SCRIPTS, f"{module} imports {imported}"
+        assert library != "lm_eval" or module.startswith(("jaxinfer.evaluation", "jaxinfer.cli.evaluate")), module
         assert not imported.startswith("jaxinfer.bench.torch_ops"), f"{module} imports {imported}"
         assert not imported.startswith("jax._src")
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 import jax
 import typer
 
-from jaxinfer.cli import chat, generate, measure
+from jaxinfer.cli import chat, evaluate, generate, measure
 from jaxinfer.cli.console import note, use_utf8
 from jaxinfer.core.quoting import harmless
 
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 for command in (generate.generate, chat.chat, measure.bench, measure.plan):
     app.command()(command)
+app.command("eval", context_settings=evaluate.PASSES_ALL_ON)(evaluate.evaluate)
 
 
 def main() -> None:
