@@ -16,6 +16,7 @@ from tests.tiny_tokenizer import save_tokenizer
 
 TAKE_A_MODEL_AS_GIVEN = [
     "docs/engine.md",
+    "docs/evaluation.md",
     "docs/inspection.md",
     "docs/lora.md",
     "docs/notebooks.md",
