@@ -41,7 +41,8 @@ def open_llm(pretrained: Any, window: int | None, arguments: dict[str, Any]) -> 
     with LLM(pretrained, max_model_len=window, **options) as loaded:
         model, tokenizer = loaded.model, loaded.tokenizer
     # The added position is never computed, so the model stays within the length that it was made for.
-    model = model.replace(config=dataclasses.replace(model.config, max_model_len=model.config.max_model_len + 1))
+    config = dataclasses.replace(model.config, max_model_len=model.config.max_model_len + 1)
+    model = dataclasses.replace(model, config=config)
     options = {name: value for name, value in options.items() if name not in _OF_LOADING}
     return LLM(model, tokenizer=tokenizer, max_model_len=window and window + 1, **options)
 
