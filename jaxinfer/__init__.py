@@ -10,6 +10,7 @@ from jaxinfer.api.generate import Generation, generate, generation_step, start_g
 from jaxinfer.api.llm import LLM
 from jaxinfer.api.placement import Placement, plan_placement
 from jaxinfer.api.rollouts import Rollouts, stack_completions
+from jaxinfer.api.sampling import pack_sampling
 from jaxinfer.api.steps import decode_step, prefill
 from jaxinfer.cache.groups import Cache, release_sequences
 from jaxinfer.cache.invariants import check_cache
@@ -33,8 +34,9 @@ from jaxinfer.models.named_weights import replace_weights, state_dict
 from jaxinfer.models.scoring import forward, token_logprobs
 from jaxinfer.parallel.experts import Dispatched, combine, dispatch
 from jaxinfer.parallel.mesh import make_mesh
-from jaxinfer.sampling.packing import PackedSampling, pack_sampling
+from jaxinfer.sampling.packing import PackedSampling
 from jaxinfer.sampling.params import SamplingParams
+from jaxinfer.sampling.processors import LogitsProcessor
 from jaxinfer.speculation.drafter import DraftContext, Drafter
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -54,6 +56,7 @@ __all__ = [
     "GenerateOutput",
     "Generation",
     "Likelihood",
+    "LogitsProcessor",
     "Model",
     "PackedSampling",
     "Placement",

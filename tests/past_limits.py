@@ -1,17 +1,20 @@
 """Passes each limit a thousand times over, under a cap on memory, and prints what came of each try as a JSON line."""
 
 import contextlib
+import functools
 import io
 import itertools
 import json
 import resource
 import shutil
+import string
 import sys
 from pathlib import Path
 
 import jax
 import numpy as np
 import psutil
+import tokenizers
 
 import jaxinfer as ji
 from jaxinfer import cli, training
@@ -20,6 +23,7 @@ from tests.checkpoint_files import edit_json
 from tests.tiny import CONFIGS
 
 FACTOR = 1000
+LETTERS = string.ascii_letters + string.digits
 CAP = 3 * 10**9  # of address space, beyond what the imports and a tiny model take
 
 # By the name of a constant in jaxinfer/core/limits.py: functions of a size, which each pass that limit by that size.
@@ -43,6 +47,17 @@ def chat(content="a", **arguments):
 
 def generate(tokens=((1,),), **options):
     return ji.generate(llm.model, tokens, None, jax.random.key(0), **options)
+
+
+def as_a_table(tokenizer=None, **structure):
+    return ji.pack_sampling(ji.SamplingParams(structured_outputs=structure), tokenizer=tokenizer or llm.tokenizer)
+
+
+def with_every_piece_of(text):
+    pieces = {text[start:end] for end in range(len(text) + 1) for start in range(end)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    backend.decoder = tokenizers.decoders.Fuse()
+    return ji.Tokenizer(backend, {}, None)
 
 
 def template(source):
@@ -165,6 +180,20 @@ tries(
     config=lambda size: ji.random_model(CONFIGS["llama"] | {"a": nested(size)}),
     config_file=with_file("config.json", lambda file, size: file.write('{"a":' * size)),
     prompts_file=with_file("prompts.jsonl", lambda file, size: file.write('{"a":' * size), prompts_of),
+)
+tries("MAX_LISTED_TOKENS", allowed=lambda size: ji.SamplingParams(allowed_token_ids=range(size)))
+tries("MAX_BAD_WORDS", words=lambda size: ji.SamplingParams(bad_words=itertools.repeat("a")))
+tries("MAX_BAD_WORD_TOKENS", word=lambda _: llm.generate("a", ji.SamplingParams(bad_words="a" * 4000)))
+tries(
+    "MAX_GRAMMAR_LENGTH",
+    regex=lambda size: as_a_table(regex="a" * size),
+    choice=lambda size: as_a_table(choice=itertools.repeat("a")),
+    schema=lambda size: as_a_table(json=functools.reduce(lambda part, _: {"anyOf": [part, part]}, range(40), {})),
+)
+tries("MAX_GRAMMAR_SECONDS", regex=lambda _: as_a_table(regex="[ab]*a[ab]{40}"))
+tries("MAX_TABLE_STATES", regex=lambda _: as_a_table(regex="a{5000}"))
+tries(
+    "MAX_TABLE_CLASSES", regex=lambda _: as_a_table(regex=f"{LETTERS * 9}", tokenizer=with_every_piece_of(LETTERS * 2))
 )
 tries("MAX_TEMPLATE_LENGTH", template=lambda size: chat(chat_template="{" * size))
 tries(

@@ -65,6 +65,18 @@ GREEDY = ["--max-tokens", 6, "--temperature", 0, "--dtype", "float32", "--max-mo
 
 
 @pytest.mark.slow
+def test_constraints_come_from_options_and_from_a_tables_cells(folder, quick):
+    (schema := folder / "schema.json").write_text('{"enum": ["Yes", "No"]}', encoding="utf-16")
+    table = 'prompt,structured_outputs,bad_words,prompt_logprobs\nHi,,,0\nHi,"{""choice"": [""A"", ""B""]}",A,\n'
+    options = ["--model", folder, *GREEDY, "--json-schema", schema, "--bad-word", "N", "--logit-bias", '{"5": 1}']
+    run = jaxinfer("generate", *options, "--raw", stdin=table, **quick)
+    first, second = sorted(map(json.loads, run.stdout.splitlines()), key=lambda result: result["line"])
+    assert (first["text"], second["text"]) == ('"Yes"', "B") and len(first["prompt_logprobs"]) == 3
+    assert "Give only one of" in jaxinfer("generate", "Hi", *options, "--choice", "a").stderr
+    assert "left no token" in jaxinfer("generate", "Hi", *options, "--bad-word", "Y", **quick).stderr
+
+
+@pytest.mark.slow
 def test_prompts_from_standard_input_become_json_lines(folder, quick):
     import jaxinfer as ji
 
@@ -185,7 +197,8 @@ def test_bench_times_a_gradient_and_an_adapter(folder):
     assert whole["gradient_ms"] > 0 and whole["transformers_gradient_ms"] > 0
     held = [(each["peak_memory_gb"] - each["temporaries_gb"]) / weights for each in (whole, of_adapter)]
     assert held == pytest.approx([2, 1], abs=0.1)  # the weights, and their gradient or that of the adapter
-    step = result("--lora-rank", 4)
+    step = result("--lora-rank", 4, "--schema")
+    assert step["schema_step_ratio"] == pytest.approx(step["schema_step_ms"] / step["step_ms"])
     assert step["lora_step_ratio"] == pytest.approx(step["lora_step_ms"] / step["step_ms"])
 
 

@@ -15,6 +15,7 @@ from tests.doc_examples import PAGES, ROOT, adapted, blocks, read
 from tests.tiny_tokenizer import save_tokenizer
 
 TAKE_A_MODEL_AS_GIVEN = [
+    "docs/constraints.md",
     "docs/engine.md",
     "docs/evaluation.md",
     "docs/inspection.md",
@@ -23,6 +24,7 @@ TAKE_A_MODEL_AS_GIVEN = [
     "docs/quantization.md",
     "docs/speculation.md",
     "docs/text.md",
+    "docs/tools.md",
     "docs/training.md",
 ]
 

@@ -42,6 +42,9 @@ def members(name, kind):
 
 
 def library():
+    from jaxinfer.evaluation import JaxinferLM  # its other members are lm-eval's
+
+    yield from parameters("ji.evaluation.JaxinferLM", JaxinferLM.__init__)
     for prefix, module in {"ji": ji, "ji.training": training, "ji.viz": viz}.items():
         for name in module.__all__:
             value = getattr(module, name)

@@ -12,6 +12,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
+from jaxinfer.api.sampling import pack_sampling
 from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.options import PAGE_SIZE
 from jaxinfer.cache.planner import BlockPlan, checked_plan, grant
@@ -37,13 +38,16 @@ from jaxinfer.decoding.config import Plugins
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.models.buckets import first_columns, pad_to_bucket
+from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, no_load
 from jaxinfer.models.hooks import Hooks, checked_hooks
 from jaxinfer.models.spmd import beside_model, model_devices
 from jaxinfer.parallel.data import split_rows
-from jaxinfer.sampling.packing import NO_LIMIT, PackedSampling, check_against_vocabulary, for_batch, pack_sampling
+from jaxinfer.sampling.packing import NO_LIMIT, PackedSampling, check_against_vocabulary, for_batch
 from jaxinfer.sampling.params import SamplingParams, one_per_prompt
+from jaxinfer.sampling.processors import LogitsProcessor, checked_processors
 from jaxinfer.speculation.drafter import Drafter
+from jaxinfer.structured.compiler import CANNOT_END
 
 DEFAULT_NEW_TOKENS = 32
 GREEDY = SamplingParams(temperature=0)
@@ -106,6 +110,7 @@ def generate(
     kv_cache_dtype: str = "auto",
     kernels: KernelRequest = "auto",
     hooks: Hooks | None = None,
+    logits_processors: Sequence[LogitsProcessor] = (),
 ) -> GenerateOutput:
     """Continues the right-padded prompts `tokens[b, :lengths[b]]`. A length of 0 is an inactive row.
 
@@ -143,6 +148,7 @@ def start_generation(
     kv_cache_dtype: str = "auto",
     kernels: KernelRequest = "auto",
     hooks: Hooks | None = None,
+    logits_processors: Sequence[LogitsProcessor] = (),
 ) -> Generation:
     """Prefills the prompts, for `generation_step` to go on from. It takes the options of `generate`."""
     if names_a_folder(drafter):
@@ -190,6 +196,7 @@ def _prepare(
     kv_cache_dtype: str,
     kernels: KernelRequest,
     hooks: Any,
+    logits_processors: Any,
     splits_rows: bool = False,
 ) -> tuple[Model, program.Prompts, program.Sizes, int]:
     """Takes the arguments of `generate`. The last result is the prompts' width before they were padded to a bucket."""
@@ -205,7 +212,8 @@ def _prepare(
         each = one_per_prompt(sampling, batch)
         sampling = pack_sampling(each) if each else jax.tree.map(lambda x: x[:0], pack_sampling(GREEDY))
     sampling = for_batch(sampling, batch)
-    check_against_vocabulary(sampling.stop_token_ids, sampling.logprobs, config.vocab_size)
+    _check_sampling(sampling, config)
+    automata, sampling = sampling._automata, dataclasses.replace(sampling, _automata=None)
     check_limit("The batch times n", batch * sampling.n, MAX_ROWS, "rows", "Use ji.LLM, which queues its requests.")
     budget = chunk_budget(config, options, max_num_batched_tokens, capacity)
     num_seqs = (split_rows(model.mesh, batch).local if splits_rows else batch) * sampling.n
@@ -219,9 +227,19 @@ def _prepare(
         size = batch * sampling.n * new * (_OUTPUT_BYTES + _TOP_BYTES * sampling.logprobs)
         check_fits("The output", size, model_devices(model), "Lower the batch, n, max_new_tokens or logprobs.")
     sizes = program.Sizes(layout, report, budget, int(num_speculative_tokens), new)
-    key, plugins = beside_model(model, (_as_key(key), Plugins(drafter, hooks=checked_hooks(hooks))))
+    plugins = Plugins(drafter, checked_processors(logits_processors, config.vocab_size), checked_hooks(hooks), automata)
+    key, plugins = beside_model(model, (_as_key(key), plugins))
     _warn_if_seeded(sampling)
     return model, program.Prompts(tokens, lengths, key, sampling, plugins), sizes, width
+
+
+def _check_sampling(sampling: PackedSampling, config: ModelConfig) -> None:
+    constraints, stops = sampling._constraints, sampling.stop_token_ids
+    check_against_vocabulary(stops, sampling.logprobs, config.vocab_size, constraints.largest_id if constraints else 0)
+    if constraints is None or config.stop_token_ids or is_traced((constraints, stops)):
+        return
+    if ((constraints.slots > 0) & (stops < 0).all(axis=1)).any():
+        raise RequestError(CANNOT_END)
 
 
 def _warn_if_seeded(sampling: PackedSampling) -> None:

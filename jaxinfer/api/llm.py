@@ -14,7 +14,15 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jaxinfer.api.request_builder import Adapters, Params, Prompt, RequestBuilder, TemplateArguments, give_adapters
+from jaxinfer.api.request_builder import (
+    Adapters,
+    Chat,
+    Params,
+    Prompt,
+    RequestBuilder,
+    TemplateArguments,
+    give_adapters,
+)
 from jaxinfer.cache.occupancy import Occupancy
 from jaxinfer.cache.options import PAGE_SIZE, check_kv_cache_dtype
 from jaxinfer.checkpoint.adapters import load_model_or_adapter
@@ -53,6 +61,7 @@ from jaxinfer.models.spmd import check_one_host
 from jaxinfer.parallel.data import split_rows
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.sampling.params import SamplingParams, check_seed
+from jaxinfer.sampling.processors import LogitsProcessor, checked_processors
 from jaxinfer.speculation.drafter import Drafter
 from jaxinfer.speculation.selection import check_num_drafts
 from jaxinfer.text.tokenizer import Tokenizer
@@ -95,6 +104,7 @@ class LLM:
         num_snapshots: int | None = None,
         max_dispatch_tokens_per_rank: int | None = None,
         hooks: Hooks | None = None,
+        logits_processors: Sequence[LogitsProcessor] = (),
     ) -> None:
         check_seed(seed)
         check_quantization(quantization, may_be_none=True)
@@ -113,11 +123,12 @@ class LLM:
         sizes = SizeRequest(max_model_len, max_num_seqs, num_pages, num_snapshots if enable_prefix_caching else 0)
         layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model))
         check_decode_capacity(loaded.config, options, layout.num_seqs, max_dispatch_tokens_per_rank, num_drafts)
+        processors = jax.tree.map(jnp.array, checked_processors(logits_processors, loaded.config.vocab_size))
         self._config = EngineConfig(
             layout=layout,
             kernels=select_kernels(loaded, kernels=kernels, page_size=page_size, kv_cache_dtype=kv_cache_dtype),
             budget=chunk_budget(loaded.config, options, max_num_batched_tokens, max_dispatch_tokens_per_rank),
-            plugins=Plugins(chosen, hooks=_own_hooks(hooks, loaded)),
+            plugins=Plugins(chosen, processors, _own_hooks(hooks, loaded)),
             num_drafts=num_drafts,
             caching=enable_prefix_caching,
             snapshot_interval=snapshot_interval,
@@ -175,11 +186,16 @@ class LLM:
         sampling_params: Params = None,
         *,
         chat_template_kwargs: TemplateArguments = None,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = "auto",
         adapter: Adapters = None,
         progress: bool | None = None,
     ) -> list[Completion]:
-        """Answers one conversation, a list of {"role": ..., "content": ...}, or a list of conversations."""
-        prompts = self._builder.chats(messages, chat_template_kwargs)
+        """Answers one conversation, a list of {"role": ..., "content": ...}, or a list of conversations.
+
+        `tools` are JSON schemas or Python functions. `tool_choice` is "auto", "none", "required" or one of them.
+        """
+        prompts = self._builder.chats(messages, Chat(chat_template_kwargs, tools, tool_choice))
         return self._run(self._samples(prompts, sampling_params, adapter), progress)
 
     def stream(
@@ -188,10 +204,12 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: TemplateArguments = None,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = "auto",
         adapter: Adapters = None,
     ) -> Iterator[Completion]:
         """Yields completions that hold only what is new. Leaving the loop, or `close()`, aborts the request."""
-        prompts = self._builder.single(prompt_or_messages, chat_template_kwargs)
+        prompts = self._builder.single(prompt_or_messages, Chat(chat_template_kwargs, tools, tool_choice))
         return calls.Stream(self._engine, self._samples(prompts, sampling_params, adapter, OutputMode.STREAM))
 
     def loglikelihood(
@@ -216,10 +234,12 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: TemplateArguments = None,
+        tools: Sequence[Any] | None = None,
+        tool_choice: Any = "auto",
         adapter: Adapters = None,
     ) -> int:
         """Queues one prompt for `step`, and returns the `request_id` that its completions will have."""
-        prompts = self._builder.single(prompt_or_messages, chat_template_kwargs)
+        prompts = self._builder.single(prompt_or_messages, Chat(chat_template_kwargs, tools, tool_choice))
         return self._stepper.add(self._samples(prompts, sampling_params, adapter, OutputMode.STEP))
 
     def step(self) -> list[Completion]:

@@ -11,6 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxinfer.api.generate import generate
+from jaxinfer.api.sampling import pack_sampling
+from jaxinfer.bench import schema
 from jaxinfer.bench.timing import read_bandwidth, short_and_extra
 from jaxinfer.checkpoint.adapters import init_lora, load_model_or_adapter
 from jaxinfer.checkpoint.gguf.source import open_source
@@ -22,7 +24,6 @@ from jaxinfer.models.layers.moe import MoE
 from jaxinfer.models.lora import with_adapter
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import model_sharding
-from jaxinfer.sampling.packing import pack_sampling
 from jaxinfer.sampling.params import SamplingParams
 
 
@@ -37,6 +38,7 @@ class Run:
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
     lora_rank: int | None = None
+    schema: bool = False
 
     @property
     def options(self) -> dict[str, Any]:
@@ -65,11 +67,20 @@ def random_prompts(vocab_size: int, batch: int, context: int, seed: int = 0) -> 
 
 
 def measure(model: Model, batch: int, run: Run) -> dict[str, Any]:
-    """The plain figures, and beside them what a step costs with an adapter, and one that verifies and drafts."""
+    """The plain figures, and beside them what a step costs with an adapter, with a schema and with drafts."""
     plain = _measure(model, batch, without_drafts := dataclasses.replace(run, num_drafts=0))
     if run.lora_rank:
         step = _measure(with_adapter(model, init_lora(model, rank=run.lora_rank)), batch, without_drafts)["step_ms"]
         plain |= {"lora_rank": run.lora_rank, "lora_step_ms": step, "lora_step_ratio": step / plain["step_ms"]}
+    if run.schema:
+        tokenizer, times = schema.made_up_tokenizer(model.config.vocab_size), []
+        for params in (SamplingParams(structured_outputs={"choice": ["a"]}), schema.endless(1)):
+            start = time.perf_counter()
+            pack_sampling(params, tokenizer=tokenizer)
+            times.append(time.perf_counter() - start)  # the first grammar also reads the vocabulary
+        step = _measure(model, batch, without_drafts, schema.endless, tokenizer)["step_ms"]
+        plain |= {"schema_step_ms": step, "schema_step_ratio": step / plain["step_ms"]}
+        plain |= {"first_grammar_s": times[0], "schema_compile_s": times[1]}
     if not run.num_drafts:
         return plain
     drafting = _measure(model, batch, run)
@@ -82,7 +93,11 @@ def measure(model: Model, batch: int, run: Run) -> dict[str, Any]:
     }
 
 
-def _measure(model: Model, batch: int, run: Run) -> dict[str, Any]:
+def _greedy(max_tokens: int) -> SamplingParams:
+    return SamplingParams(temperature=0, ignore_eos=True, max_tokens=max_tokens)
+
+
+def _measure(model: Model, batch: int, run: Run, params: Any = _greedy, tokenizer: Any = None) -> dict[str, Any]:
     """One compiled program makes 1 token and then 1 + `steps`. The difference is the decode steps alone."""
     context, steps = run.context, run.steps
     if context + steps + 1 > model.config.max_model_len:
@@ -93,10 +108,7 @@ def _measure(model: Model, batch: int, run: Run) -> dict[str, Any]:
     check_cache_fits(model, layout, "Lower --batch or --context.")
     place = functools.partial(jax.device_put, device=model_sharding(model))
     prompts = place((random_prompts(model.config.vocab_size, batch, context), np.full(batch, context, np.int32)))
-    short, long = (
-        place(pack_sampling(SamplingParams(temperature=0, ignore_eos=True, max_tokens=count), batch=batch))
-        for count in (1, steps + 1)
-    )
+    short, long = (place(pack_sampling(params(count), batch=batch, tokenizer=tokenizer)) for count in (1, steps + 1))
 
     def call(model: Model, prompts: Any, sampling: Any) -> GenerateOutput:
         tokens, lengths = prompts

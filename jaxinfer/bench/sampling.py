@@ -5,9 +5,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxinfer.api.sampling import pack_sampling
 from jaxinfer.bench.cases import Case
 from jaxinfer.core.devices import default_device
-from jaxinfer.sampling.packing import pack_sampling
 from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.sampling.sampler import Ahead, History, sample, shape_logits
 from kernels_pallas import truncation

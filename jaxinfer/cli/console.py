@@ -13,6 +13,7 @@ from jaxinfer.core.quoting import harmless
 from jaxinfer.engine.results import Completion
 
 COMPILING = "Compiling (a first run takes longest) and generating"
+NO_TOKEN_LEFT = "The constraints left no token to choose. Loosen them."
 
 
 def use_utf8() -> None:
@@ -60,7 +61,9 @@ def print_answer(pieces: Iterator[Completion], max_tokens: int, *, verbose: bool
             f"and {piece.num_accepted} of {piece.num_drafted} drafts accepted."
         )
     if piece.finish_reason == "error":
-        raise ValueError("The model's logits were not finite. Try --dtype float32.")
+        raise ValueError(
+            NO_TOKEN_LEFT if piece.stop_reason else "The model's logits were not finite. Try --dtype float32."
+        )
     if piece.finish_reason == "length":
         note(f"Cut off after {count} tokens by {'--max-tokens' if count == max_tokens else '--max-model-len'}.")
     return text

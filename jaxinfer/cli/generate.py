@@ -8,7 +8,7 @@ import typer
 from jaxinfer.api.llm import LLM
 from jaxinfer.api.prompts import is_conversation, require_tokenizer
 from jaxinfer.cli import options as opt
-from jaxinfer.cli.console import COMPILING, note, print_answer, print_json, standard_input
+from jaxinfer.cli.console import COMPILING, NO_TOKEN_LEFT, note, print_answer, print_json, standard_input
 from jaxinfer.cli.prompt_files import STANDARD_INPUT, Format, Line, blaming, read_prompts
 from jaxinfer.core.limits import MAX_REQUESTS, check_limit
 from jaxinfer.core.progress import ProgressBar, shows_bar
@@ -43,6 +43,16 @@ def generate(
     frequency_penalty: float | None = None,
     stop: opt.Stop = None,
     seed: int | None = None,
+    min_tokens: int = 0,
+    json_schema: opt.JsonSchema = None,
+    json_object: opt.JsonObject = False,
+    regex: opt.Regex = None,
+    choice: opt.Choice = None,
+    bad_word: opt.BadWord = None,
+    allowed_token_id: opt.AllowedToken = None,
+    logit_bias: opt.LogitBias = None,
+    skip_special_tokens: bool = True,
+    include_stop_str_in_output: bool = False,
     num_speculative_tokens: opt.Drafts = 0,
     drafter: opt.DrafterName = "auto",
     max_model_len: opt.Fitted = None,
@@ -87,15 +97,16 @@ def _answer_lines(llm: LLM, lines: list[Line], options: opt.Values) -> None:
             for done in (each for each in llm.step() if each.finish_reason):
                 line = by_id[done.request_id]
                 result = {"line": line.number, "input": line.record} | {name: getattr(done, name) for name in _WRITTEN}
-                print_json(result)
-                failed += [line.number] if done.finish_reason == "error" else []
+                print_json(result | ({"prompt_logprobs": done.prompt_logprobs} if done.prompt_logprobs else {}))
+                failed += [(line.number, done)] if done.finish_reason == "error" else []
                 bar.update()
     if options["verbose"]:
         note(str(llm.stats()))
     if failed:
-        raise ValueError(
-            f"The logits were not finite for {len(failed)}, first on line {min(failed)}. Try --dtype float32."
-        )
+        number, first = min(failed, key=lambda each: each[0])
+        if first.stop_reason:
+            raise ValueError(f"{len(failed)} failed, first on line {number}. {NO_TOKEN_LEFT}")
+        raise ValueError(f"The logits were not finite for {len(failed)}, first on line {number}. Try --dtype float32.")
 
 
 def _request(llm: LLM, record: dict[str, Any], options: opt.Values) -> tuple[Any, dict[str, Any]]:

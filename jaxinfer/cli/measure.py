@@ -55,6 +55,7 @@ def bench(
         int | None,
         typer.Option(min=1, help="Time a step with an adapter too; with --gradient, differentiate only that."),
     ] = None,
+    schema: Annotated[bool, typer.Option("--schema", help="Time a step under a JSON schema too.")] = False,
     as_json: opt.AsJson = False,
 ) -> None:
     """Measure step time, tokens/s, compile time, peak memory and the share of the memory floor."""
@@ -79,6 +80,8 @@ def bench(
         raise ValueError(
             f"{modes[0]} stands alone: it takes no other such option, --engine, --transformers or --lora-rank."
         )
+    if schema and (modes or gradient):
+        raise ValueError("--schema goes with the plain timing of a model's steps.")
     if gradient and (engine or num_speculative_tokens):
         raise ValueError("--gradient does not decode, so it takes no --engine and no drafts.")
     if (op or attention or startup) and mesh is not None:
@@ -87,9 +90,8 @@ def bench(
         raise ValueError(
             f"{modes[0]} times no model, so it takes no --quantization. --attention takes --kv-cache-dtype."
         )
-    run = Run(
-        context, steps, repeats, kernels, num_speculative_tokens, drafter, quantization, kv_cache_dtype, lora_rank
-    )
+    extras = quantization, kv_cache_dtype, lora_rank, schema
+    run = Run(context, steps, repeats, kernels, num_speculative_tokens, drafter, *extras)
     check_kv_cache_dtype(kv_cache_dtype)
     if op:
         note(f"Compiling {', '.join(op)}")

@@ -1,6 +1,9 @@
 """Options that several commands take, and what they turn into. A command's options arrive as one dict."""
 
 import dataclasses
+import functools
+import json
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -11,14 +14,15 @@ from jax.sharding import Mesh
 from jaxinfer.api.llm import LLM
 from jaxinfer.cli.console import note
 from jaxinfer.core.compilation_cache import enable_compilation_cache
-from jaxinfer.core.limits import MAX_VIRTUAL_DEVICES
+from jaxinfer.core.limits import MAX_FILE_BYTES, MAX_VIRTUAL_DEVICES
+from jaxinfer.core.quoting import excerpt
 from jaxinfer.core.validation import check_count
 from jaxinfer.parallel.mesh import make_mesh
 from jaxinfer.parallel.rules import MeshShape
 from jaxinfer.sampling.params import RANGES, SamplingParams
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_LIMITS = ("max_tokens", "stop", "seed")
+_AS_GIVEN = ("max_tokens", "min_tokens", "stop", "seed", "skip_special_tokens", "include_stop_str_in_output")
 
 Values = Mapping[str, Any]
 Checkpoint = Annotated[str, typer.Option(help="A Hub id, a folder, a GGUF file, or repo:Q4_K_M.")]
@@ -38,6 +42,13 @@ System = Annotated[str | None, typer.Option(help="A system message.")]
 Thinking = Annotated[bool | None, typer.Option(help="Sets the template's enable_thinking.")]
 Temperature = Annotated[float | None, typer.Option(help="0 is greedy.")]
 Stop = Annotated[list[str] | None, typer.Option(help="A stop string. May be repeated.")]
+JsonSchema = Annotated[str | None, typer.Option(help="A JSON schema that the answer must fit, or a file that has one.")]
+JsonObject = Annotated[bool, typer.Option("--json-object", help="Answer with any JSON object.")]
+Regex = Annotated[str | None, typer.Option(help="A regular expression that the whole answer must match.")]
+Choice = Annotated[list[str] | None, typer.Option(help="One of the answers that are allowed. Repeat it for each.")]
+BadWord = Annotated[list[str] | None, typer.Option(help="A word that must not be written. May be repeated.")]
+AllowedToken = Annotated[list[int] | None, typer.Option(help="One of the tokens that are allowed. Repeat it for each.")]
+LogitBias = Annotated[str | None, typer.Option(help='What to add to the logits of some tokens: {"42": -5}.')]
 Fitted = Annotated[int | None, typer.Option(help="Default: what fits the device.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Say which kernels run and why, and what was cached.")]
 
@@ -52,7 +63,7 @@ def mesh_of(options: Values) -> Mesh | None:
 
 
 def open_llm(options: Values, max_num_seqs: int | None, *, caching: bool = True) -> LLM:
-    SamplingParams(**_given(options, *RANGES, *_LIMITS))  # checked before the slow part
+    SamplingParams(**_settings(options))  # checked before the slow part
     mesh = mesh_of(options)
     enable_compilation_cache()
     note(f"Loading {options['model']}")
@@ -66,9 +77,35 @@ def open_llm(options: Values, max_num_seqs: int | None, *, caching: bool = True)
 
 def sampling_params(llm: LLM, options: Values, **own: Any) -> SamplingParams:
     """With no sampling setting, in the options or a prompt's `own`, the checkpoint's generation config applies."""
-    given = _given(options, *RANGES, *_LIMITS) | own
+    given = _settings(options) | own
     base = SamplingParams() if given.keys() & RANGES.keys() else llm.default_sampling_params
     return dataclasses.replace(base, **given)
+
+
+def _settings(options: Values) -> dict[str, Any]:
+    settings = _given(options, *RANGES, *_AS_GIVEN)
+    settings |= {f"{name}s": options[name] for name in ("bad_word", "allowed_token_id") if options[name]}
+    if options["logit_bias"] is not None:
+        try:
+            settings["logit_bias"] = json.loads(options["logit_bias"])
+        except (ValueError, RecursionError):
+            raise ValueError('--logit-bias must be a JSON object, such as {"42": -5}.') from None
+    forms = _given(options, "regex") | {name: options[name] for name in ("choice", "json_object") if options[name]}
+    if (schema := options["json_schema"]) is not None:
+        forms["json"] = schema if schema.lstrip().startswith("{") else _schema_file(schema)
+    if len(forms) > 1:
+        raise ValueError("Give only one of --json-schema, --json-object, --regex and --choice.")
+    return settings | ({"structured_outputs": forms} if forms else {})
+
+
+@functools.cache  # it may be a pipe, and each prompt needs it
+def _schema_file(path: str) -> Any:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        return json.loads(data)
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"Cannot read the schema in {excerpt(path)}: {excerpt(str(error))}") from None
 
 
 def opening_messages(options: Values) -> list[dict[str, str]]:

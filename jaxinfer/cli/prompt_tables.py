@@ -71,9 +71,9 @@ def _name(cell: str) -> str:
 
 def _setting(name: str, cell: str) -> Any:
     """A cell that is no number stays text, for SamplingParams to refuse."""
-    if name == "stop" and not re.fullmatch(r'\[".*"\]', cell):
+    if name in ("stop", "bad_words") and not re.fullmatch(r'\[".*"\]', cell):
         return cell or None
-    text = cell.strip() if name == "stop" else cell.strip().lower()
+    text = cell.strip() if cell.lstrip().startswith(("[", "{")) else cell.strip().lower()
     if re.fullmatch(r"-?(0,\d+|\d+,\d\d?)", text):  # a decimal comma; 1,000 could be either
         text = text.replace(",", ".")
     try:

@@ -27,6 +27,15 @@ MAX_CALL_CHARACTERS = 10_000_000_000
 MAX_STOP_STRINGS = 1024
 MAX_STOP_LENGTH = 4096
 MAX_STOP_TOKENS = 2**16
+MAX_LISTED_TOKENS = 2**20  # in logit_bias or allowed_token_ids
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_TOKENS = 64
+
+MAX_GRAMMAR_LENGTH = 100_000  # characters of a schema, a regex or all choices
+# A grammar past one of these three runs on the host.
+MAX_GRAMMAR_SECONDS = 5
+MAX_TABLE_STATES = 4096
+MAX_TABLE_CLASSES = 4096
 
 MAX_CHARACTERS = 50_000_000  # in a text, in a conversation, and in what a template makes of one
 MAX_VALUES = 1_000_000  # strings, numbers, lists and dicts in a conversation or in template arguments

@@ -16,6 +16,7 @@ class Status(enum.IntEnum):
     TOO_LONG = 4  # past the maximum length
     OUT_OF_BLOCKS = 5  # the cache has too few free pages or state slots
     NON_FINITE_LOGITS = 6
+    NO_TOKEN_LEFT = 7  # the constraints and the processors together allow none
 
 
 def first_failure(*checks: tuple[jax.Array, Status | jax.Array]) -> jax.Array:

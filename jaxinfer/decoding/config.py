@@ -8,6 +8,7 @@ from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.hooks import Hooks
 from jaxinfer.models.layers.context import StepContext
+from jaxinfer.sampling.automata import Automata
 from jaxinfer.sampling.processors import LogitsProcessor
 from jaxinfer.speculation.drafter import Drafter
 
@@ -26,6 +27,7 @@ class Plugins(NamedTuple):
     drafter: Drafter | None = None
     processors: tuple[LogitsProcessor, ...] = ()
     hooks: Hooks | None = None
+    automata: Automata | None = None
 
     def context(self, model: Model, kernels: KernelReport) -> StepContext:
         return StepContext(model.dtype, kernels, hooks=self.hooks)

@@ -63,6 +63,8 @@ def next_writes(rows: RowState, drafter: Drafter | None) -> tuple[Int[Array, " r
     """
     # The token after the drafts must fit too.
     counts = jnp.where(rows.running, jnp.minimum(1 + count_leading(rows.drafts != NO_TOKEN), rows.room), 0)
+    if (constraints := rows.sampling._constraints) is not None:  # a mask from the host does not hold after a draft
+        counts = jnp.where(constraints.is_for_one_token, jnp.minimum(counts, 1), counts)
     lookahead = {} if drafter is None else drafter._lookahead(rows.drafts.shape[1])
     room = jnp.where(rows.running, rows.room - counts, 0)
     return counts, {name: jnp.clip(room, 0, most) for name, most in lookahead.items()}
@@ -81,7 +83,9 @@ def _step(
     done = run_tiles(model, cache, jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles, ctx)
     logits = compute_logits(model, done.hidden, done.ctx)
     rows, num_offered = rows.with_failures(status), jnp.maximum(counts - 1, 0)
-    rows, emitted, kept, non_finite = accept(model.config, rows, logits, num_offered, plugins.processors, ctx)
+    rows, emitted, kept, non_finite = accept(
+        model.config, rows, logits, num_offered, plugins.processors, plugins.automata, ctx
+    )
     cache = commit(model, cache, done, kept)
     if plugins.drafter is not None:
         cache, rows = _draft(plugins.drafter, DraftContext(done.hidden, kept, rows, model, ctx), cache, non_finite)

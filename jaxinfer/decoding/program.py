@@ -150,6 +150,8 @@ def _start_rows(model: Model, prompts: Prompts, sizes: Sizes, indices: Any) -> R
     drawn = lax.map(lambda row: jax.random.bits(jax.random.fold_in(key, row), (2,), jnp.uint32), indices)
     seeds = jnp.where(sampling.seed[:, None] >= 0, seed_words(sampling), drawn)
     sampling = dataclasses.replace(sampling, max_tokens=jnp.minimum(sampling.max_tokens, sizes.max_new_tokens))
+    if sampling._constraints is not None:
+        sampling = dataclasses.replace(sampling, _constraints=sampling._constraints.after_prompts(tokens, lengths))
     history, sampling, seeds, status = jax.tree.map(
         lambda x: jnp.repeat(x, sampling.n, axis=0), (History(tokens, lengths, lengths), sampling, seeds, status)
     )

@@ -1,6 +1,7 @@
 """The three ways to wait for requests: for all of them, piece by piece, or a step at a time."""
 
 import collections
+import dataclasses
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxinfer.engine.results import Completion
 from jaxinfer.engine.thread import EngineThread
 
 PROGRESS_DELAY = 2  # seconds before a bar appears
+_WHOLE = ("text", "content", "reasoning", "tool_calls")  # in a result, of which a piece holds only the new end
 
 
 def wait_for_all(engine: EngineThread, requests: Sequence[Request], progress: bool | None) -> None:
@@ -31,7 +33,7 @@ class Stream(Generator[Completion, None, None]):
 
     def __init__(self, engine: EngineThread, samples: list[GenerateRequest]) -> None:
         self._engine, self._samples = engine, samples
-        self._sent = dict.fromkeys(samples, (0, 0))  # tokens and characters, of those that have not ended
+        self._sent = {sample: collections.Counter[str]() for sample in samples}  # by field, until it ends
         self._ready: collections.deque[Completion] = collections.deque()
         self._started = self._closed = False
 
@@ -63,11 +65,13 @@ class Stream(Generator[Completion, None, None]):
     __del__ = close
 
     def _read(self, sample: GenerateRequest) -> Completion:
-        tokens, characters = self._sent.pop(sample)
-        piece = sample.result(tokens, characters)
+        sent = self._sent.pop(sample)
+        whole = sample.result(sent["token_ids"])
+        new = {name: value[sent[name] :] for name in _WHOLE if (value := getattr(whole, name)) is not None}
         if not sample.ended:
-            self._sent[sample] = tokens + len(piece.token_ids), characters + len(piece.text or "")
-        return piece
+            sent.update({name: len(value) for name, value in new.items()}, token_ids=len(whole.token_ids))
+            self._sent[sample] = sent
+        return dataclasses.replace(whole, **new)
 
 
 class Stepper:

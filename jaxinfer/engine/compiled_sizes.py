@@ -28,6 +28,7 @@ class DecodeSize(NamedTuple):
 class PrefillSize(NamedTuple):
     chunk: int
     scoring: bool
+    top: int = 0
 
 
 Size = TypeVar("Size", DecodeSize, PrefillSize)
@@ -63,11 +64,12 @@ class CompiledSizes:
         best = DecodeSize(self.rows_for(needed.rows), min(n for n in self._top_counts if n >= needed.top), needed.stops)
         return self._choose(cost, best, best._replace(rows=self.rows_for(expected_rows)))
 
-    def for_prefill(self, num_tokens: int, scoring: bool, expected_tokens: int) -> PrefillSize:
+    def for_prefill(self, num_tokens: int, scoring: bool, expected_tokens: int, top: int = 0) -> PrefillSize:
         def cost(size: PrefillSize, tokens: int = num_tokens) -> float:
-            return -(-tokens // size.chunk) * (self._pass_cost + size.chunk) if size.scoring >= scoring else math.inf
+            suffices = size.scoring >= scoring and size.top >= top
+            return -(-tokens // size.chunk) * (self._pass_cost + size.chunk) if suffices else math.inf
 
-        sizes = [PrefillSize(chunk, scoring) for chunk in self.chunks]
+        sizes = [PrefillSize(chunk, scoring, min(n for n in self._top_counts if n >= top)) for chunk in self.chunks]
         return self._choose(cost, min(sizes, key=cost), min(sizes, key=lambda size: cost(size, expected_tokens)))
 
     def _choose(self, cost: Callable[[Size], float], best: Size, first: Size) -> Size:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jaxinfer.cache.allocator import BlockTable
+from jaxinfer.core.status import Status
 from jaxinfer.engine.results import FinishReason
 
 MAX_STEPS = 64  # of decoding, in one plan
@@ -39,6 +40,7 @@ class Prefilled(NamedTuple):
     logprobs: list[float]  # of a scored continuation's new tokens
     is_greedy: bool
     non_finite: bool  # whether a hidden state was
+    top_logprobs: Sequence[dict[int, float]] = ()  # if any row asked for them
 
 
 class Produced(NamedTuple):
@@ -49,3 +51,4 @@ class Produced(NamedTuple):
     top_logprobs: list[dict[int, float]]
     ended: FinishReason | None
     trials: list[list[int]]  # see Emitted
+    status: Status = Status.OK

@@ -41,6 +41,7 @@ class Scores(NamedTuple):
 
     logprobs: Float[Array, " budget"]
     is_greedy: Bool[Array, " budget"]
+    top: tuple[Float[Array, "budget top"], Int[Array, "budget top"]] | None  # of the likeliest, and their ids
 
 
 _Notes = tuple[Scores | None, Int[Array, " rows"]]  # and the tokens whose hidden state is not finite
@@ -83,7 +84,7 @@ def _copy_blocks(pools: dict[int, Pool], copies: jax.Array) -> dict[int, Pool]:
     return lax.fori_loop(0, (copies[:, 0] >= 0).sum(), copy, (pools, read(pools, 0)))[0]
 
 
-@functools.partial(jax.jit, static_argnames=("chunk", "budget", "kernels"), donate_argnums=1)
+@functools.partial(jax.jit, static_argnames=("chunk", "top", "budget", "kernels"), donate_argnums=1)
 @on_mesh
 def prefill(
     model: Model,
@@ -94,6 +95,7 @@ def prefill(
     num_scored: Int[Array, " rows"] | None,
     *,
     chunk: int,
+    top: int,
     budget: int,
     kernels: KernelReport,
 ) -> tuple[Cache, _Notes, Int[Array, " rows"]]:
@@ -109,7 +111,8 @@ def prefill(
         found = (positions >= 0) & ~jnp.isfinite(done.hidden).all(axis=2)
         return scores, non_finite.at[row].add(found.sum(axis=1, keepdims=True))
 
-    blank = None if num_scored is None else Scores(jnp.zeros(budget, jnp.float32), jnp.zeros(budget, bool))
+    likeliest = (jnp.zeros((budget, top), jnp.float32), jnp.zeros((budget, top), jnp.int32)) if top else None
+    blank = None if num_scored is None else Scores(jnp.zeros(budget, jnp.float32), jnp.zeros(budget, bool), likeliest)
     runs, start = Runs(tokens, cache.lengths, counts, budget), (blank, jnp.zeros(len(counts), int))
     return prefill_runs(model, cache, runs, chunk, ctx, plugins.drafter, visit, start)[:3]
 
@@ -126,8 +129,10 @@ def _score(model: Model, done: Chunk, places: Int[Array, "tiles width"], scores:
             compute_logits(model, own.hidden, StepContext(model.dtype).over(own.tiles))[0],
             own.next_tokens[0],
         )
-        logprobs = jnp.take_along_axis(jax.nn.log_softmax(logits), targets[:, None], axis=1, mode="clip")[:, 0]
-        new = Scores(logprobs, (logits.argmax(axis=1) == targets) & jnp.isfinite(logprobs))
+        of_all = jax.nn.log_softmax(logits)
+        logprobs = jnp.take_along_axis(of_all, targets[:, None], axis=1, mode="clip")[:, 0]
+        top: Any = scores.top and tuple(lax.top_k(of_all, scores.top[0].shape[1]))
+        new = Scores(logprobs, (logits.argmax(axis=1) == targets) & jnp.isfinite(logprobs), top)
         return jax.tree.map(lambda old, values: old.at[places[tile]].set(values, mode="drop"), scores, new)
 
     return lax.fori_loop(0, wanted.sum(), score_tile, scores)

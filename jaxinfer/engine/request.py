@@ -5,12 +5,16 @@ import dataclasses
 import enum
 import math
 
+from jaxinfer.core.status import Status
 from jaxinfer.engine.adapters import RequestAdapter
 from jaxinfer.engine.config import Counters
 from jaxinfer.engine.plan import Prefilled, Produced
 from jaxinfer.engine.results import Completion, FinishReason, Likelihood
+from jaxinfer.sampling.constraints import Constraint
 from jaxinfer.sampling.params import SamplingParams
+from jaxinfer.structured.compiler import Cursor
 from jaxinfer.text.detokenizer import Detokenizer
+from jaxinfer.text.replies import Reply, ReplyReader
 
 
 class OutputMode(enum.Enum):
@@ -45,6 +49,20 @@ class Request:
     def reusable(self) -> int:
         """The most tokens that the prefix cache may serve: after them, logits are needed."""
         return self.prompt_length - 1 + len(self.logprobs)
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether its prefill must give log-probabilities."""
+        return self.reusable < len(self.tokens) - 1
+
+    @property
+    def num_top(self) -> int:
+        """How many of the likeliest tokens it wants beside those."""
+        return 0
+
+    @property
+    def is_guided_by_the_host(self) -> bool:
+        return False
 
     @property
     def label(self) -> str:
@@ -86,14 +104,39 @@ class GenerateRequest(Request):
     top_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)
     accepted_mask: list[bool] = dataclasses.field(default_factory=list)
     num_drafted: int = 0
+    reader: ReplyReader | None = None  # of a chat
+    with_specials: Detokenizer | None = None  # for the reader, if the model has a format of replies
+    cursor: Cursor | None = None  # if its tokens are constrained
+    prompt_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)  # from its second token on
+    status: Status = Status.OK
+
+    @property
+    def reusable(self) -> int:
+        is_scored = self.params.prompt_logprobs is None or len(self.prompt_logprobs) == self.prompt_length - 1
+        return super().reusable if is_scored else len(self.prompt_logprobs)
+
+    @property
+    def num_top(self) -> int:
+        return self.params.prompt_logprobs or 0
+
+    @property
+    def is_guided_by_the_host(self) -> bool:
+        return bool(self.cursor and self.cursor.on_host)
 
     @property
     def label(self) -> str:
         return f"request {self.request_id}" + f", sample {self.sample_index}" * self.has_siblings
 
+    def constraint(self) -> Constraint | None:
+        return self.cursor.after(self.tokens) if self.cursor else None
+
+    def extend_prompt_logprobs(self, new: Prefilled) -> None:
+        for logprob, top in zip(new.logprobs, new.top_logprobs or [{}] * len(new.logprobs), strict=True):
+            self.prompt_logprobs.append({self.tokens[len(self.prompt_logprobs) + 1]: logprob} | top)
+
     def extend(self, new: Produced, counters: Counters) -> None:
         """Keeps the new tokens up to the one that completes a stop string."""
-        count, self.ended = len(new.tokens), new.ended
+        count, self.ended, self.status = len(new.tokens), new.ended, new.status
         if (before := self.detokenizer) and before.stops:
             shown = count - (new.ended == "stop")
             self.detokenizer = before.feed(new.tokens[:shown])
@@ -109,14 +152,19 @@ class GenerateRequest(Request):
         counters.generated_tokens += count
         counters.drafted.update(drafted)
         counters.accepted.update(accepted)
+        if self.ended and self.cursor:
+            self.cursor.release()
 
-    def result(self, first_token: int = 0, first_character: int = 0) -> Completion:
-        text = self._text()
+    def result(self, first_token: int = 0) -> Completion:
+        """Its texts are whole, from whichever token its lists start."""
+        text, has_prompt = self._text(), self.params.prompt_logprobs is not None and not first_token
         return Completion(
-            text=None if text is None else text[first_character:],
+            text=text,
             token_ids=self.tokens[self.prompt_length + first_token :],
             logprobs=self.logprobs[first_token:],
             top_logprobs=None if self.params.logprobs is None else self.top_logprobs[first_token:],
+            prompt_logprobs=[None, *self.prompt_logprobs] if has_prompt else None,
+            **vars(self._reply(text)) if self.reader and text is not None else {},
             finish_reason=self.ended,
             stop_reason=self._stop_reason(),
             prompt_index=self.prompt_index,
@@ -133,12 +181,21 @@ class GenerateRequest(Request):
         if self.detokenizer is None:
             return None
         unread = self.tokens[self.prompt_length + self.detokenizer.num_tokens :]
-        self.detokenizer = self.detokenizer.feed(unread[:-1] if self.ended == "stop" else unread)
+        hides_last = self.ended == "stop" and not self.params.include_stop_str_in_output
+        self.detokenizer = self.detokenizer.feed(unread[:-1] if hides_last else unread)
         return self.detokenizer.final_text if self.ended else self.detokenizer.certain_text
+
+    def _reply(self, text: str) -> Reply:
+        if self.reader is None or self.with_specials is None:
+            return Reply(text, None, [])
+        end = len(self.tokens) - isinstance(self._stop_reason(), int)  # a stop token is left out
+        spelled = self.with_specials.feed(self.tokens[self.prompt_length + self.with_specials.num_tokens : end])
+        self.with_specials = spelled
+        return self.reader.read(spelled.final_text if self.ended else spelled.certain_text, final=bool(self.ended))
 
     def _stop_reason(self) -> str | int | None:
         if self.ended != "stop":
-            return None
+            return "no token is allowed" if self.status == Status.NO_TOKEN_LEFT else None
         found = self.detokenizer.first_stop if self.detokenizer else None
         return found[1] if found else self.tokens[-1]
 

@@ -22,6 +22,12 @@ class Completion:
     prompt_index: int
     sample_index: int
     prompt_token_ids: list[int]
+    # If asked for: None, and then for each later token of the prompt its own log-probability and the likeliest's.
+    prompt_logprobs: list[dict[int, float] | None] | None = None
+    # Of a chat: the text, parted into the answer, the reasoning before it, and calls in the form that templates take.
+    content: str | None = field(default=None, compare=False)
+    reasoning: str | None = field(default=None, compare=False)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)
     # The rest tell how it was made, so `==` ignores them.
     stop_reason: str | int | None = field(default=None, compare=False)  # the stop string, or the stop token's id
     request_id: int = field(default=0, compare=False)  # shared by the samples of a prompt
@@ -29,6 +35,13 @@ class Completion:
     num_drafted: int = field(default=0, compare=False)
     num_accepted: int = field(default=0, compare=False)
     accepted_mask: list[bool] = field(default_factory=list, compare=False)  # per token: is it an accepted draft?
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the conversation."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        content = self.text if self.content is None else self.content
+        return {"role": "assistant", "content": content} | {name: each for name, each in extras.items() if each}
 
     def __repr__(self) -> str:
         content = display.first_values(self.token_ids) if self.text is None else display.shorten(self.text)

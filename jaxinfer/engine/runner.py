@@ -19,8 +19,9 @@ from jaxinfer.engine import programs
 from jaxinfer.engine.adapters import AdapterSlots
 from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize, PrefillSize
 from jaxinfer.engine.config import EngineConfig
+from jaxinfer.engine.constraints import ConstraintSlots
 from jaxinfer.engine.plan import MAX_STEPS, Prefilled, Produced, StepPlan, Work
-from jaxinfer.engine.request import GenerateRequest, ScoreRequest
+from jaxinfer.engine.request import GenerateRequest
 from jaxinfer.engine.results import FinishReason
 from jaxinfer.engine.weights import Weights
 from jaxinfer.models.hooks import Hooks
@@ -40,8 +41,8 @@ class Runner:
         self.cache: Any = None  # allocated at first use, as the rows are
         self._rows: Any = None
         self._plugins = jax.device_put(config.plugins, model_sharding(weights.placed))
-        self._adapters = AdapterSlots()
-        self.programs_run: set[Any] = set()  # each size, with each shape of adapters and each kind of hooks
+        self._adapters, self._constraints = AdapterSlots(), ConstraintSlots()
+        self.programs_run: set[Any] = set()  # each size, with each shape of what plugs into it
         self._decode_options: Any = {"max_steps": MAX_STEPS, "kernels": config.kernels}
 
     def run(self, plan: StepPlan) -> list[Prefilled] | list[Produced]:
@@ -50,8 +51,9 @@ class Runner:
         self._adapters.load(plan.adapters, self.weights.placed)
         if plan.prefill:
             tokens = self._config.tile_width * sum(self._config.tiles_for(work.to_prefill) for work in plan.prefill)
-            scoring = any(isinstance(work.request, ScoreRequest) for work in plan.prefill)
-            size = self.sizes.for_prefill(tokens, scoring, min(self._config.budget, plan.expected_tokens))
+            tops = [work.request.num_top for work in plan.prefill if work.request.is_scoring]
+            expected = min(self._config.budget, plan.expected_tokens)
+            size = self.sizes.for_prefill(tokens, bool(tops), expected, max(tops, default=0))
             # After the edit: a program respells the cache's shardings, and decode would compile for both spellings.
             with self._first_decode_compiling(plan):
                 return self._prefill(plan, size)
@@ -75,7 +77,7 @@ class Runner:
             if isinstance(array, jax.Array) and not array.is_deleted():
                 array.delete()
         self.cache = self._rows = None
-        self._adapters = AdapterSlots()
+        self._adapters, self._constraints = AdapterSlots(), ConstraintSlots()
 
     def _allocate(self) -> None:
         model, config = self.weights.placed, self._config
@@ -134,24 +136,29 @@ class Runner:
             counts,
             num_scored if size.scoring else None,
             chunk=size.chunk,
+            top=size.top,
             budget=self._config.budget,
             kernels=self._config.kernels,
         )
         (scores, non_finite), status = jax.device_get(results)
         _check_planned(status)
         self._note(size, plan.prefill)
-        logprobs, is_greedy = scores or np.zeros((2, 0))
+        logprobs, is_greedy, top = scores or (*np.zeros((2, 0)), None)
         ends, prefilled = np.cumsum(num_scored), []
-        for row in (work.row for work in plan.prefill):
+        for request, row, *_ in plan.prefill:
             own = slice(ends[row] - num_scored[row], ends[row])
-            prefilled.append(Prefilled(logprobs[own].tolist(), bool(is_greedy[own].all()), bool(non_finite[row])))
+            likeliest = _as_dicts(*(array[own, : request.num_top] for array in top)) if top else []
+            prefilled.append(
+                Prefilled(logprobs[own].tolist(), bool(is_greedy[own].all()), bool(non_finite[row]), likeliest)
+            )
         return prefilled
 
     def _decode(self, plan: StepPlan, size: DecodeSize) -> list[Produced]:
-        self.cache, self._rows, outcome = programs.decode(*self._decode_arguments(plan, size), **self._decode_options)
+        arguments = self._decode_arguments(plan, size)
+        self.cache, self._rows, outcome = programs.decode(*arguments, **self._decode_options)
         outcome = jax.device_get(outcome)
         _check_planned(outcome.status)
-        self._note(size, plan.decode)
+        self._note(size, plan.decode, (arguments[3].automata, arguments[4]._constraints))
         return [_produced(outcome, index, work.request) for index, work in enumerate(plan.decode)]
 
     def _decode_arguments(self, plan: StepPlan, size: DecodeSize) -> tuple[Any, ...]:
@@ -159,12 +166,14 @@ class Runner:
         rows = np.array([work.row for work in plan.decode] + [self._num_rows] * padding, np.int32)
         cached = np.array([work.cached for work in plan.decode] + [0] * padding, np.int32)
         sampling = pack_rows([work.request.params for work in plan.decode] + [_IDLE] * padding, size.stops)
-        sampling = dataclasses.replace(sampling, logprobs=size.top)
+        each = [work.request.constraint() for work in plan.decode] + [None] * padding
+        constraints, automata = self._constraints.pack(each, model_sharding(self.weights.placed))
+        sampling = dataclasses.replace(sampling, logprobs=size.top, _constraints=constraints)
         cache = self._cache_for(plan, rows, cached)
         model = self._adapters.on(
             self.weights.placed, [work.request.adapter for work in plan.decode] + [None] * padding
         )
-        return model, cache, self._rows, self._plugins, sampling, rows, np.int32(plan.steps)
+        return model, cache, self._rows, self._plugins._replace(automata=automata), sampling, rows, np.int32(plan.steps)
 
     def _cache_for(self, plan: StepPlan, rows: np.ndarray, lengths: np.ndarray) -> Cache:
         """The pools, with a sequence for each of these rows."""
@@ -179,7 +188,8 @@ class Runner:
     def _first_decode_compiling(self, plan: StepPlan) -> Iterator[None]:
         """Beside the first prefill, since XLA compiles mostly on one core. Not on a GPU, where it times kernels."""
         samples = [work for work in plan.arrivals if isinstance(work.request, GenerateRequest)]
-        if self.sizes.used or not samples or plan.adapters or not self._config.on_cpu:
+        is_plain = not plan.adapters and not any(work.request.cursor for work in samples)
+        if self.sizes.used or not samples or not is_plain or not self._config.on_cpu:
             yield
             return
         size = self.sizes.for_decode(_size_for(samples), 1, plan.expected_rows)
@@ -196,10 +206,11 @@ class Runner:
             compiling.join()
         self._note(size, ())
 
-    def _note(self, size: PrefillSize | DecodeSize, works: Sequence[Work]) -> None:
+    def _note(self, size: PrefillSize | DecodeSize, works: Sequence[Work], constraints: Any = ()) -> None:
         self.sizes.use(size)
         shapes = self._adapters.shapes if any(work.request.adapter for work in works) else None
-        self.programs_run.add((size, shapes, jax.tree.structure((self._plugins.hooks, self.weights.placed._adapter))))
+        structure = jax.tree.structure((self._plugins.hooks, self.weights.placed._adapter))
+        self.programs_run.add((size, shapes, structure, tuple(leaf.shape for leaf in jax.tree.leaves(constraints))))
 
 
 def _size_for(rows: Sequence[Work]) -> DecodeSize:
@@ -213,7 +224,7 @@ def _token_writes(work: Work) -> np.ndarray:
 
 
 def _check_planned(status: np.ndarray) -> None:
-    for code in set(status.tolist()) - {Status.OK, Status.NON_FINITE_LOGITS}:
+    for code in set(status.tolist()) - {Status.OK, Status.NON_FINITE_LOGITS, Status.NO_TOKEN_LEFT}:
         raise RuntimeError(f"The scheduler let a row reach {Status(code).name}. Please report this.")
 
 
@@ -222,10 +233,15 @@ def _produced(outcome: Any, row: int, sample: GenerateRequest) -> Produced:
     top = []
     if sample.params.logprobs is not None:
         wanted = (*new, slice(sample.params.logprobs))
-        pairs = zip(emitted.top_tokens[wanted].tolist(), emitted.top_logprobs[wanted].tolist(), strict=True)
-        top = [dict(zip(*pair, strict=True)) for pair in pairs]
+        top = _as_dicts(emitted.top_logprobs[wanted], emitted.top_tokens[wanted])
     ended: FinishReason | None = None
     if not outcome.running[row]:
         ended = "error" if outcome.status[row] != Status.OK else "stop" if outcome.stopped[row] else "length"
     trials = [] if emitted.trials is None else emitted.trials[new].tolist()
-    return Produced(emitted.tokens[new].tolist(), emitted.logprobs[new].tolist(), top, ended, trials)
+    return Produced(
+        emitted.tokens[new].tolist(), emitted.logprobs[new].tolist(), top, ended, trials, Status(outcome.status[row])
+    )
+
+
+def _as_dicts(logprobs: np.ndarray, tokens: np.ndarray) -> list[dict[int, float]]:
+    return [dict(zip(*pair, strict=True)) for pair in zip(tokens.tolist(), logprobs.tolist(), strict=True)]

@@ -18,7 +18,7 @@ from jaxinfer.engine.block_pool import BlockPool
 from jaxinfer.engine.config import Counters, EngineConfig
 from jaxinfer.engine.plan import MAX_STEPS, StepPlan, Work
 from jaxinfer.engine.prefix_cache import Hit, PrefixCache, PrefixLease
-from jaxinfer.engine.request import OutputMode, Request, ScoreRequest
+from jaxinfer.engine.request import GenerateRequest, OutputMode, Request, ScoreRequest
 from jaxinfer.text.pairs import common_length
 
 logger = logging.getLogger(__name__)
@@ -104,7 +104,9 @@ class Scheduler:
             if plan.prefill:
                 # A NaN may have spread to the earlier tokens of its chunk, and other prompts must not inherit it.
                 running.shares = running.shares and not result.non_finite
-            if plan.decode or result.logprobs:
+            if plan.prefill and isinstance(request, GenerateRequest):
+                request.extend_prompt_logprobs(result)
+            elif plan.decode or result.logprobs:
                 request.extend(result, self._counters)
                 changed.append(request)
             self._settle(running, work.cached + (work.to_prefill or len(result.tokens)))
@@ -185,7 +187,7 @@ class Scheduler:
         by_mode = CPU_STEPS if self._config.on_cpu else ACCELERATOR_STEPS
         for request in (each.request for each in ready):
             awaits_first = request.output_mode == OutputMode.STREAM and not request.logprobs
-            steps = min(steps, 1 if awaits_first else by_mode[request.output_mode])
+            steps = min(steps, 1 if awaits_first or request.is_guided_by_the_host else by_mode[request.output_mode])
         while steps > 1 and not self._fits(self._needs(ready, steps)):
             steps -= 1
         return ready, steps

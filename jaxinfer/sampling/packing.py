@@ -1,6 +1,7 @@
 """Sampling settings as arrays with one entry per row, so that other values never recompile."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +13,12 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxinfer.core import display
 from jaxinfer.core.errors import RequestError
-from jaxinfer.core.limits import MAX_ROWS, MAX_SAMPLES, MAX_TOKENS, check_limit
+from jaxinfer.core.limits import MAX_SAMPLES
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count, is_traced
-from jaxinfer.sampling.params import RANGES, SamplingParams, one_per_prompt
+from jaxinfer.sampling.automata import Automata
+from jaxinfer.sampling.constraints import Constraints
+from jaxinfer.sampling.params import RANGES, SamplingParams
 
 NO_LIMIT = 2**30
 NO_TOKEN = -1
@@ -46,24 +49,11 @@ class PackedSampling:
     seed_high: UInt32[Array, " rows"]  # its other bits; private
     n: int = struct.field(pytree_node=False)
     logprobs: int = struct.field(pytree_node=False)
+    _constraints: Constraints | None = None
+    _automata: Automata | None = None  # all rows share them, so before a run they move to its Plugins
 
     def __repr__(self) -> str:
         return display.line(self, "temperature", "top_k", "top_p", "n", "logprobs")
-
-
-def pack_sampling(params: SamplingParams | Sequence[SamplingParams], *, batch: int | None = None) -> PackedSampling:
-    """Packs one SamplingParams for each prompt, or repeats one for `batch` prompts."""
-    if batch is None:
-        batch = len(params) if isinstance(params, Sequence) else 1
-    each = one_per_prompt(params, check_count("batch", batch, maximum=MAX_ROWS))
-    if any(one.stop for one in each):
-        raise RequestError("stop strings need a tokenizer: use ji.LLM, or give stop_token_ids.")
-    if len(counts := sorted({one.n for one in each})) > 1:
-        raise RequestError(f"n must be the same for every prompt, not {quoted(counts)}. ji.LLM can mix them.")
-
-    columns = stop_columns(each)
-    check_limit("The batch", len(each) * columns, MAX_TOKENS, "stop tokens", "Give fewer, or split it.")
-    return pack_rows(each, columns)
 
 
 def pack_rows(each: Sequence[SamplingParams], columns: int) -> PackedSampling:
@@ -111,7 +101,14 @@ def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:
         check_count("n", sampling.n, maximum=MAX_SAMPLES),
         check_count("logprobs", sampling.logprobs or 0, minimum=0),
     )
-    return dataclasses.replace(sampling, **arrays, n=n, logprobs=logprobs)
+    constraints = jax.tree.map(functools.partial(_for_each_prompt, batch=batch), sampling._constraints)
+    return dataclasses.replace(sampling, **arrays, n=n, logprobs=logprobs, _constraints=constraints)
+
+
+def _for_each_prompt(array: Any, batch: int) -> Any:
+    if len(array) not in (1, batch):
+        raise RequestError(f"sampling has constraints for {len(array)} prompts, and there are {batch}.")
+    return (jnp if is_traced(array) else np).broadcast_to(array, (batch, *array.shape[1:]))
 
 
 def split_seed(seed: int) -> tuple[int, int]:
@@ -123,11 +120,10 @@ def seed_words(sampling: PackedSampling) -> UInt32[Array, "rows 2"]:
     return jnp.stack([sampling.seed_high, sampling.seed.astype(jnp.uint32)], axis=1)
 
 
-def check_against_vocabulary(stop_token_ids: Any, logprobs: int, vocab_size: int) -> None:
-    if not is_traced(stop_token_ids) and np.max(stop_token_ids, initial=0) >= vocab_size:
-        raise RequestError(
-            f"stop_token_ids has {np.max(stop_token_ids)}, outside the vocabulary, 0 to {vocab_size - 1}."
-        )
+def check_against_vocabulary(stop_token_ids: Any, logprobs: int, vocab_size: int, listed_ids: Any = 0) -> None:
+    for name, ids in {"stop_token_ids": stop_token_ids, "logit_bias or allowed_token_ids": listed_ids}.items():
+        if not is_traced(ids) and np.max(ids, initial=0) >= vocab_size:
+            raise RequestError(f"{name} has {np.max(ids)}, outside the vocabulary, 0 to {vocab_size - 1}.")
     if logprobs > vocab_size:
         raise RequestError(f"logprobs={logprobs} is more than the vocabulary's {vocab_size} tokens.")
 
@@ -137,4 +133,4 @@ def out_of_range(sampling: PackedSampling, vocab_size: int) -> jax.Array:
     bad = (sampling.max_tokens < 1) | (sampling.stop_token_ids >= vocab_size).any(axis=1)
     for name, (holds, _) in RANGES.items():
         bad |= ~holds(getattr(sampling, name))
-    return bad
+    return bad if sampling._constraints is None else bad | (sampling._constraints.largest_id >= vocab_size)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,16 +10,20 @@ import numpy as np
 
 from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import (
+    MAX_BAD_WORDS,
+    MAX_LISTED_TOKENS,
     MAX_SAMPLES,
     MAX_STOP_LENGTH,
     MAX_STOP_STRINGS,
     MAX_STOP_TOKENS,
+    MAX_TOKENS,
     bounded_list,
     check_depth,
     check_limit,
 )
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count, is_integer, is_traced
+from jaxinfer.sampling.structured_outputs import checked_structure
 
 _LARGEST = float(np.finfo(np.float32).max)
 
@@ -37,7 +41,10 @@ RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to choose tokens and when to stop. Penalties apply first, then temperature, top-k, top-p and min-p."""
+    """How to choose tokens and when to stop.
+
+    Biases and constraints apply first, then penalties, temperature, top-k, top-p and min-p.
+    """
 
     temperature: float = 1.0
     top_k: int = 0
@@ -53,8 +60,21 @@ class SamplingParams:
     seed: int | None = None
     n: int = 1  # samples per prompt
     logprobs: int | None = None  # how many of the likeliest tokens to report at each position
+    prompt_logprobs: int | None = None  # the same for the prompt, beside its own tokens
+    min_tokens: int = 0  # before which nothing stops it
+    logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = ()
+    # {"json": schema}, {"json_object": True}, {"regex": pattern} or {"choice": [strings]}
+    structured_outputs: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
 
     def __post_init__(self) -> None:
+        if self.structured_outputs is not None:
+            object.__setattr__(self, "structured_outputs", checked_structure(self.structured_outputs))
+        if self.logit_bias is not None:
+            object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             check_depth(field.name, value)
@@ -64,7 +84,7 @@ class SamplingParams:
                     f"Pass ji.pack_sampling(params, batch=...).replace({field.name}=...) instead."
                 )
             if isinstance(value, np.ndarray | np.generic | jax.Array):
-                check_limit(field.name, value.size, MAX_STOP_TOKENS, "entries")
+                check_limit(field.name, value.size, MAX_LISTED_TOKENS, "entries")
                 object.__setattr__(self, field.name, value.tolist())
         self._check_numbers()
         object.__setattr__(self, "stop", _as_tuple("stop", self.stop, MAX_STOP_STRINGS))
@@ -74,6 +94,11 @@ class SamplingParams:
         check_limit("A stop string", max(map(len, self.stop or [""])), MAX_STOP_LENGTH, "characters", "Shorten it.")
         if not all(is_integer(token) and 0 <= token < 2**31 for token in self.stop_token_ids or ()):
             raise RequestError(f"stop_token_ids={quoted(self.stop_token_ids)} must be a list of token ids.")
+        self._check_constraints()
+
+    @property
+    def _is_constrained(self) -> bool:
+        return any((self.min_tokens, self.logit_bias, self.allowed_token_ids, self.bad_words, self.structured_outputs))
 
     def __repr__(self) -> str:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
@@ -89,11 +114,30 @@ class SamplingParams:
         check_count("n", self.n, maximum=MAX_SAMPLES)
         if self.max_tokens is not None:
             check_count("max_tokens", self.max_tokens)
-        if self.logprobs is not None:
-            check_count("logprobs", self.logprobs, minimum=0)
+        for name in ("logprobs", "prompt_logprobs"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), minimum=0)
+        if check_count("min_tokens", self.min_tokens, minimum=0) > (self.max_tokens or self.min_tokens):
+            raise RequestError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}.")
         check_seed(self.seed)
-        if not isinstance(self.ignore_eos, bool):
-            raise RequestError(f"ignore_eos={quoted(self.ignore_eos)} must be True or False.")
+        for name in ("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"):
+            if not isinstance(getattr(self, name), bool):
+                raise RequestError(f"{name}={quoted(getattr(self, name))} must be True or False.")
+
+    def _check_constraints(self) -> None:
+        if self.allowed_token_ids is not None:
+            allowed = _as_tuple("allowed_token_ids", self.allowed_token_ids, MAX_LISTED_TOKENS)
+            if not allowed or not all(map(_is_token_id, allowed)):
+                raise RequestError(f"allowed_token_ids={quoted(allowed)} must be a list of one or more token ids.")
+            object.__setattr__(self, "allowed_token_ids", allowed)
+        object.__setattr__(self, "bad_words", words := _as_tuple("bad_words", self.bad_words, MAX_BAD_WORDS))
+        if not all(isinstance(word, str) and word.strip() for word in words):
+            raise RequestError(f"bad_words={quoted(words)} must be a list of strings, none of them blank.")
+        check_limit("A bad word", max(map(len, words), default=0), MAX_STOP_LENGTH, "characters", "Shorten it.")
+        if self.structured_outputs and self.stop:
+            raise RequestError("A stop string could cut structured_outputs short, so the two do not go together.")
+        if self.structured_outputs and self.ignore_eos and not self.stop_token_ids:
+            raise RequestError("structured_outputs ends on a stop token, so with ignore_eos it needs stop_token_ids.")
 
 
 def check_seed(seed: Any) -> None:
@@ -109,6 +153,24 @@ def one_per_prompt(params: SamplingParams | Sequence[SamplingParams], num_prompt
     if len(params) != num_prompts:
         raise RequestError(f"There are {len(params)} SamplingParams for {num_prompts} prompts. Give one, or one each.")
     return list(params)
+
+
+def _is_token_id(value: Any) -> bool:
+    return is_integer(value) and 0 <= value < MAX_TOKENS
+
+
+def _checked_bias(given: Any) -> dict[int, float]:
+    """JSON has only strings as keys."""
+    if isinstance(given, Mapping):
+        check_limit("logit_bias", len(given), MAX_LISTED_TOKENS, "entries")
+        ids = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key for key in given]
+        if all(map(_is_token_id, ids)) and all(map(_is_bias, given.values())):
+            return dict(zip(map(int, ids), map(float, given.values()), strict=True))
+    raise RequestError(f"logit_bias={quoted(given)} must be a dict from token ids to numbers from -100 to 100.")
+
+
+def _is_bias(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) <= 100  # type: ignore[operator]
 
 
 def _as_tuple(name: str, value: Any, limit: int) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""The hook by which something with a state of its own, such as a grammar, changes the logits before the sampler."""
+"""The hook by which something with a state of its own changes the logits before the sampler."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,8 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxinfer.core.errors import RequestError
+from jaxinfer.core.quoting import quoted
 from jaxinfer.sampling.row_state import where_rows
 from jaxinfer.sampling.sampler import History
 
@@ -16,17 +18,49 @@ States = tuple[Any, ...]  # one for each processor
 
 
 class LogitsProcessor(struct.PyTreeNode):
-    """Its state follows from the generated tokens alone, so it is rebuilt after a preemption."""
+    """Changes the logits before the sampler. A subclass is a dataclass and a pytree, and its methods are pure.
+
+    Its state must follow from the generated tokens alone: it is tried out on drafts, and rebuilt after a preemption.
+    Which request a row holds changes from step to step, so treat each row by its state.
+    """
 
     def init_state(self, num_rows: int) -> Any:
         """A pytree of arrays with rows as their first axis."""
         return None
 
     def apply(self, state: Any, logits: Float[Array, "rows vocab"]) -> Float[Array, "rows vocab"]:
-        raise NotImplementedError
+        """The logits from which the next token is chosen. -inf rules one out."""
+        raise NotImplementedError(f"{type(self).__name__} must define apply(state, logits).")
 
     def advance(self, state: Any, tokens: Int[Array, " rows"]) -> Any:
+        """The state once each row has chosen its token."""
         return state
+
+
+def checked_processors(given: Any, vocab_size: int) -> tuple[LogitsProcessor, ...]:
+    if not isinstance(given, list | tuple) or not all(isinstance(each, LogitsProcessor) for each in given):
+        raise RequestError(f"logits_processors={quoted(given)} must be a list of instances of ji.LogitsProcessor.")
+
+    def try_out(processor: LogitsProcessor, rows: int = 3) -> None:
+        name, state = type(processor).__name__, jax.tree.map(jnp.asarray, processor.init_state(rows))
+        if any(leaf.shape[:1] != (rows,) for leaf in jax.tree.leaves(state)):
+            raise RequestError(f"{name}.init_state must return arrays whose first axis is num_rows.")
+        logits = jnp.zeros((rows, vocab_size), jnp.float32)
+        for method, new, old in (
+            ("apply", processor.apply(state, logits), logits),
+            ("advance", processor.advance(state, jnp.zeros(rows, jnp.int32)), state),
+        ):
+            got, expected = jax.tree.map(_type_of, new), jax.tree.map(_type_of, old)
+            if got != expected:
+                raise RequestError(f"{name}.{method} was given {expected} and returned {got}. They must be alike.")
+
+    for processor in given:
+        jax.eval_shape(try_out, processor)
+    return tuple(given)
+
+
+def _type_of(array: Any) -> str:
+    return f"{jnp.result_type(array)}{list(jnp.shape(array))}"
 
 
 def process(

@@ -6,6 +6,7 @@ is accepted if it is that token. So the output is plain decoding's, token for to
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxinfer.core.status import Status, first_failure
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.layers.context import StepContext
+from jaxinfer.sampling.automata import Automata
 from jaxinfer.sampling.packing import NO_TOKEN
 from jaxinfer.sampling.processors import LogitsProcessor, advance, process
 from jaxinfer.sampling.row_state import Emitted, RowState, put_runs
@@ -28,15 +30,23 @@ def accept(
     logits: Float[Array, "rows K+1 vocab"],
     num_offered: Int[Array, " rows"],
     processors: Sequence[LogitsProcessor],
+    automata: Automata | None,
     ctx: StepContext,
 ) -> tuple[RowState, Emitted, Int[Array, " rows"], Bool[Array, " rows"]]:
-    """Returns the rows with their new tokens, those tokens, their count, and which rows met non-finite logits."""
+    """Returns the rows with their new tokens, those tokens, their count, and which rows met logits of no use."""
     history, place = rows.history, jnp.arange(logits.shape[1], dtype=jnp.int32)
-    tokens = rows.sample(
-        process(processors, rows.processor_states, logits, rows.drafts), Ahead(rows.drafts, place), ctx
-    )
+    constraints, stop_tokens = rows.sampling._constraints, _stop_tokens(config, rows)
+    processed = process(processors, rows.processor_states, logits, rows.drafts)
+    if constraints is not None:  # last, so that no processor undoes them
+        processed = constraints.apply(automata, processed, history, rows.drafts, stop_tokens)
+    tokens = rows.sample(processed, Ahead(rows.drafts, place), ctx)
     emitted, finite = _with_logprobs(tokens, logits, rows.sampling.logprobs)
-    stops = _is_stop(config, rows, tokens)
+    stops = (tokens[..., None] == stop_tokens[:, None]).any(axis=2)
+    failure: Any = Status.NON_FINITE_LOGITS
+    if processed is not logits:
+        best = processed.max(axis=2)
+        failure = jnp.where(finite[:, 0] & (best[:, 0] == -jnp.inf), Status.NO_TOKEN_LEFT, failure)
+        finite &= jnp.isfinite(best)
 
     agrees = (tokens[:, :-1] == rows.drafts) & (place[:-1] < num_offered[:, None])
     reached = rows.running[:, None] & jnp.pad(agrees & ~stops[:, :-1], ((0, 0), (1, 0)), constant_values=True)
@@ -53,7 +63,10 @@ def accept(
         trials = jnp.broadcast_arrays(place, num_offered[:, None], jnp.pad(agrees, ((0, 0), (0, 1))))
         emitted = dataclasses.replace(emitted, trials=jnp.stack(trials, axis=2, dtype=jnp.int32))
     # A draft may be what spoiled the positions before it, so only a step without drafts can fail a row.
-    rows = rows.with_failures(first_failure((non_finite & (num_offered == 0), Status.NON_FINITE_LOGITS)))
+    rows = rows.with_failures(first_failure((non_finite & (num_offered == 0), failure)))
+    if constraints is not None:
+        sampling = dataclasses.replace(rows.sampling, _constraints=constraints.advance(automata, tokens, counts))
+        rows = dataclasses.replace(rows, sampling=sampling)
     tokens = put_runs(history.tokens, history.lengths, counts, tokens)
     extended = dataclasses.replace(history, tokens=tokens, lengths=history.lengths + counts)
     rows = dataclasses.replace(
@@ -80,9 +93,8 @@ def _with_logprobs(tokens: jax.Array, logits: jax.Array, num_top: int) -> tuple[
     return Emitted(tokens, chosen[..., 0], top_tokens, top_logits - normaliser), jnp.isfinite(normaliser[..., 0])
 
 
-def _is_stop(config: ModelConfig, rows: RowState, tokens: Int[Array, "rows width"]) -> Bool[Array, "rows width"]:
+def _stop_tokens(config: ModelConfig, rows: RowState) -> Int[Array, "rows stops"]:
     own = [token for token in config.stop_token_ids if 0 <= token < config.vocab_size]
     # Never an empty array: as an input of shard_map, that crashes the compiler of JAX 0.11.
-    is_eos = (tokens[..., None] == np.array([[[*own, NO_TOKEN]]], np.int32)).any(axis=2)
-    is_given = (tokens[..., None] == rows.sampling.stop_token_ids[:, None]).any(axis=2)
-    return (is_eos & ~rows.sampling.ignore_eos[:, None]) | is_given
+    eos = jnp.where(rows.sampling.ignore_eos[:, None], NO_TOKEN, np.array([[*own, NO_TOKEN]], np.int32))
+    return jnp.concatenate([eos, rows.sampling.stop_token_ids], axis=1)

@@ -1,5 +1,6 @@
 """Parts what a model wrote in a chat into content, reasoning and tool calls, while it is written or afterwards."""
 
+import copy
 import dataclasses
 import functools
 import re
@@ -32,6 +33,16 @@ class ReplyReader:
         self._format, self._begun, self._tools = form, begun, tools
         self._special = _special_tokens(tuple(tokenizer._special.items()))
         self._eos = "" if tokenizer.eos_token_id is None else tokenizer._special.get(tokenizer.eos_token_id, "")
+
+    @property
+    def knows_a_format(self) -> bool:
+        return bool(self._format.fields)
+
+    def without_calls(self) -> "ReplyReader":
+        """One for which a call is content."""
+        reader, fields = copy.copy(self), tuple(field for field in self._format.fields if field.kind != "tool_calls")
+        reader._format = self._format._replace(fields=fields)
+        return reader
 
     def read(self, text: str, *, final: bool) -> Reply:
         """`text` is all that was generated, with its special tokens but without the one that stopped it.

@@ -6,7 +6,7 @@ import json
 import warnings
 from typing import Any, NamedTuple
 
-import regex  # type: ignore[import-untyped]  # unlike re, it finds the beginning of a match at a text's end
+import regex
 
 from jaxinfer.core.limits import MAX_TEMPLATE_SECONDS
 from jaxinfer.core.quoting import excerpt, quoted

@@ -1,15 +1,11 @@
 """A logits processor with a state, in both drivers, with drafts and preemption."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxinfer as ji
-from jaxinfer.decoding.config import Plugins
-from jaxinfer.sampling.processors import LogitsProcessor
 from tests.engine.audit import audit, greedy
 from tests.speculation.scripted import scripted
 from tests.tiny import random_tokens
@@ -17,7 +13,7 @@ from tests.tiny import random_tokens
 PROMPT, COUNT = random_tokens(5).tolist(), 30
 
 
-class ByThirds(LogitsProcessor):
+class ByThirds(ji.LogitsProcessor):
     """Allows a third of the vocabulary. Which third depends on all the tokens before."""
 
     def init_state(self, num_rows):
@@ -43,10 +39,9 @@ def expected(hybrid_reference):
 
 
 @pytest.fixture
-def options(monkeypatch, expected):
-    for module in ("generate", "llm"):
-        monkeypatch.setattr(f"jaxinfer.api.{module}.Plugins", functools.partial(Plugins, processors=(ByThirds(),)))
-    return {"num_speculative_tokens": 3, "drafter": scripted([PROMPT + expected[0]], [0, 3, 1, 0, -1, 2])}
+def options(expected):
+    drafter = scripted([PROMPT + expected[0]], [0, 3, 1, 0, -1, 2])
+    return {"num_speculative_tokens": 3, "drafter": drafter, "logits_processors": [ByThirds()]}
 
 
 @pytest.mark.slow

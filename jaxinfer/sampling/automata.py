@@ -1,0 +1,72 @@
+"""A grammar as a table: each token has a class, and a state and a class lead to the next state.
+
+The first states are the same in all of them. They let a thinking model reason before the grammar applies.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+DEAD, MAY_THINK, THINKING, THOUGHT, START = range(5)
+TAIL = 3  # of a prompt's last tokens, which show whether it has opened or closed the reasoning
+_SMALLEST = 256  # of a stack's states and classes, so that most schemas share one program
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Automaton:
+    classes: Int[np.ndarray, " tokens"]  # the last is that of every id from there on
+    transitions: Int[np.ndarray, "states classes"]
+    is_final: Bool[np.ndarray, " states"]  # where a stop token may come, and only there
+
+
+FREE = Automaton(np.zeros(1, np.int16), np.full((START + 1, 1), START, np.int16), np.ones(START + 1, bool))
+
+
+@struct.dataclass
+class Automata:
+    """Several, padded to one shape. Slot 0 allows everything."""
+
+    classes: Int[Array, "slots tokens"]
+    transitions: Int[Array, "slots states classes"]
+    is_final: Bool[Array, "slots states"]
+
+    @staticmethod
+    def stack(each: Sequence[Automaton], at_least: Sequence[int] = (2, _SMALLEST, _SMALLEST)) -> "Automata":
+        each = [FREE, *each]
+        needed = len(each), *np.max([one.transitions.shape for one in each], axis=0)
+        shape = [max(least, power_of_two(size)) for least, size in zip(at_least, needed, strict=True)]
+        classes: Any = np.zeros((shape[0], max(len(one.classes) for one in each)), np.int16)
+        transitions: Any = np.full(shape, DEAD, np.int16)
+        is_final: Any = np.zeros(shape[:2], bool)
+        for slot, one in enumerate(each):
+            states, kinds = one.transitions.shape
+            classes[slot] = np.pad(one.classes, (0, classes.shape[1] - len(one.classes)), "edge")
+            transitions[slot, :states, :kinds], is_final[slot, :states] = one.transitions, one.is_final
+        return Automata(classes, transitions, is_final)
+
+    def advance(self, slots: Int[Array, " rows"], states: Int[Array, " rows"], tokens: jax.Array) -> jax.Array:
+        classes = self.classes.at[slots, tokens].get(mode="clip")
+        return self.transitions[slots, states, classes].astype(jnp.int32)
+
+    def allows(self, slots: jax.Array, states: jax.Array, is_stop: Bool[Array, "rows vocab"]) -> jax.Array:
+        vocab = is_stop.shape[1]
+        classes = self.classes[slots, :vocab]
+        classes = jnp.pad(classes, ((0, 0), (0, vocab - classes.shape[1])), "edge").astype(jnp.int32)
+        goes_on = jnp.take_along_axis(self.transitions[slots, states] != DEAD, classes, axis=1, mode="clip")
+        return jnp.where(is_stop, self.is_final[slots, states][:, None], goes_on)
+
+
+def first_state(tail: Any, markers: Any) -> Any:
+    """From a prompt's `[..., TAIL]` last tokens, and the `[..., 2]` that open and close reasoning. NumPy or JAX."""
+    is_open, is_closed = ((tail == markers[..., index, None]).any(axis=-1) for index in range(2))
+    return START * is_closed + ~is_closed * (THINKING * is_open + MAY_THINK * ~is_open)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (int(size) - 1).bit_length()
