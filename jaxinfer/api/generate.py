@@ -213,7 +213,7 @@ def _prepare(
         sampling = pack_sampling(each) if each else jax.tree.map(lambda x: x[:0], pack_sampling(GREEDY))
     sampling = for_batch(sampling, batch)
     _check_sampling(sampling, config)
-    automata, sampling = sampling._automata, dataclasses.replace(sampling, _automata=None)
+    automata, sampling = jax.tree.map(lambda x: x[0], sampling._automata), dataclasses.replace(sampling, _automata=None)
     check_limit("The batch times n", batch * sampling.n, MAX_ROWS, "rows", "Use ji.LLM, which queues its requests.")
     budget = chunk_budget(config, options, max_num_batched_tokens, capacity)
     num_seqs = (split_rows(model.mesh, batch).local if splits_rows else batch) * sampling.n
@@ -235,6 +235,8 @@ def _prepare(
 
 def _check_sampling(sampling: PackedSampling, config: ModelConfig) -> None:
     constraints, stops = sampling._constraints, sampling.stop_token_ids
+    if sampling._automata and sampling._automata.classes.shape[:-2] != (1,):
+        raise RequestError("Settings with structured_outputs cannot be sliced or joined. Pack those that you need.")
     check_against_vocabulary(stops, sampling.logprobs, config.vocab_size, constraints.largest_id if constraints else 0)
     if constraints is None or config.stop_token_ids or is_traced((constraints, stops)):
         return

@@ -107,7 +107,11 @@ class RequestBuilder:
                 "This call takes one prompt, which must be a string or a list of token ids or of messages. "
                 "For several, use `generate` or `chat`, or call `add_request` for each and watch them with `step`."
             )
-        given = {"chat_template_kwargs": chat.arguments, "tools": chat.tools, "tool_choice": chat.tool_choice != "auto"}
+        given = {
+            "chat_template_kwargs": chat.arguments,
+            "tools": chat.tools,
+            "tool_choice": chat.tool_choice not in ("auto", None),
+        }
         for name in filter(given.get, given):
             raise RequestError(f"{name} needs a conversation: a list of {{'role': ..., 'content': ...}}.")
         return self.prompts([prompt])
@@ -149,6 +153,7 @@ class RequestBuilder:
                     detokenizer=detokenizer,
                     reader=reader,
                     with_specials=with_specials,
+                    is_structured=one.structured_outputs is not None,
                     cursor=Cursor(compiled, tokens, stop_tokens) if compiled else None,
                     output_mode=OutputMode.CHECK if one.stop and output_mode == OutputMode.END else output_mode,
                 )

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
+import jax
+
 from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_ROWS, MAX_TOKENS, check_limit
 from jaxinfer.core.quoting import quoted
@@ -47,7 +49,7 @@ def pack_sampling(
     return dataclasses.replace(
         packed,
         _constraints=Constraints.pack(rows, widths, automata),
-        _automata=Automata.stack(automata) if automata else None,
+        _automata=jax.tree.map(lambda x: x[None], Automata.stack(automata)) if automata else None,
     )
 
 

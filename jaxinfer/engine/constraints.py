@@ -12,7 +12,7 @@ _FREE = Constraint()
 
 
 class ConstraintSlots:
-    """Shapes only grow, so that few programs are compiled. A step in which no row is constrained has none of this."""
+    """Lists and slots only grow, so that few programs are compiled."""
 
     def __init__(self) -> None:
         self._widths = Widths()
@@ -26,6 +26,6 @@ class ConstraintSlots:
         self._widths = self._widths.fitting(each)
         needed = [*dict.fromkeys(one.automaton for one in each if one.automaton)]
         if not {*needed} <= {*self._loaded}:
-            stack = Automata.stack(needed, self._stack.transitions.shape) if self._stack else Automata.stack(needed)
+            stack = Automata.stack(needed, len(self._stack.classes) if self._stack else 0)
             self._stack, self._loaded = jax.device_put(stack, sharding), needed
         return Constraints.pack(each, self._widths, self._loaded), self._stack

@@ -14,7 +14,7 @@ from jaxinfer.sampling.constraints import Constraint
 from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.structured.compiler import Cursor
 from jaxinfer.text.detokenizer import Detokenizer
-from jaxinfer.text.replies import Reply, ReplyReader
+from jaxinfer.text.replies import Reply, ReplyReader, after_reasoning
 
 
 class OutputMode(enum.Enum):
@@ -106,6 +106,7 @@ class GenerateRequest(Request):
     num_drafted: int = 0
     reader: ReplyReader | None = None  # of a chat
     with_specials: Detokenizer | None = None  # for the reader, if the model has a format of replies
+    is_structured: bool = False  # then its answer is not searched for markers
     cursor: Cursor | None = None  # if its tokens are constrained
     prompt_logprobs: list[dict[int, float]] = dataclasses.field(default_factory=list)  # from its second token on
     status: Status = Status.OK
@@ -186,9 +187,13 @@ class GenerateRequest(Request):
         return self.detokenizer.final_text if self.ended else self.detokenizer.certain_text
 
     def _reply(self, text: str) -> Reply:
-        if self.reader is None or self.with_specials is None:
-            return Reply(text, None, [])
         end = len(self.tokens) - isinstance(self._stop_reason(), int)  # a stop token is left out
+        if self.is_structured and self.cursor and self.detokenizer:
+            tokens, (opening, _) = self.tokens[self.prompt_length : end], self.cursor.markers
+            if self.cursor.starts_thinking or tokens[:1] == [opening]:
+                return after_reasoning(self.detokenizer.tokenizer, tokens, self.cursor.markers)
+        if self.is_structured or self.reader is None or self.with_specials is None:
+            return Reply(text, None, [])
         spelled = self.with_specials.feed(self.tokens[self.prompt_length + self.with_specials.num_tokens : end])
         self.with_specials = spelled
         return self.reader.read(spelled.final_text if self.ended else spelled.certain_text, final=bool(self.ended))

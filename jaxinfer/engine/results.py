@@ -1,6 +1,7 @@
 """What `LLM` returns."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import field
 from typing import Any, Literal
 
@@ -27,7 +28,7 @@ class Completion:
     # Of a chat: the text, parted into the answer, the reasoning before it, and calls in the form that templates take.
     content: str | None = field(default=None, compare=False)
     reasoning: str | None = field(default=None, compare=False)
-    tool_calls: list[dict[str, Any]] = field(default_factory=list, compare=False)
+    tool_calls: Sequence[dict[str, Any]] = field(default=(), compare=False)
     # The rest tell how it was made, so `==` ignores them.
     stop_reason: str | int | None = field(default=None, compare=False)  # the stop string, or the stop token's id
     request_id: int = field(default=0, compare=False)  # shared by the samples of a prompt

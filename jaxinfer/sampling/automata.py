@@ -14,7 +14,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Int
 
 DEAD, MAY_THINK, THINKING, THOUGHT, START = range(5)
-TAIL = 3  # of a prompt's last tokens, which show whether it has opened or closed the reasoning
+_TAIL = 3  # reasoning that closed before these last tokens of a prompt is that of an earlier turn
 _SMALLEST = 256  # of a stack's states and classes, so that most schemas share one program
 
 
@@ -37,10 +37,13 @@ class Automata:
     is_final: Bool[Array, "slots states"]
 
     @staticmethod
-    def stack(each: Sequence[Automaton], at_least: Sequence[int] = (2, _SMALLEST, _SMALLEST)) -> "Automata":
+    def stack(each: Sequence[Automaton], min_slots: int = 0) -> "Automata":
         each = [FREE, *each]
         needed = len(each), *np.max([one.transitions.shape for one in each], axis=0)
-        shape = [max(least, power_of_two(size)) for least, size in zip(at_least, needed, strict=True)]
+        shape = [
+            max(least, power_of_two(size))
+            for least, size in zip((min_slots, _SMALLEST, _SMALLEST), needed, strict=True)
+        ]
         classes: Any = np.zeros((shape[0], max(len(one.classes) for one in each)), np.int16)
         transitions: Any = np.full(shape, DEAD, np.int16)
         is_final: Any = np.zeros(shape[:2], bool)
@@ -62,10 +65,14 @@ class Automata:
         return jnp.where(is_stop, self.is_final[slots, states][:, None], goes_on)
 
 
-def first_state(tail: Any, markers: Any) -> Any:
-    """From a prompt's `[..., TAIL]` last tokens, and the `[..., 2]` that open and close reasoning. NumPy or JAX."""
-    is_open, is_closed = ((tail == markers[..., index, None]).any(axis=-1) for index in range(2))
-    return START * is_closed + ~is_closed * (THINKING * is_open + MAY_THINK * ~is_open)
+def first_state(tokens: Any, lengths: Any, markers: Any) -> Any:
+    """After `[..., length]` prompts, given the `[..., 2]` tokens that open and close reasoning. NumPy or JAX."""
+    ends = np.arange(1, tokens.shape[-1] + 1)
+    is_marker = (tokens[..., None, :] == markers[..., None]) & (ends <= lengths[..., None, None])
+    last = (is_marker * ends).max(axis=-1)
+    is_open = last[..., 0] > last[..., 1]
+    is_closed = ~is_open & (last[..., 1] > 0) & (last[..., 1] > lengths - _TAIL)
+    return THINKING * is_open + START * is_closed + MAY_THINK * ~(is_open | is_closed)
 
 
 def power_of_two(size: int) -> int:

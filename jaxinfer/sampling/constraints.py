@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxinfer.sampling.automata import START, TAIL, Automata, Automaton, first_state, power_of_two
+from jaxinfer.sampling.automata import START, Automata, Automaton, first_state, power_of_two
 
 _NONE = -1
 _SMALLEST = 16  # entries in a padded list
@@ -88,8 +88,7 @@ class Constraints:
         return Constraints(*arrays)
 
     def after_prompts(self, tokens: Int[Array, "rows length"], lengths: Int[Array, " rows"]) -> "Constraints":
-        tail = _last(tokens, jnp.zeros_like(lengths), lengths, TAIL, fill=_NONE - 1)
-        return dataclasses.replace(self, states=first_state(tail, self.markers).astype(jnp.int32))
+        return dataclasses.replace(self, states=first_state(tokens, lengths, self.markers).astype(jnp.int32))
 
     def apply(
         self,
@@ -145,12 +144,9 @@ def _spread(ids: Int[Array, "rows count"], values: Any, vocab: int) -> Float[Arr
 def _completing(words: jax.Array, history: Any, drafts: jax.Array, vocab: int) -> Bool[Array, "rows vocab"]:
     """The tokens that would end a bad word. The prompt does not count."""
     length = words.shape[2] - 1
-    recent = _last(history.tokens, history.prompt_lengths, history.lengths, length, fill=_NONE)
+    columns = history.lengths[:, None] + jnp.arange(-length, 0)
+    recent = jnp.take_along_axis(history.tokens, columns, axis=1, mode="clip")
+    recent = jnp.where(columns >= history.prompt_lengths[:, None], recent, _NONE)
     recent = jnp.concatenate([recent, drafts], axis=1)[:, None, -length:]
     has_begun = ((words[..., :-1] == recent) | (words[..., :-1] == _NONE)).all(axis=2)
     return _spread(jnp.where(has_begun, words[..., -1], _NONE), 1.0, vocab) > 0
-
-
-def _last(tokens: jax.Array, starts: jax.Array, ends: jax.Array, count: int, fill: int) -> Int[Array, "rows count"]:
-    columns = ends[:, None] + jnp.arange(-count, 0)
-    return jnp.where(columns >= starts[:, None], jnp.take_along_axis(tokens, columns, axis=1, mode="clip"), fill)

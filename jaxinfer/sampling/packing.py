@@ -50,7 +50,8 @@ class PackedSampling:
     n: int = struct.field(pytree_node=False)
     logprobs: int = struct.field(pytree_node=False)
     _constraints: Constraints | None = None
-    _automata: Automata | None = None  # all rows share them, so before a run they move to its Plugins
+    # All rows share them, so they move to a run's Plugins. A first axis of 1 shows whether a slice has cut them.
+    _automata: Automata | None = None
 
     def __repr__(self) -> str:
         return display.line(self, "temperature", "top_k", "top_p", "n", "logprobs")

@@ -34,7 +34,7 @@ def checked_structure(given: Any) -> dict[str, Any]:
 def _schema_text(schema: Any) -> str:
     try:
         if hasattr(schema, "model_json_schema"):  # a Pydantic model
-            schema = schema.model_json_schema()
+            schema = _of_pydantic(schema)
         elif isinstance(schema, str):
             check_limit("The json of structured_outputs", len(schema), MAX_GRAMMAR_LENGTH, "characters")
             schema = json.loads(schema)
@@ -52,3 +52,10 @@ def _schema_text(schema: Any) -> str:
         raise
     except (TypeError, ValueError) as error:
         raise RequestError(f"The schema is not JSON: {excerpt(str(error))}.") from None
+
+
+def _of_pydantic(model: Any) -> Any:
+    try:
+        return model.model_json_schema()
+    except Exception as error:  # its classes have no base in common
+        raise RequestError(f"Pydantic cannot make a schema of {quoted(model)}: {excerpt(str(error))}") from error

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxinfer.core.errors import RequestError
-from jaxinfer.core.limits import MAX_BAD_WORD_TOKENS, check_limit
+from jaxinfer.core.limits import MAX_BAD_WORD_TOKENS, check_limit, too_deep
 from jaxinfer.core.quoting import quoted
-from jaxinfer.sampling.automata import DEAD, TAIL, Automaton, first_state
+from jaxinfer.sampling.automata import DEAD, THINKING, Automaton, first_state
 from jaxinfer.sampling.constraints import Constraint, bit_mask
 from jaxinfer.sampling.packing import NO_LIMIT
 from jaxinfer.sampling.params import SamplingParams
@@ -21,6 +21,7 @@ from jaxinfer.structured import guided
 from jaxinfer.structured.schemas import obstacle
 from jaxinfer.structured.tables import NoTable, compile_table
 from jaxinfer.structured.vocabulary import Vocabulary
+from jaxinfer.text.json_schemas import narrowed
 from jaxinfer.text.tokenizer import Tokenizer
 
 CANNOT_END = "A grammar ends on a stop token, and there is none. Give stop_token_ids."
@@ -71,8 +72,9 @@ class Cursor:
 
     def __init__(self, compiled: Compiled, prompt: Sequence[int], stop_tokens: Collection[int]) -> None:
         self._constraint, self.on_host = compiled
-        markers = self.on_host.vocabulary.markers if self.on_host else self._constraint.markers
-        self._state = int(first_state(np.array(prompt[-TAIL:]), np.array(markers)))
+        self.markers = self.on_host.vocabulary.markers if self.on_host else self._constraint.markers
+        self._state = int(first_state(np.array(prompt), np.array(len(prompt)), np.array(self.markers)))
+        self.starts_thinking = self._state == THINKING
         self._position, self._stop_tokens = len(prompt), stop_tokens
         self._matcher: Any = None  # it can take megabytes, so a sample that waits has none
         if self.on_host:
@@ -113,13 +115,16 @@ def _grammar(kind: str, value: Any, vocabulary: Vocabulary) -> Automaton | HostG
         if kind == "regex":
             rules = guided.rule_of_regex(value)
         else:
-            guided.check_rules(rules := guided.rule_of_schema(schema := json.loads(value)), "The schema")
+            guided.check_rules(rules := guided.rule_of_schema(schema := narrowed(json.loads(value))), "The schema")
+            value = json.dumps(schema)
             if reason := obstacle(schema):
                 raise NoTable(reason)
         automaton = compile_table(kind, value, vocabulary)
+    except RecursionError:
+        raise too_deep("The schema, with its references,") from None
     except UnicodeEncodeError:
         raise RequestError("structured_outputs holds text that is not valid Unicode.") from None
-    except (NoTable, RecursionError) as error:
+    except NoTable as error:
         return HostGrammar(rules, str(error), vocabulary)
     if not automaton.is_final[np.unique(automaton.transitions[DEAD + 1 :])].any():
         raise RequestError(f"This tokenizer can spell no text that matches {quoted(value)}.")

@@ -1,6 +1,5 @@
 """Runs a grammar on the host with llguidance, a token at a time. It is for what a table cannot hold."""
 
-import json
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -11,13 +10,11 @@ from jaxinfer.core.errors import RequestError
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.sampling.automata import START, THINKING
 from jaxinfer.structured.vocabulary import Vocabulary
-
-# At most one space after a comma or a colon, as in a table. With more, a model can write spaces to no end.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+from jaxinfer.text.json_schemas import as_lark
 
 
 def rule_of_schema(schema: dict[str, Any]) -> str:
-    return f"answer: %json {json.dumps(schema | {'x-guidance': _SPACING})}"
+    return f"answer: {as_lark(schema)}"
 
 
 def rule_of_regex(pattern: str) -> str:

@@ -35,7 +35,9 @@ def obstacle(schema: dict[str, Any]) -> str | None:
             return next(filter(None, map(within, part["anyOf"])), None)
         if keywords - {"type"} in ({"enum"}, {"const"}):
             types = {_TYPES.get(type(each)) for each in part.get("enum", [part.get("const")])}
-            is_plain = types and None not in types and ("type" not in part or [*types] == [part["type"]])
+            named = part.get("type", [*_KEYWORDS])
+            allowed = {named} if isinstance(named, str) else {*named}
+            is_plain = types and types <= ({"integer"} if "number" in allowed else set()) | allowed
             return None if is_plain else "its enum holds more than plain values of its type"
         kinds = part.get("type", [])
         kinds = [kinds] if isinstance(kinds, str) else kinds

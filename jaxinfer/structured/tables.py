@@ -16,7 +16,8 @@ from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.sampling.automata import DEAD, MAY_THINK, START, THINKING, THOUGHT, Automaton
 from jaxinfer.structured.vocabulary import Vocabulary
 
-_ESCAPE_OR_SET = re.compile(r"\\[^A]|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*\]", re.DOTALL)
+# An escape, a set, a group of flags, or any other character.
+_PIECE = re.compile(r"\\[pP]\{.*?\}|\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*\]|\(\?[a-z]+\)|.", re.DOTALL)
 
 
 class NoTable(RequestError):
@@ -25,11 +26,11 @@ class NoTable(RequestError):
 
 def compile_table(kind: str, text: str, vocabulary: Vocabulary) -> Automaton:
     """`kind` is "json" or "regex"."""
-    found = _run_worker(kind, text if kind == "json" else _without_anchor(text))
+    found = _run_worker(kind, text if kind == "json" else _without_anchors(text))
     if "error" in found and kind == "regex":
         raise RequestError(
-            f"The regex {quoted(text)} cannot be compiled: {excerpt(found['error'])}. It must be able to match, "
-            "with no lookaround, backreference or word boundary."
+            f"The regex {quoted(text)} cannot be compiled. Check its syntax, and that each of its branches can match. "
+            "It may have no lookaround, backreference, word boundary or comment."
         )
     if reason := found.get("too_large") or found.get("error"):
         raise NoTable(excerpt(reason))
@@ -40,15 +41,17 @@ def compile_table(kind: str, text: str, vocabulary: Vocabulary) -> Automaton:
     return _with_reasoning(*_by_token(by_byte, vocabulary), is_final, vocabulary)
 
 
-def _without_anchor(pattern: str) -> str:
+def _without_anchors(pattern: str) -> str:
     """The worker puts it in a group that does not begin the text."""
-    body = re.sub(r"\A(\(\?[a-z]+\))?(\^|\\A)", r"\1", pattern)
-    syntax = _ESCAPE_OR_SET.sub("", body)
-    if "^" in syntax or r"\A" in syntax:
-        raise RequestError(f"The regex {quoted(pattern)} has a ^ inside it. It must match the whole text anyway.")
-    if np.cumsum([(each == "(") - (each == ")") for each in syntax]).min(initial=0) < 0:
-        raise RequestError(f"The regex {quoted(pattern)} closes a group that it has not opened.")
-    return body
+    kept, depth, may_anchor = [], 0, True
+    for piece in _PIECE.findall(pattern):
+        if piece in ("^", r"\A") and not may_anchor:
+            raise RequestError(f"The regex {quoted(pattern)} has a ^ inside it. It must match the whole text anyway.")
+        if (depth := depth + (piece == "(") - (piece == ")")) < 0:
+            raise RequestError(f"The regex {quoted(pattern)} closes a group that it has not opened.")
+        kept += [piece] * (piece not in ("^", r"\A"))
+        may_anchor = (piece == "|" and not depth) or (may_anchor and piece.startswith("(?"))
+    return "".join(kept)
 
 
 def _run_worker(kind: str, text: str) -> dict[str, Any]:

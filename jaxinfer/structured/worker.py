@@ -13,7 +13,8 @@ END = 256
 
 
 def compile_to_bytes(kind: str, text: str, max_states: int) -> dict[str, Any]:
-    pattern = outlines_core.json_schema.build_regex_from_schema(text) if kind == "json" else text
+    # Past its depth of references it would leave properties out. The caller has ruled out recursion.
+    pattern = outlines_core.json_schema.build_regex_from_schema(text, None, len(text)) if kind == "json" else text
     vocabulary = outlines_core.Vocabulary(END, {bytes([byte]): [byte] for byte in range(256)})
     # Without the anchor, "a|ab" would end at its first match. With it, an empty match is an error: hence the "#".
     index = outlines_core.Index(rf"#(?:{pattern})\z", vocabulary)

@@ -115,6 +115,14 @@ def reply_reader(
     return ReplyReader(tokenizer, form, begun, parameters)
 
 
+def after_reasoning(tokenizer: Tokenizer, tokens: list[int], markers: tuple[int, int]) -> Reply:
+    """For a reply that reasons and then follows a grammar. The token that closes the reasoning parts the two."""
+    end = tokens.index(markers[1]) if markers[1] in tokens else len(tokens)
+    parts = tokens[tokens[:1] == [markers[0]] : end], tokens[end + 1 :]
+    reasoning, content = (tokenizer.decode(part).rstrip("\ufffd") for part in parts)
+    return Reply(content.lstrip("\n"), reasoning.strip() or None, [])
+
+
 def _begun(tokenizer: Tokenizer, prompt: Sequence[int], form: ReplyFormat) -> str:
     """What the prompt holds of the assistant's turn, such as an open <think>."""
     for tail in (prompt[-_TAIL_TOKENS:], prompt):

@@ -29,11 +29,17 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
     return [schema]
 
 
+def _merged(outer: Schema, inner: Schema) -> Schema:
+    """Where both set one bound, a dict cannot hold the two. The mark makes a grammar refuse it."""
+    shared = (outer.keys() & inner.keys()) - {"title", "description", "default", "examples"}
+    return outer | inner | ({"allOf": None} if any(outer[key] != inner[key] for key in shared) else {})
+
+
 def _branches(schema: Schema, root: Schema) -> list[Schema] | None:
     def split(key: str, options: list[Any]) -> list[Schema]:
         rest = {name: value for name, value in schema.items() if name != key}
         mark = {key: None} if key == "oneOf" else {}
-        return [mark | rest | option for option in options if isinstance(option, dict)]
+        return [mark | _merged(rest, option) for option in options if isinstance(option, dict)]
 
     if isinstance(path := schema.get("$ref"), str) and path.startswith("#/"):
         target: Any = root

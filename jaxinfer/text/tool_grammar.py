@@ -11,10 +11,10 @@ from typing import Any
 from jaxinfer.core.errors import RequestError
 from jaxinfer.core.quoting import excerpt, listed, quoted
 from jaxinfer.text.control_tokens import any_of
+from jaxinfer.text.json_schemas import as_lark, narrowed
 from jaxinfer.text.tool_arguments import alternatives, properties_of
 from jaxinfer.text.tools import Schema
 
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {"title", "description", "default", "examples", "deprecated", "nullable", "$schema", "$comment", *_DEFINITIONS}
 _OF_AN_OBJECT = {"type", "properties", "required", "additionalProperties", *_NOTES}
@@ -36,9 +36,12 @@ def forced_grammar(family: str | None, tools: dict[str, Schema], choice: Any, sp
     rules, calls = [_BARE_TEXT] if family == "xml" else [], []
     for name in names:
         try:
-            calls.append(_xml_call(name, tools[name], rules) if family == "xml" else _json_call(name, tools, family))
+            schema = narrowed(tools[name], reads_nullable=True)
+            calls.append(_xml_call(name, schema, rules) if family == "xml" else _json_call(name, schema, family))
         except (ValueError, TypeError, re.error) as error:
-            raise RequestError(f"A call of {quoted(name)} cannot be enforced: {excerpt(str(error))}.") from error
+            raise RequestError(
+                f"A call of {quoted(name)} cannot be enforced: {excerpt(str(error)).rstrip('.')}."
+            ) from error
     several, call = choice == "required", "tool_function"
     if family == "llama":  # its template takes one call a turn
         answer = call
@@ -64,17 +67,13 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _json(schema: Schema) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _SPACING}, allow_nan=False)
-
-
-def _json_call(name: str, tools: dict[str, Schema], family: str) -> str:
-    schema = tools[name] | {"type": "object"}
+def _json_call(name: str, parameters: Schema, family: str) -> str:
+    schema = parameters | {"type": "object"}
     if schema.keys() <= _OF_AN_OBJECT and properties_of(schema).keys() >= {*schema.get("required", ())}:
         schema.setdefault("additionalProperties", False)  # a function takes no arguments but its own
     key = "parameters" if family == "llama" else "arguments"
     head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
-    return f'{_literal(head)} {_json(schema)} "}}"'
+    return f'{_literal(head)} {as_lark(schema)} "}}"'
 
 
 def _xml_call(name: str, parameters: Schema, rules: list[str]) -> str:
@@ -103,7 +102,7 @@ def _bare_values(schema: Any, root: Schema, rules: list[str]) -> list[str]:
     texts = [each for each in options if each.get("type", "string") == "string"]
     others = [each for each in options if each not in texts]
     definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-    values = [f"{_json(definitions | each)} {_literal(_END)}" for each in (others if texts else [schema])]
+    values = [f"{as_lark(definitions | each)} {_literal(_END)}" for each in (others if texts else [schema])]
     bounded = [each["type"] for each in others if each.keys() - {"type", *_NOTES}]
     if "boolean" not in bounded and any(
         each["type"] == "boolean" for each in others

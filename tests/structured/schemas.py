@@ -16,6 +16,7 @@ def array(items, **bounds):
 INTEGER, BOOLEAN, WORD = {"type": "integer"}, {"type": "boolean"}, {"type": "string", "maxLength": 8}
 POINT = record(x=INTEGER, y=INTEGER)
 TREE = record(["left"], value=BOOLEAN, left={"$ref": "#/$defs/tree"}) | {"additionalProperties": False}
+CHAIN = {str(n): record(a={"$ref": f"#/$defs/{n + 1}"}) for n in range(6)}
 IN_A_TABLE = {
     "boolean": BOOLEAN,
     "number": {"type": "number"},
@@ -37,11 +38,15 @@ IN_A_TABLE = {
     "array with bounds": array(POINT, minItems=1, maxItems=2),
     "arrays": array(array(BOOLEAN, minItems=2, maxItems=2), maxItems=3),
     "empty array": array(BOOLEAN, maxItems=0),
+    "numbers of two kinds": {"type": "number", "enum": [1, 2.5]},
+    "a chain of references": {"$ref": "#/$defs/0", "$defs": CHAIN | {"6": BOOLEAN}},
     "references": record(a={"$ref": "#/$defs/point"}, b={"$ref": "#/$defs/point"}) | {"$defs": {"point": POINT}},
 }
 ON_THE_HOST = {
     "integer with bounds": {"type": "integer", "minimum": 17, "maximum": 230},
     "number with bounds": record(p={"type": "number", "exclusiveMinimum": 0, "maximum": 1}),
+    "narrow bounds": {"type": "number", "exclusiveMinimum": 1, "maximum": 1.5},
+    "bounds of 64 bits": {"type": "integer", "minimum": -(2**63), "exclusiveMaximum": 2**63},
     "multiple": {"type": "integer", "multipleOf": 7, "minimum": 0, "maximum": 100},
     "pattern": {"type": "string", "pattern": "^.{2}-[0-9]$"},
     "date": {"type": "string", "format": "date"},

@@ -250,9 +250,11 @@ def test_generate_says_what_it_needs(llama, tokenizer):
     ]:
         with pytest.raises(ji.RequestError, match=message):
             ji.generate(llama, [PROMPT], None, KEY, sampling=sampling())
-    sampling = ji.pack_sampling(greedy(structured_outputs={"regex": "a"}), tokenizer=tokenizer)
+    sampling = ji.pack_sampling(greedy(structured_outputs={"regex": "a"}), batch=2, tokenizer=tokenizer)
+    with pytest.raises(ji.RequestError, match="cannot be sliced"):
+        ji.generate(llama, [PROMPT], None, KEY, sampling=jax.tree.map(lambda x: x[1:], sampling))
     with pytest.raises(ji.RequestError, match="ends on a stop token, and there is none"):
-        ji.generate(ji.random_model(tiny.CONFIGS["llama"]), [PROMPT], None, KEY, sampling=sampling)
+        ji.generate(ji.random_model(tiny.CONFIGS["llama"]), [PROMPT] * 2, None, KEY, sampling=sampling)
 
 
 @pytest.mark.parametrize(

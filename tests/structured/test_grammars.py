@@ -13,7 +13,7 @@ import tokenizers
 import jaxinfer as ji
 from jaxinfer.sampling.automata import DEAD
 from jaxinfer.structured.compiler import Cursor, compile_settings
-from tests.structured.schemas import IN_A_TABLE, SCHEMAS
+from tests.structured.schemas import IN_A_TABLE, INTEGER, SCHEMAS, record
 
 EOS = 0
 
@@ -76,12 +76,28 @@ def test_every_random_walk_through_a_schema_validates(tokenizer, name):
 
 
 @pytest.mark.parametrize(
-    "pattern", ["a|ab", "a*?", "^(a|b)b?$", "(ab)*a{2}", "[^a]é?", "(?i)^A+b", r"[\^a)]{1,2}|é", "", "a{6000}|a?b/?"]
+    "pattern",
+    ["a|ab", "a*?", "^a$|^bb$", "^(a|b)b?$", "(ab)*a{2}", "[^a]é?", "(?i)^A+b", r"[\^a)]{1,2}|é", "", "a{6000}|a?b/?"],
 )
 def test_a_regex_allows_what_re_matches(tokenizer, pattern):
     for text in ("".join(each) for length in range(5) for each in itertools.product("abé", repeat=length)):
         assert accepts(tokenizer, {"regex": pattern}, text) == bool(re.fullmatch(pattern, text)), text
     assert bool(cursor(tokenizer, {"regex": pattern}).on_host) == ("6000" in pattern)
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, ["0.5", "0.001"], ["0", "0.0", "-0"]),
+        ({"type": "number", "minimum": -0.5, "exclusiveMaximum": 0}, ["-0.5", "-0.001"], ["0", "-0", "-0.0"]),
+        ({"type": "integer", "exclusiveMinimum": 10**9, "exclusiveMaximum": 10**9 + 2}, ["1000000001"], ["1000000000"]),
+        (record(a={"type": "integer", "minimum": 0}), ['{"a":1}'], ['{"a":1,"b":2}']),
+        (record(a=INTEGER) | {"additionalProperties": True}, ['{"a":1,"b":2}'], [r'{"a":1,"\u0061":"x"}']),
+        ({"allOf": [record(a=INTEGER), record(b=INTEGER)]}, ['{"a":1,"b":2}'], ['{"a":1}']),
+    ],
+)
+def test_the_edges_of_a_schema(tokenizer, schema, good, bad):
+    assert [text for text in good + bad if accepts(tokenizer, {"json": schema}, text)] == good
 
 
 def test_choices_are_text_and_one_may_begin_another(tokenizer):
@@ -110,6 +126,8 @@ def test_a_schema_may_be_text_or_a_pydantic_model(tokenizer):
     [
         ("a", ["7", "<think>8?</think>7", "<think>\n</think>\n\n7"], ["8", "\n7", "</think>7", "<think>7"]),
         ("a<think>\n", ["so é</think>\n7", "</think>7"], ["7", "a</think>8", "a</think>\n\n\n\n7", "<pad></think>7"]),
+        ("<think>a b c d e", ["f</think>7"], ["7"]),
+        ("<think></think>a b c d", ["7", "<think></think>7"], ["a</think>7"]),
         ("a<think>\n\n</think>\n\n", ["7"], ["<think></think>7", "a</think>7"]),
     ],
 )
@@ -125,6 +143,12 @@ def test_the_grammar_begins_after_the_reasoning(tokenizer, schema, prompt, good,
         ({"json": {"not": {"type": "null"}}}, "cannot be enforced.*not"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "cannot be enforced.*oneOf"),
         ({"json": {"type": "integer", "minimum": 3, "maximum": 2}}, "The schema is invalid"),
+        ({"json": {"anyOf": []}}, "an empty anyOf"),
+        ({"json": {"const": [2**53 + 1]}}, "too many digits"),
+        ({"json": {"enum": [0.9999999999999999]}}, "too many digits"),
+        ({"json": {"type": "integer", "minimum": 2**53 + 1}}, "too many digits"),
+        ({"json": {"type": "object", "minProperties": 2}}, "by repeating a name"),
+        ({"json": pydantic.BaseModel}, "Pydantic cannot"),
         ({"json": {"enum": []}}, "The schema is invalid"),
         ({"json": {"$ref": "#/$defs/none"}}, "The schema is invalid"),
         ({"json": {"type": "object", "properties": []}}, "The schema is invalid"),
@@ -134,7 +158,7 @@ def test_the_grammar_begins_after_the_reasoning(tokenizer, schema, prompt, good,
         ({"regex": "(a"}, "cannot be compiled"),
         ({"regex": "a)|(b"}, "closes a group"),
         ({"regex": "a(?=b)"}, "lookaround"),
-        ({"regex": "a|^b"}, r"has a \^ inside"),
+        ({"regex": "a(^b)"}, r"has a \^ inside"),
         ({"regex": "\ud800"}, "not valid Unicode"),
         ({"choice": []}, "one or more strings"),
         ({"choice": "yes"}, "one or more strings"),

@@ -8,7 +8,7 @@ import pytest
 import jaxinfer as ji
 from tests import tiny
 from tests.structured.test_decoding import Recite
-from tests.text.tool_families import call, tokenizer_of, tool
+from tests.text.tool_families import call, reader_of, tokenizer_of, tool
 
 QUESTION = [{"role": "user", "content": "Hi"}]
 TOOLS = [
@@ -68,13 +68,29 @@ def test_a_schema_applies_after_the_reasoning_in_both_drivers(model):
     tokenizer = tokenizer_of("hermes")
     tokens = tokenizer.encode("So.</think>\n\nno<|im_end|>")
     options = {"logits_processors": [Recite(np.array(tokens))]}
-    params = ji.SamplingParams(structured_outputs={"choice": ["yes"]}, stop_token_ids=[tokenizer.eos_token_id], seed=0)
+    params = ji.SamplingParams(
+        structured_outputs={"choice": [" <tool_call>"]}, stop_token_ids=[tokenizer.eos_token_id], seed=0
+    )
     opening = {"chat_template": "<|im_start|>assistant\n<think>{{ '\n' }}"}
     (reply,) = engine(model, "hermes", **options).chat(QUESTION, params, chat_template_kwargs=opening)
-    assert (reply.reasoning, reply.content) == ("So.", "yes")
+    assert (reply.reasoning, reply.content) == ("So.", " <tool_call>")
     sampling = ji.pack_sampling(params, tokenizer=tokenizer)
     output = ji.generate(model, [reply.prompt_token_ids], None, jax.random.key(0), sampling=sampling, **options)
     assert output.tokens[0, : output.lengths[0]].tolist() == reply.token_ids
+
+
+def test_an_optional_hint_allows_null_and_two_bounds_are_not_merged():
+    def call_with(a: int | None):
+        """Does it.
+
+        Args:
+            a: A number.
+        """
+
+    assert '{"type": "null"}' in reader_of(tokenizer_of("hermes"), [call_with]).forced_grammar("required")
+    both = tool("f", a={"maxLength": 2, "anyOf": [{"type": "string", "maxLength": 9}]})
+    with pytest.raises(ji.RequestError, match="cannot be enforced"):
+        reader_of(tokenizer_of("xml"), [both]).forced_grammar("f")
 
 
 @pytest.mark.parametrize(

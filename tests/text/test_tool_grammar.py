@@ -71,6 +71,7 @@ def walk(family, matcher, rng):
 def test_whatever_the_grammar_allows_is_a_valid_call(family):
     rng, reader, counts = random.Random(0), reader_of(tokenizer_of(family), TOOLS), set()
     schemas = {each["name"]: each["parameters"] for each in TOOLS}
+    schemas["hinted"] = tool("hinted", "ab", a={"enum": [1, "a"]}, b={"type": ["integer", "null"]})["parameters"]
     for choice in ["required", *schemas, {"type": "function", "function": {"name": "bare"}}]:
         matcher = matcher_of(family, TOOLS, choice)
         for _ in range(20 if family == "xml" or choice == "required" else 5):
