@@ -13,6 +13,8 @@ import scipy
 import torch
 
 import jaxinfer as ji
+from jaxinfer.sampling.constraints import Constraint, Constraints, Widths
+from jaxinfer.sampling.sampler import History
 from tests import tiny
 from tests.engine.audit import SIZES, audit, ids
 from tests.speculation.scripted import scripted
@@ -146,6 +148,16 @@ def test_samples_are_the_same_with_drafts_preemption_and_prefix_hits(llm, llama,
     assert [done[request].token_ids for request in requests[::-1]] == ids(alone)
     stats = engine.stats()
     assert stats.num_preemptions and stats.num_cached_tokens and (way != "scripted" or stats.acceptance_rate > 0.3)
+
+
+def test_each_drafted_position_has_its_own_min_tokens_and_bad_words():
+    each = [Constraint(min_tokens=3), Constraint(bad_words=[(2, 3, 4), (4, 5), (7, 2, 6)])]
+    history = History(np.array([[7, 2, 0, 0]] * 2), np.array([2, 2]), np.array([1, 1]))  # 7 is the prompt
+    drafts, stop_tokens = np.array([[3, 4, 3]] * 2), np.full((2, 1), EOS)
+    logits = Constraints.pack(each, Widths().fitting(each), []).apply(
+        None, np.zeros((2, 4, 8)), history, drafts, stop_tokens
+    )
+    assert np.argwhere(np.isinf(logits)).tolist() == [[0, 0, EOS], [0, 1, EOS], [1, 1, 4], [1, 2, 5]]
 
 
 def test_a_row_with_no_token_left_fails_alone(llm, cases):
