@@ -15,6 +15,7 @@ from jaxinfer.engine.config import Counters, EngineConfig
 from jaxinfer.engine.request import GenerateRequest, OutputMode, ScoreRequest
 from jaxinfer.engine.scheduler import Scheduler
 from jaxinfer.parallel.rules import MeshShape
+from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.speculation.mtp import MTPDrafter
 from tests.engine.fake_runner import FakeRunner, continuation
 from tests.test_groups import WindowSpec
@@ -47,7 +48,9 @@ def engine_config(kinds, *, dcp=1, num_pages=14, budget=8, num_drafts=0, caching
 def new_request(tokens, count, mode=OutputMode.END, call_id=0):
     lengths = {"prompt_length": len(tokens), "max_length": min(LENGTH, len(tokens) + count)}
     rest = {"request_id": 0, "sample_index": 0, "has_siblings": False, "detokenizer": None, "prompt_index": 0}
-    return GenerateRequest(tokens=list(tokens), call_id=call_id, output_mode=mode, params=None, **lengths, **rest)
+    return GenerateRequest(
+        tokens=list(tokens), call_id=call_id, output_mode=mode, params=SamplingParams(), **lengths, **rest
+    )
 
 
 class Simulation:
