@@ -84,15 +84,20 @@ class RequestBuilder:
             raise RequestError(f"chat_template_kwargs={quoted(arguments)} must be a dict with strings as keys.")
         if tools is not None and (arguments or {}).get("tools") is not None:
             raise RequestError("Give tools either as tools= or in chat_template_kwargs, and not as both.")
-        arguments = {**(arguments or {}), **({} if tools is None else {"tools": tool_schemas(tools)})}
-        arguments = plain_data("A template argument", arguments)  # an iterator among them can be read only once
+        if tools is not None:
+            tools = tool_schemas(tools)
+            arguments = {**(arguments or {}), "tools": tools}
+        arguments = plain_data("A template argument", arguments or {})  # an iterator among them can be read only once
         is_free = isinstance(choice, str | None) and choice in ("auto", "none", None)
         if not is_free and not tools:
             raise RequestError(f"tool_choice={quoted(choice)} needs tools=.")
+        grammar = None
 
         def with_a_reader(prompt: Prompt) -> Prompt:
+            nonlocal grammar
             reader = reply_reader(tokenizer, prompt.tokens, tools, arguments.get("chat_template"))
-            grammar = None if is_free else reader.forced_grammar(choice)
+            if grammar is None and not is_free:  # it does not depend on the prompt
+                grammar = reader.forced_grammar(choice)
             return prompt._replace(reader=reader.without_calls() if choice == "none" else reader, forced_calls=grammar)
 
         prompts = (with_a_reader(self._chat(tokenizer, each, arguments, i)) for i, each in enumerate(conversations))

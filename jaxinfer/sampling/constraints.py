@@ -77,15 +77,19 @@ class Constraints:
             for index, word in enumerate(one.bad_words):
                 bad_words[row, index, -len(word) :] = word
         slot_of = {None: 0} | {automaton: slot for slot, automaton in enumerate(automata, 1)}
-        numbers = [(one.min_tokens, slot_of[one.automaton], one.state, one.largest_id) for one in each]
-        min_tokens, slots, states, largest_id = np.array(numbers, np.int32).T
-        arrays: Any = (
-            min_tokens,
-            *(array if array.size else None for array in (ids, bias, masks, bad_words)),
-            *(slots, states, np.array([one.markers for one in each], np.int32)),
-            *(np.array([one.is_for_one_token for one in each]), largest_id),
-        )
-        return Constraints(*arrays)
+        arrays: dict[str, Any] = {
+            "min_tokens": np.array([one.min_tokens for one in each], np.int32),
+            "bias_ids": ids if widths.biases else None,
+            "bias": bias if widths.biases else None,
+            "masks": masks if widths.mask else None,
+            "bad_words": bad_words if widths.bad_words else None,
+            "slots": np.array([slot_of[one.automaton] for one in each], np.int32),
+            "states": np.array([one.state for one in each], np.int32),
+            "markers": np.array([one.markers for one in each], np.int32),
+            "is_for_one_token": np.array([one.is_for_one_token for one in each]),
+            "largest_id": np.array([one.largest_id for one in each], np.int32),
+        }
+        return Constraints(**arrays)
 
     def after_prompts(self, tokens: Int[Array, "rows length"], lengths: Int[Array, " rows"]) -> "Constraints":
         return dataclasses.replace(self, states=first_state(tokens, lengths, self.markers).astype(jnp.int32))
@@ -117,10 +121,11 @@ class Constraints:
         return jnp.where(jnp.stack(allowed, axis=1), logits, -jnp.inf)
 
     def advance(self, automata: Automata | None, tokens: Int[Array, "rows K+1"], counts: jax.Array) -> "Constraints":
+        if automata is None:
+            return self
         states = self.states
         for place in range(tokens.shape[1]):
-            if automata is not None:
-                states = jnp.where(place < counts, automata.advance(self.slots, states, tokens[:, place]), states)
+            states = jnp.where(place < counts, automata.advance(self.slots, states, tokens[:, place]), states)
         return dataclasses.replace(self, states=states)
 
 

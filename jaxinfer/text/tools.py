@@ -13,8 +13,8 @@ from typing import Any
 from jaxinfer.core.errors import RequestError
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.text.conversation import as_function, plain_data
+from jaxinfer.text.json_schemas import Schema
 
-Schema = dict[str, Any]
 JSON_TYPES: dict[Any, str] = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 JSON_TYPES |= {list: "array", tuple: "array", dict: "object"}
 _ARGUMENT = re.compile(r"(\s*)(\w+)\s*(?:\([^()]*\))?:(.*)")
