@@ -50,7 +50,11 @@ def load_widened(ref: Any, dtype: Any) -> jax.Array:
     """A tile of 8 or 4 bits, in wgmma's layout. Each thread loads a whole word, and neighbours then swap parts."""
     is_narrowest = jax.dtypes.itemsize_bits(ref.dtype) == 4
     tile = plgpu.load(ref, layout=plgpu.Layout.WGMMA_UPCAST_4X if is_narrowest else plgpu.Layout.WGMMA_UPCAST_2X)
-    tile = plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
+    return widened(plgpu.layout_cast(tile, plgpu.Layout.WGMMA), dtype)
+
+
+def widened(tile: jax.Array, dtype: Any) -> jax.Array:
+    """Hopper converts FP8 only to float16."""
     return (tile.astype(jnp.float16) if tile.dtype == jnp.float8_e4m3fn else tile).astype(dtype)
 
 

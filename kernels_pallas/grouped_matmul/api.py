@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import projection
 from kernels_pallas.backend import Backend, Choice, choose, half_precision_obstacle
 from kernels_pallas.grouped_matmul import plain
 from kernels_pallas.grouped_matmul.tiling import gather_back, spread_out
-from kernels_pallas.quantized import api as quantized
 from kernels_pallas.quantized.weight import Quantized
 
 
@@ -39,9 +39,9 @@ def grouped_matmul(
     rows, group_sizes = rows.astype(matrices.dtype), group_sizes.astype(jnp.int32)
     if not len(rows):
         return jnp.zeros((0, matrices.shape[1]), rows.dtype)
-    if backend != "plain" and isinstance(matrices, Quantized) and quantized.fits(matrices):
-        tiles, spread = spread_out(rows, group_sizes, quantized.MAX_ROWS)
-        return gather_back(quantized.by_expert(spread, matrices, tiles.group, dtype=rows.dtype, backend=backend), tiles)
+    if backend != "plain" and isinstance(matrices, Quantized) and projection.fits([matrices]):
+        tiles, spread = spread_out(rows, group_sizes, projection.MAX_ROWS)
+        return gather_back(projection.linear_by_tile(spread, matrices, tiles.group, backend=backend), tiles)
     if backend == "plain" or isinstance(matrices, Quantized):
         return plain.multiply(rows, matrices, group_sizes, largest_group or len(rows))
     from kernels_pallas.grouped_matmul import mosaic_gpu  # slow to import, and needs a recent JAX

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,11 +13,16 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas.backend import Backend, Choice, choose_if_suited, half_precision_obstacle
 from kernels_pallas.numerics import product, project, swiglu
 from kernels_pallas.projection.inputs import AddNorm
+from kernels_pallas.quantized.api import quantized_matmul, takes_fp8_products
+from kernels_pallas.quantized.weight import INPUTS, OUTPUTS, Weight, is_quantized, widen
 
 # Where XLA's products are as fast or faster: with more rows, and with fewer if the outputs do not fill the card.
 MAX_ROWS = 64
 NARROW_OUTPUTS, MAX_NARROW_ROWS = 8192, 16
+MAX_QUANTIZED_ROWS = 256  # in runs of MAX_ROWS. With more, it is quicker to widen the matrix once
 MAX_NORM_ROWS = 8  # every thread block repeats the norm
+
+Matrices = Weight | Sequence[Weight]  # each is [outputs, inputs], and their outputs lie side by side
 
 
 def select(request: str, device: Any, *, dtype: DTypeLike, hidden_size: int) -> Choice:
@@ -26,39 +32,51 @@ def select(request: str, device: Any, *, dtype: DTypeLike, hidden_size: int) -> 
     return choose_if_suited("projection", request, device, obstacle)
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "gated", "backend"))
+@functools.partial(jax.jit, static_argnames=("dtype", "gated", "backend", "fp8_products"))
 def linear(
     x: Float[Array, "... inputs"],
-    weight: Float[Array, "outputs inputs"],
+    weight: Matrices,
     *,
     dtype: DTypeLike = jnp.float32,
     gated: bool = False,
     upcoming: jax.Array | None = None,
     backend: Backend = "plain",
+    fp8_products: Backend = "plain",
 ) -> Float[Array, "... outputs"]:
     """x @ weight.T, summed in f32. If `gated`, the result is silu(its first half) * its second half.
 
     `upcoming` is the weight of the next product. The kernel starts to fetch it as it ends, so the memory never rests.
     """
-    rows = math.prod(x.shape[:-1])
-    most = MAX_NARROW_ROWS if len(weight) < NARROW_OUTPUTS else MAX_ROWS
-    if backend == "plain" or not 0 < rows <= most or not _fits(weight, gated):
-        return swiglu(project(x, weight, dtype)).astype(dtype) if gated else project(x, weight, dtype)
-    (result,) = _kernel(x.reshape(1, rows, -1), weight[None], dtype, gated, backend, upcoming=upcoming)
-    return result.reshape(*x.shape[:-1], -1)
+    rows, matrices = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), jax.tree.leaves(weight, is_leaf=is_quantized)
+    if backend != "plain" and 0 < len(rows) <= _most_rows(matrices, fp8_products) and fits(matrices, gated):
+        runs = -(-len(rows) // MAX_ROWS)
+        shares = jnp.pad(rows, ((0, -len(rows) % runs), (0, 0))).reshape(runs, -1, x.shape[-1])
+        (result,) = _kernel(shares, _as_experts(matrices), dtype, gated, backend, upcoming=upcoming)
+        return result.reshape(-1, result.shape[-1])[: len(rows)].reshape(*x.shape[:-1], -1)
+
+    def multiply(matrix: Weight) -> jax.Array:
+        if len(matrices) > 1:  # each may suit the kernel by itself
+            own = backend if is_quantized(matrix) else "plain"
+            return linear(x, matrix, dtype=dtype, backend=own, fp8_products=fp8_products)
+        if is_quantized(matrix):
+            return quantized_matmul(x, matrix, dtype=dtype, fp8_products=fp8_products)
+        return project(x, matrix, dtype)
+
+    result = jnp.concatenate(list(map(multiply, matrices)), axis=-1)
+    return swiglu(result).astype(dtype) if gated else result
 
 
-def takes_norm(stream: jax.Array, weight: jax.Array, gated: bool) -> bool:
+def takes_norm(stream: jax.Array, matrices: Sequence[Weight], gated: bool) -> bool:
     """Whether `add_norm_linear` suits. It scales before it divides, which could overflow float16."""
     rows = math.prod(stream.shape[:-1])
-    return 0 < rows <= MAX_NORM_ROWS and stream.dtype == weight.dtype == jnp.bfloat16 and _fits(weight, gated)
+    return 0 < rows <= MAX_NORM_ROWS and stream.dtype == matrices[0].dtype == jnp.bfloat16 and fits(matrices, gated)
 
 
 @functools.partial(jax.jit, static_argnames=("gated", "backend"))
 def add_norm_linear(
     stream: Float[Array, "... inputs"],
     norm: AddNorm,
-    weight: Float[Array, "outputs inputs"],
+    weight: Matrices,
     *,
     gated: bool,
     upcoming: jax.Array | None = None,
@@ -66,38 +84,69 @@ def add_norm_linear(
 ) -> tuple[Float[Array, "... inputs"], Float[Array, "... outputs"]]:
     """`add_norm` and then `linear` as one kernel. Returns the sum and the product. Those two are its plain version."""
     rows = stream.reshape(1, -1, stream.shape[-1])
-    result, total = _kernel(rows, weight[None], stream.dtype, gated, backend, norm=norm, upcoming=upcoming)
+    result, total = _kernel(rows, _as_experts(weight), stream.dtype, gated, backend, norm=norm, upcoming=upcoming)
     return total.reshape(stream.shape), result.reshape(*stream.shape[:-1], -1)
 
 
 @functools.partial(jax.jit, static_argnames=("gated", "backend"))
 def linear_by_expert(
     x: Float[Array, "tokens 1|choices inputs"],
-    weights: Float[Array, "experts outputs inputs"],
+    weights: Weight,
     experts: Int[Array, "tokens choices"],
     *,
     gated: bool = False,
     backend: Backend = "plain",
 ) -> Float[Array, "tokens choices outputs"]:
     """`linear` with a weight for each choice. It reads a weight once for every choice of it, so it suits few tokens."""
-    if backend == "plain" or not _fits(weights, gated):
+    if backend == "plain" or not fits([weights], gated):
         x = jnp.broadcast_to(x, (*experts.shape, x.shape[-1])).astype(weights.dtype)
-        result = product("tci,tcoi->tco", x, weights[experts])
+        result = product("tci,tcoi->tco", x, widen(jax.tree.map(lambda array: array[experts], weights)))
         return (swiglu(result) if gated else result).astype(weights.dtype)
-    (result,) = _kernel(x.reshape(-1, 1, x.shape[-1]), weights, weights.dtype, gated, backend, chosen=experts.ravel())
+    (result,) = _kernel(x.reshape(-1, 1, x.shape[-1]), [weights], weights.dtype, gated, backend, chosen=experts.ravel())
     return result.reshape(*experts.shape, -1)
 
 
-def _fits(weight: jax.Array, gated: bool) -> bool:
-    outputs = weight.shape[-2] // (1 + gated)
-    return outputs >= 64 and outputs % 32 == 0 and weight.shape[-1] % 64 == 0
+def linear_by_tile(
+    tiles: Float[Array, "tiles rows inputs"], weights: Weight, experts: Int[Array, " tiles"], *, backend: Backend
+) -> Float[Array, "tiles rows outputs"]:
+    """The kernel itself, for weights that it `fits`. A tile whose expert lies past the last gives junk."""
+    return _kernel(tiles, [weights], weights.dtype, False, backend, chosen=experts)[0]
+
+
+def fits(matrices: Sequence[Weight], gated: bool = False) -> bool:
+    """Whether one kernel takes them all. Beside a quantised matrix, a wide one may be as low as 32 outputs."""
+    sizes, inputs = [matrix.shape[OUTPUTS] // (1 + gated) for matrix in matrices], matrices[0].shape[INPUTS]
+    if not any(map(is_quantized, matrices)):
+        return len(sizes) == 1 and sizes[0] >= 64 and sizes[0] % 32 == 0 and inputs % 64 == 0
+    each = (
+        _fits_steps(matrix) and size % 64 == 0 if is_quantized(matrix) else size % 32 == 0
+        for matrix, size in zip(matrices, sizes, strict=True)
+    )
+    return inputs % 128 == 0 and not (gated and len(matrices) > 1) and all(each)
+
+
+def _fits_steps(weight: Weight) -> bool:
+    """A step of 128 or 256 inputs must hold whole groups, or lie inside one."""
+    depth, scheme = math.gcd(weight.shape[INPUTS], 256), weight.scheme
+    groups = [factor.group for factor in scheme.scales + scheme.minima]
+    return not scheme.reordered and all(each >= 16 and (depth % each == 0 or each % depth == 0) for each in groups)
+
+
+def _most_rows(matrices: Sequence[Weight], fp8_products: Backend) -> int:
+    if not (quantized := list(filter(is_quantized, matrices))):
+        return MAX_NARROW_ROWS if len(matrices[0]) < NARROW_OUTPUTS else MAX_ROWS
+    return MAX_ROWS if fp8_products != "plain" and all(map(takes_fp8_products, quantized)) else MAX_QUANTIZED_ROWS
+
+
+def _as_experts(matrices: Matrices) -> list[Weight]:
+    return jax.tree.leaves(jax.tree.map(lambda array: array[None], matrices), is_leaf=is_quantized)
 
 
 def _kernel(
-    x: jax.Array, weights: jax.Array, dtype: DTypeLike, gated: bool, backend: Backend, **others: Any
+    x: jax.Array, weights: list[Weight], dtype: DTypeLike, gated: bool, backend: Backend, **others: Any
 ) -> list[jax.Array]:
     from kernels_pallas.projection import mosaic_gpu  # slow to import, and needs a recent JAX
 
     return mosaic_gpu.multiply(
-        x.astype(weights.dtype), weights, dtype, gated, interpret=backend == "interpret", **others
+        x.astype(weights[0].dtype), weights, dtype, gated, interpret=backend == "interpret", **others
     )

@@ -1,5 +1,6 @@
 """How the projection's kernel shares a weight out over the card."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from kernels_pallas import hopper
+from kernels_pallas.quantized.weight import BITS, Weight, is_quantized
 
 STRIP = 64  # wgmma's fixed height
 MAX_HEIGHT = 2 * STRIP
@@ -24,6 +26,38 @@ class Launch(NamedTuple):
     depth: int  # inputs in a step of a block's loop
     stages: int  # steps in flight
     staggered: bool = False  # see `stagger`
+
+    @property
+    def padded(self) -> int:
+        """The rows that wgmma takes."""
+        return pl.cdiv(self.height, STRIP) * STRIP
+
+
+def plan_launches(
+    groups: int, weights: Sequence[Weight], halves: int, width: int, norm: bool, clusters: bool
+) -> list[Launch]:
+    """For `[experts, outputs, inputs]` matrices side by side in one kernel, whose clusters all have one size."""
+    outputs, inputs = sum(weight.shape[1] for weight in weights) // halves, weights[0].shape[2]
+    bits = [BITS[weight.kind] for weight in weights if is_quantized(weight)]
+    if not bits:
+        return [plan_launch(groups, outputs, inputs, halves, width, clusters)]
+    launch = plan_quantized(groups, outputs, inputs, halves, width, max(bits), norm, clusters)
+    narrow = Launch(32, launch.splits, 128, min(4, inputs // launch.splits // 128))
+    return [launch if is_quantized(weight) else narrow for weight in weights]
+
+
+def plan_quantized(
+    groups: int, outputs: int, inputs: int, halves: int, width: int, bits: int, norm: bool, clusters: bool
+) -> Launch:
+    """A multiprocessor needs several blocks, so that some widen while others wait."""
+    depth, strips = 256 if inputs % 256 == 0 else 128, groups * outputs // STRIP
+    max_splits = min(MAX_SPLITS, 256 // (halves * width)) if clusters else 1
+    fitting = [splits for splits in range(1, max_splits + 1) if inputs // depth % splits == 0]
+    splits = next((each for each in fitting if strips * each >= 2.4 * hopper.multiprocessors()), fitting[-1])
+    stage_bytes = depth * (halves * STRIP * bits // 8 + 2 * width * (1 + norm))
+    if 2 * stage_bytes > 66 * 2**10:
+        depth, stage_bytes = depth // 2, stage_bytes // 2
+    return Launch(STRIP, splits, depth, min(inputs // splits // depth, max(2, 52 * 2**10 // stage_bytes)))
 
 
 def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int, clusters: bool) -> Launch:

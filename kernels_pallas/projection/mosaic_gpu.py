@@ -1,11 +1,15 @@
 """The projection for Hopper GPUs, in Mosaic GPU.
 
-A thread block streams a strip of the weight's rows as wgmma's left operand, so the tokens are the narrow side and need
+A thread block streams a strip of a matrix's rows as wgmma's left operand, so the tokens are the narrow side and need
 padding only to 8. Where that leaves too few blocks, a cluster shares out the inputs and its first block sums up.
 """
 
+import dataclasses
+import functools
+import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +20,44 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kernels_pallas import hopper
 from kernels_pallas.projection import mosaic_gpu_norm
 from kernels_pallas.projection.inputs import AddNorm
-from kernels_pallas.projection.launch import STRIP, plan_launch, stagger
+from kernels_pallas.projection.launch import Launch, plan_launches, stagger
+from kernels_pallas.projection.mosaic_gpu_quantized import QuantizedReader
+from kernels_pallas.projection.mosaic_gpu_wide import WideReader
+from kernels_pallas.quantized.weight import Weight, is_quantized
 
 AHEAD_BYTES = 5 * 2**20  # what the memory delivers between one kernel's last load and the next one's first
 PIECE = (16, 256)  # of the upcoming weight, in one prefetch
 
 
+class Refs(NamedTuple):
+    """What the blocks of all the matrices share."""
+
+    x: Any  # [shares, rows, inputs]
+    chosen: Any  # [groups]
+    upcoming: Any
+    of_norm: Any  # its update and its weight
+    result: Any  # [groups, rows, outputs]
+    total: Any = None  # the updated `x`
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """One of those whose outputs lie side by side."""
+
+    reader: WideReader | QuantizedReader
+    launch: Launch
+    experts: int
+    outputs: int  # of the result, so half of a gated matrix's own
+    first_output: int
+
+    @property
+    def strips(self) -> int:
+        return pl.cdiv(self.outputs, self.launch.height)
+
+
 def multiply(
     x: jax.Array,
-    weights: jax.Array,
+    weights: Sequence[Weight],
     dtype: Any,
     gated: bool,
     *,
@@ -33,118 +66,169 @@ def multiply(
     upcoming: jax.Array | None = None,
     interpret: bool = False,
 ) -> list[jax.Array]:
-    """Multiplies each `chosen` weight, or the only one, by its share of `x`, which is [shares, rows, inputs].
+    """Multiplies each `chosen` expert, or the only one, by its share of `x`, which is [shares, rows, inputs].
 
-    With a `norm`, the updated `x` is a second result.
+    An expert past the last is skipped, and its result is junk. With a `norm`, the updated `x` is a second result.
     """
-    groups, halves = 1 if chosen is None else len(chosen), 1 + gated
-    (rows, inputs), outputs = x.shape[1:], weights.shape[1] // halves
-    width = pl.cdiv(rows, 8) * 8
+    groups, halves, rows = len(x if chosen is None else chosen), 1 + gated, x.shape[1]
+    width, sizes = pl.cdiv(rows, 8) * 8, [weight.shape[1] // halves for weight in weights]
     # The interpreter cannot store to a peer.
-    launch = plan_launch(groups, outputs, inputs, halves, width, clusters=not interpret)
-    height, splits, depth, stages = launch.height, launch.splits, launch.depth, launch.stages
-    strips, padded = pl.cdiv(outputs, height), pl.cdiv(height, STRIP) * STRIP
-    alignment = math.gcd(height, outputs, STRIP)  # of every strip's first output; the last strip may overlap
-    # wgmma's spare rows run on into the next tile. Their sums are dropped, but the interpreter would see a race.
-    pitch = padded if interpret else height
-    steps, num_sums = inputs // splits // depth, halves + bool(norm)
+    launches = plan_launches(groups, weights, halves, width, bool(norm), clusters=not interpret)
+    matrices = [
+        Matrix(_reader(weight)(weight, launch, halves, width, interpret), launch, len(weight), size, first)
+        for weight, launch, size, first in zip(
+            weights, launches, sizes, itertools.accumulate(sizes, initial=0), strict=False
+        )
+    ]
+    splits, strips = launches[0].splits, sum(matrix.strips for matrix in matrices)
 
-    def kernel(x_ref: Any, weights: Any, chosen: Any, upcoming: Any, of_norm: Any, result: Any, *others: Any) -> None:
-        *norm_refs, weight_smem, x_smem, part_smem, result_smem, weight_ready, x_ready, parts_ready = others
-        fused = norm and mosaic_gpu_norm.Norm(norm.factor, norm.eps, norm.offset, *of_norm, *norm_refs)
-        group, strip = lax.axis_index("group"), lax.axis_index("strip")
-        split = lax.axis_index("split") if splits > 1 else 0
-        first_output = pl.multiple_of(jnp.minimum(strip * height, outputs - height), alignment)
-        tokens = hopper.padded_rows(width, strip)
-        index, x_index = 0 if chosen is None else chosen[group], lax.div(group, groups // len(x))
-
-        def place(step: jax.Array) -> jax.Array:
-            return stagger(step, steps, strip, strips) if launch.staggered else step
-
-        def columns(step: jax.Array) -> Any:
-            return pl.ds((split * steps + place(step)) * depth, depth)
-
-        def tile(stage: Any, half: int, size: int) -> Any:
-            return weight_smem.at[pl.ds(pl.multiple_of((stage * halves + half) * pitch, 8), size)]
-
-        def fetch(step: Any, stage: Any) -> None:
-            for half in range(halves):  # first, since they come from further away
-                source = weights.at[index, pl.ds(half * outputs + first_output, height), columns(step)]
-                plgpu.copy_gmem_to_smem(source, tile(stage, half, height), weight_ready.at[stage])
-            plgpu.copy_gmem_to_smem(x_ref.at[x_index, tokens, columns(step)], x_smem.at[stage], x_ready.at[stage])
-            if fused:
-                fused.fetch(tokens, columns(step), stage, x_ready.at[stage])
-
-        def accumulate(*totals: Any) -> list[jax.Array]:
-            def take_step(step: jax.Array, squares: Any) -> Any:
-                stage = lax.rem(step, stages)
-                plgpu.barrier_wait(x_ready.at[stage])
-                if fused:
-                    stores = lax.rem(place(step), strips) == strip
-                    squares += fused.add_and_scale(x_smem.at[stage], tokens, columns(step), stage, stores)
-                plgpu.barrier_wait(weight_ready.at[stage])
-                for half, total in enumerate(totals):
-                    plgpu.wgmma(total, tile(stage, half, padded), x_smem.at[stage].transpose((1, 0)))
-                plgpu.wgmma_wait(0)
-                pl.when(step + stages < steps)(lambda: fetch(step + stages, stage))
-                return squares
-
-            squares = lax.fori_loop(0, steps, take_step, fused and fused.no_squares())
-            return [total[...] for total in totals] + ([fused.sum_squares(squares, (padded, width))] if fused else [])
-
-        def finish(sums: list[jax.Array]) -> None:
-            sums = fused.divide(sums) if fused else sums
-            value = sums[0] / (1 + jnp.exp(-sums[0])) * sums[1] if gated else sums[0]
-            hopper.store_transposed(result_smem, value)
-            plgpu.commit_smem()
-            run = width if height == padded else 8  # of tokens: a copy's tiles must be adjacent
-            for first in range(0, width, run):
-                target = result.at[group, hopper.padded_rows(run, strip, first), pl.ds(first_output, height)]
-                plgpu.copy_smem_to_gmem(result_smem.at[first : first + run, :height], target)
-
-        pl.loop(0, stages)(lambda stage: fetch(stage, stage))
-        parts = pl.run_scoped(accumulate, *[plgpu.ACC((padded, width), jnp.float32)] * halves)
-        if splits > 1:
-            lax.cond(
-                split == 0,
-                lambda: finish(_collect(parts, part_smem, parts_ready)),
-                lambda: _send(parts, part_smem, parts_ready, split),
-            )
-        else:
-            finish(parts)
+    def kernel(operands: Sequence[Any], *others: Any) -> None:
+        refs, strip, first = Refs(*others), lax.axis_index("strip"), 0
+        # The last start first: they are the small wide ones, whose blocks have the most to read.
+        for matrix, operand in reversed(list(zip(matrices, operands, strict=True))):
+            options = {"norm": norm, "gated": gated, "width": width, "interpret": interpret}
+            run = functools.partial(_run_strip, matrix, operand, strip - first, refs, **options)
+            is_own = len(matrices) == 1 or (first <= strip) & (strip < first + matrix.strips)
+            if chosen is not None:
+                is_own &= refs.chosen[lax.axis_index("group")] < matrix.experts
+            scratch = _scratch_types(matrix, x.dtype, dtype, norm, halves, width)
+            pl.when(is_own)(functools.partial(pl.run_scoped, run, **scratch))
+            first += matrix.strips
         if upcoming is not None:
-            _prefetch(upcoming, strip * splits + split, strips * splits)
+            _prefetch(refs.upcoming, strip * splits + _split(splits), strips * splits)
         plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
     x = hopper.pad_rows(x, interpret)
-    result_type = jax.ShapeDtypeStruct((groups, x.shape[1], outputs), dtype)
+    result_type = jax.ShapeDtypeStruct((groups, x.shape[1], sum(sizes)), dtype)
+    # A result tile with no swizzle can be stored only under inferred layouts.
+    infer_layouts = not any(map(is_quantized, weights))
     results = plgpu.kernel(
         kernel,
         out_type=[result_type, jax.ShapeDtypeStruct(x.shape, x.dtype)] if norm else [result_type],
-        scratch_types=[
-            *(mosaic_gpu_norm.scratch_types(stages, width, depth, x.dtype, norm.weight.dtype) if norm else []),
-            hopper.swizzled(((stages * halves - 1) * pitch + padded, depth), weights.dtype),
-            hopper.swizzled((stages, width, depth), weights.dtype),
-            hopper.swizzled((splits - 1, num_sums, padded, width) if splits > 1 else (8, 8), jnp.float32, 32),
-            hopper.tiled_by(alignment, (width, padded), dtype),
-            plgpu.Barrier(num_arrivals=halves, num_barriers=stages),
-            plgpu.Barrier(num_arrivals=1 + mosaic_gpu_norm.COPIES * bool(norm), num_barriers=stages),
-            plgpu.Barrier(num_arrivals=max(1, (splits - 1) * num_sums)),
-        ],
         grid=(groups, strips),
         grid_names=("group", "strip"),
         **({"cluster": (splits,), "cluster_names": ("split",)} if splits > 1 else {}),
         kernel_name="projection",
-        # A result tile with no swizzle can be stored only under inferred layouts.
-        **hopper.options(interpret, infer_layouts=True, approx_math=True, reduction_scratch_bytes=2048 if norm else 0),
+        **hopper.options(
+            interpret, infer_layouts=infer_layouts, approx_math=True, reduction_scratch_bytes=2048 if norm else 0
+        ),
     )(
+        [matrix.reader.operand for matrix in matrices],
         x,
-        weights,
         chosen,
         _in_pieces(upcoming),
-        norm and (hopper.pad_rows(norm.update.reshape(1, rows, inputs), interpret), norm.weight),
+        norm and (hopper.pad_rows(norm.update.reshape(1, rows, -1), interpret), norm.weight),
     )
     return [result[:, :rows] for result in results]
+
+
+def _reader(weight: Weight) -> type[WideReader] | type[QuantizedReader]:
+    return QuantizedReader if is_quantized(weight) else WideReader
+
+
+def _split(splits: int) -> Any:
+    return lax.axis_index("split") if splits > 1 else 0
+
+
+def _alignment(matrix: Matrix) -> int:
+    """Of every strip's first output. The last strip may overlap the one before."""
+    return math.gcd(matrix.launch.height, matrix.outputs, matrix.first_output, hopper.WGMMA_ROWS)
+
+
+def _scratch_types(
+    matrix: Matrix, x_dtype: Any, dtype: Any, norm: AddNorm | None, halves: int, width: int
+) -> dict[str, Any]:
+    (_, splits, depth, stages, _), padded, sums = matrix.launch, matrix.launch.padded, halves + bool(norm)
+    return {
+        "norm_smems": norm and mosaic_gpu_norm.scratch_types(stages, width, depth, x_dtype, norm.weight.dtype),
+        "weight_smems": matrix.reader.scratch_types(),
+        "x_smem": hopper.tiled_by(matrix.reader.run, (stages, width, depth), x_dtype),
+        "part_smem": hopper.swizzled((splits - 1, sums, padded, width) if splits > 1 else (8, 8), jnp.float32, 32),
+        "result_smem": hopper.tiled_by(_alignment(matrix), (width, padded), dtype),
+        "weight_ready": plgpu.Barrier(num_arrivals=halves * matrix.reader.copies, num_barriers=stages),
+        "x_ready": plgpu.Barrier(num_arrivals=1 + mosaic_gpu_norm.COPIES * bool(norm), num_barriers=stages),
+        "parts_ready": plgpu.Barrier(num_arrivals=max(1, (splits - 1) * sums)),
+    }
+
+
+def _run_strip(
+    matrix: Matrix,
+    operand: Any,
+    strip: jax.Array,
+    refs: Refs,
+    *,
+    norm: AddNorm | None,
+    gated: bool,
+    width: int,
+    interpret: bool,
+    norm_smems: Any,
+    weight_smems: Any,
+    x_smem: Any,
+    part_smem: Any,
+    result_smem: Any,
+    weight_ready: Any,
+    x_ready: Any,
+    parts_ready: Any,
+) -> None:
+    (height, splits, depth, stages, staggered), padded = matrix.launch, matrix.launch.padded
+    norm_refs = [*refs.of_norm, refs.total, *norm_smems] if norm else []
+    fused = norm and mosaic_gpu_norm.Norm(norm.factor, norm.eps, norm.offset, *norm_refs)
+    group, split, steps = lax.axis_index("group"), _split(splits), refs.x.shape[2] // splits // depth
+    first_row = pl.multiple_of(jnp.minimum(strip * height, matrix.outputs - height), _alignment(matrix))
+    tokens = hopper.padded_rows(width, strip)
+    expert = 0 if refs.chosen is None else refs.chosen[group]
+    share = lax.div(group, len(refs.result) // len(refs.x))
+
+    def place(step: jax.Array) -> jax.Array:
+        return stagger(step, steps, strip, matrix.strips) if staggered else step
+
+    def columns(step: jax.Array) -> Any:
+        return pl.ds((split * steps + place(step)) * depth, depth)
+
+    def fetch(step: Any, stage: Any) -> None:
+        for half in range(1 + gated):  # first, since they come from further away
+            rows, block = pl.ds(half * matrix.outputs + first_row, height), split * steps + place(step)
+            matrix.reader.fetch(operand, (expert, rows, block), weight_smems, stage, half, weight_ready.at[stage])
+        plgpu.copy_gmem_to_smem(refs.x.at[share, tokens, columns(step)], x_smem.at[stage], x_ready.at[stage])
+        if fused:
+            fused.fetch(tokens, columns(step), stage, x_ready.at[stage])
+
+    def over_steps(add_products: Any, sums: Any) -> tuple[Any, Any]:
+        def take_step(step: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+            (sums, squares), stage = carry, lax.rem(step, stages)
+            plgpu.barrier_wait(x_ready.at[stage])
+            if fused:
+                stores = matrix.first_output == 0 and lax.rem(place(step), matrix.strips) == strip
+                squares += fused.add_and_scale(x_smem.at[stage], tokens, columns(step), stage, stores)
+            plgpu.barrier_wait(weight_ready.at[stage])
+            sums = add_products(sums, stage, x_smem.at[stage])
+            pl.when(step + stages < steps)(lambda: fetch(step + stages, stage))
+            return sums, squares
+
+        return lax.fori_loop(0, steps, take_step, (sums, fused and fused.no_squares()))
+
+    def finish(sums: list[jax.Array]) -> None:
+        sums = fused.divide(sums) if fused else sums
+        value = sums[0] / (1 + jnp.exp(-sums[0])) * sums[1] if gated else sums[0]
+        hopper.store_transposed(result_smem, value)
+        plgpu.commit_smem()
+        outputs = pl.ds(pl.multiple_of(matrix.first_output + first_row, _alignment(matrix)), height)
+        run = width if height == padded else 8  # of tokens: a copy's tiles must be adjacent
+        for first in range(0, width, run):
+            target = refs.result.at[group, hopper.padded_rows(run, strip, first), outputs]
+            plgpu.copy_smem_to_gmem(result_smem.at[first : first + run, :height], target)
+
+    pl.loop(0, stages)(lambda stage: fetch(stage, stage))
+    parts, squares = matrix.reader.products(weight_smems, over_steps)
+    parts += [fused.sum_squares(squares, (padded, width))] if fused else []
+    if splits > 1:
+        lax.cond(
+            split == 0,
+            lambda: finish(_collect(parts, part_smem, parts_ready)),
+            lambda: _send(parts, part_smem, parts_ready, split),
+        )
+    else:
+        finish(parts)
 
 
 def _in_pieces(weight: jax.Array | None) -> jax.Array | None:

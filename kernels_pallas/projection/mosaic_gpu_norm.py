@@ -45,7 +45,7 @@ class Norm(NamedTuple):
     def no_squares(self) -> jax.Array:
         return plgpu.layout_cast(jnp.zeros(self.total_smem.shape[::-1], jnp.float32), plgpu.Layout.WGMMA)
 
-    def add_and_scale(self, stream_smem: Any, tokens: Any, columns: Any, stage: Any, stores: jax.Array) -> jax.Array:
+    def add_and_scale(self, stream_smem: Any, tokens: Any, columns: Any, stage: Any, stores: Any) -> jax.Array:
         """Replaces a tile of the stream, and returns the squares of stream + update. One block `stores` that sum."""
         total = (_load(stream_smem) + self.factor * _load(self.update_smem.at[stage])).astype(stream_smem.dtype)
         weight = plgpu.load(self.weight_smem.at[stage], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)

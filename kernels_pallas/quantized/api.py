@@ -1,21 +1,20 @@
 """The entry points of products with quantised weights, and the choice of their back ends."""
 
 import dataclasses
-import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from kernels_pallas.backend import Backend, Choice, choose_if_suited, unless_untried
 from kernels_pallas.quantized import plain
 from kernels_pallas.quantized.rounding import LARGEST, to_fp8
-from kernels_pallas.quantized.weight import INPUTS, OUTPUTS, Quantized
+from kernels_pallas.quantized.weight import Quantized
 
-MAX_ROWS = 64  # with more, the arithmetic takes longer than reading the codes
+MAX_EXACT_ROWS = 64  # with more, the arithmetic takes longer than reading the codes
 
 
 def select(request: str, device: Any, *, dtype: DTypeLike) -> Choice:
@@ -30,49 +29,18 @@ def select_fp8_products(request: str, device: Any, *, dtype: DTypeLike) -> Choic
     return choice if choice.backend == "plain" else dataclasses.replace(choice, backend="xla_fp8")
 
 
-def fits(weight: Quantized) -> bool:
-    """Whether the kernel takes it. A step of its loop must hold whole groups, or lie inside one."""
-    scheme, inputs = weight.scheme, weight.shape[INPUTS]
-    depth = math.gcd(inputs, 256)
-    groups = [factor.group for factor in scheme.scales + scheme.minima]
-    aligned = all(group >= 16 and (depth % group == 0 or group % depth == 0) for group in groups)
-    return aligned and depth >= 128 and weight.shape[OUTPUTS] % 64 == 0
+def takes_fp8_products(weight: Quantized) -> bool:
+    return weight.kind == "fp8" and weight.has_only_output_scales
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "backend", "fp8_products"))
 def quantized_matmul(
-    x: Float[Array, "... inputs"],
-    weight: Quantized,
-    *,
-    dtype: DTypeLike = jnp.float32,
-    backend: Backend = "plain",
-    fp8_products: Backend = "plain",
+    x: Float[Array, "... inputs"], weight: Quantized, *, dtype: DTypeLike = jnp.float32, fp8_products: Backend = "plain"
 ) -> Float[Array, "... outputs"]:
-    """x @ weight.T, summed in f32. The weight has no `order`. The plain version has a gradient for `x`."""
+    """x @ weight.T by XLA, summed in f32. The weight has no `order`. The plain version has a gradient for `x`."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]).astype(weight.dtype)
-    if backend != "plain" and 0 < len(rows) <= MAX_ROWS and fits(weight):
-        only = jax.tree.map(lambda array: array[None], weight)
-        result = by_expert(rows[None], only, jnp.zeros(1, jnp.int32), dtype=dtype, backend=backend)
-    elif fp8_products != "plain" and len(rows) > MAX_ROWS and weight.kind == "fp8" and weight.has_only_output_scales:
-        result = _fp8_by_fp8(rows, weight)
-    else:
-        result = plain.multiply(rows, weight)
+    is_narrow = fp8_products != "plain" and len(rows) > MAX_EXACT_ROWS and takes_fp8_products(weight)
+    result = _fp8_by_fp8(rows, weight) if is_narrow else plain.multiply(rows, weight)
     return result.reshape(*x.shape[:-1], len(weight)).astype(dtype)
-
-
-@functools.partial(jax.jit, static_argnames=("dtype", "backend"))
-def by_expert(
-    x: Float[Array, "shares rows inputs"],
-    weights: Quantized,
-    chosen: Int[Array, " jobs"],
-    *,
-    dtype: DTypeLike,
-    backend: Backend,
-) -> Float[Array, "jobs rows outputs"]:
-    """The kernel itself, for weights that it `fits`. Each share of `x` meets the next `jobs / shares` experts."""
-    from kernels_pallas.quantized import mosaic_gpu  # slow to import, and needs a recent JAX
-
-    return mosaic_gpu.multiply(x.astype(weights.dtype), weights, chosen, dtype, interpret=backend == "interpret")
 
 
 def _fp8_by_fp8(x: jax.Array, weight: Quantized) -> jax.Array:

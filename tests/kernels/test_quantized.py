@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from kernels_pallas import grouped_matmul as grouped
+from kernels_pallas import projection
 from kernels_pallas.grouped_matmul import plain as grouped_plain
 from kernels_pallas.quantized import api, plain, rounding
 from kernels_pallas.quantized.weight import Factor, Scheme, widen
@@ -114,14 +115,41 @@ def test_the_gradient_keeps_no_wide_matrix():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("name", "rows", "size"),
-    [*((name, 3, 512) for name in SCHEMES), ("int4", 1, 2816), ("fp8", 20, 1408), ("awq", 64, 384)],
+    [*((name, 3, 512) for name in SCHEMES), ("int4", 1, 2816), ("fp8", 20, 1408), ("awq", 64, 384), ("int8", 131, 256)],
 )
 def test_products(backend, name, rows, size):
     weight, x = random_weight(name, (128, size)), inputs(rows, size)
-    assert api.fits(weight)
-    got = api.quantized_matmul(x, weight, backend=backend)
+    assert projection.fits([weight])
+    got = projection.linear(x, weight, backend=backend)
     rounds_weights = backend == "plain" and jax.default_backend() != "cpu"
     assert relative_error(got, x.astype(np.float64) @ reference(weight).T) < (4e-3 if rounds_weights else 2e-5)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(
+    ("parts", "rows", "gated"),
+    [
+        ([("int4", 256)], 1, True),
+        ([("block-fp8", 128)], 8, True),
+        ([("fp8", 128), ("wide", 64)], 1, False),  # as in Gated DeltaNet
+        ([("q4_k", 64), ("wide", 32), ("q6_k", 128)], 3, False),
+    ],
+)
+def test_the_kernel_takes_the_norm_the_gate_and_matrices_side_by_side(backend, parts, rows, gated):
+    matrices = [inputs(size, 1024) if name == "wide" else random_weight(name, (size, 1024)) for name, size in parts]
+    wide = [each.astype(np.float64) if isinstance(each, np.ndarray) else reference(each) for each in matrices]
+    (stream, update), scale = inputs(2, rows, 1024), inputs(1024, dtype=np.float32) / 64
+    assert projection.takes_norm(stream, matrices, gated)
+    norm = projection.AddNorm(update, scale, factor=0.5, eps=0.3, offset=0.0)
+    total, got = projection.add_norm_linear(stream, norm, matrices, gated=gated, backend=backend)
+    summed = stream.astype(np.float64) + 0.5 * update.astype(np.float64)
+    expected = [summed / np.sqrt((summed**2).mean(1, keepdims=True) + 0.3) * scale @ each.T for each in wide]
+    if gated:
+        gate, up = np.split(expected[0], 2, axis=1)
+        expected = [gate * (1 + np.tanh(gate / 2)) / 2 * up]
+    assert relative_error(total, summed) < 3e-3
+    for part, own in zip(np.split(got, np.cumsum([len(each.T) for each in expected])[:-1], 1), expected, strict=True):
+        assert relative_error(part, own) < 6e-3
 
 
 @pytest.mark.parametrize("backend", [*BACKENDS, "batched"])
@@ -151,7 +179,7 @@ def test_fp8_products_round_each_token_by_itself_and_only_where_there_are_many()
 
 @needs_mosaic
 def test_fp4_from_int4():
-    from kernels_pallas.quantized.mosaic_gpu import fp4_from_int4
+    from kernels_pallas.projection.mosaic_gpu_quantized import fp4_from_int4
 
     nibbles = np.arange(16, dtype=np.uint8)
     got = fp4_from_int4(jnp.asarray(nibbles.view(ml_dtypes.int4).astype(jnp.bfloat16)))
@@ -164,7 +192,7 @@ def test_fp4_from_int4():
 def test_the_kernel_lowers(name, rows, outputs, size):
     weight = SCHEMES[name].within(size).shapes((outputs, size), jnp.bfloat16)
     x = jax.ShapeDtypeStruct((rows, size), jnp.bfloat16)
-    traced = api.quantized_matmul.trace(x, weight, dtype=jnp.bfloat16, backend="mosaic_gpu")
+    traced = projection.linear.trace(x, weight, dtype=jnp.bfloat16, backend="mosaic_gpu")
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

@@ -21,9 +21,7 @@ from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Residual, RMSNorm
 from jaxinfer.parallel.experts import NO_EXPERT
 from kernels_pallas import gated_delta, paged_attention, projection
-from kernels_pallas.numerics import on_accelerator, swiglu
-from kernels_pallas.quantized import api as quantized
-from kernels_pallas.quantized.weight import is_quantized
+from kernels_pallas.numerics import on_accelerator
 
 if TYPE_CHECKING:
     from jaxinfer.models.layers.attention import Attention
@@ -105,20 +103,20 @@ def _has_experts(layer: Layer) -> bool:
 
 
 def upcoming(ctx: StepContext, linear: Linear) -> jax.Array | None:
-    """The weight that is read after this one, if it is wide."""
+    """The weight that is read after this one, or its codes."""
     following = (after for own, after in itertools.pairwise(ctx.read_order) if own is linear.matrices[0])
-    return next(itertools.filterfalse(is_quantized, following), None)
+    return next((getattr(weight, "codes", weight) for weight in following), None)
 
 
 def gated_linear(ctx: StepContext, x: jax.Array, linear: Linear, activation: str) -> jax.Array | None:
-    if activation != "silu" or not linear.is_one_product:
+    if activation != "silu" or not linear.is_bare:
         return None
     return linear(x, ctx.dtype, ctx.backend, gated=True)
 
 
 def norm_linear(ctx: StepContext, x: Residual, norm: RMSNorm, linear: Linear, activation: str | None = None) -> Any:
-    weight, backend, gated = linear.matrices[0], ctx.backend("projection"), activation is not None
-    suits = linear.is_one_product and activation in (None, "silu") and projection.takes_norm(x.stream, weight, gated)
+    weight, backend, gated = linear.matrices, ctx.backend(linear.op), activation is not None
+    suits = linear.is_bare and activation in (None, "silu") and projection.takes_norm(x.stream, weight, gated)
     if not suits or "plain" in (backend, ctx.backend("add_norm")):
         return None
     first = projection.AddNorm(x.update, norm.weight, x.factor, norm.config.eps, norm.config.offset)
@@ -172,18 +170,11 @@ def few_experts(moe: MoE, tokens: jax.Array, weights: jax.Array, ids: jax.Array,
     few = not moe.experts.axes and ids.size <= max(config.top_k, config.num_experts // 2)
     if not few or config.activation != "silu" or len(matrices) > 2:
         return None
-    if moe.gate_up.is_one_product and moe.down.is_one_product and (backend := ctx.backend("projection")) != "plain":
-        multiply = functools.partial(projection.linear_by_expert, experts=jnp.maximum(ids, 0), backend=backend)
-        outputs = multiply(multiply(tokens[:, None], matrices[0], gated=True), matrices[1])
-    elif all(map(_suits_quantized_kernel, matrices)) and (backend := ctx.backend("quantized_matmul")) != "plain":
-        options: Any = {"chosen": jnp.maximum(ids, 0).ravel(), "dtype": ctx.dtype, "backend": backend}
-        units = swiglu(quantized.by_expert(tokens[:, None], matrices[0], **options))
-        outputs = quantized.by_expert(units, matrices[1], **options).reshape(*ids.shape, -1)
-    else:
+    backends = [ctx.backend(each.op) if each.is_bare else "plain" for each in (moe.gate_up, moe.down)]
+    if "plain" in backends:
         return None
+    multiply = functools.partial(projection.linear_by_expert, experts=jnp.maximum(ids, 0))
+    units = multiply(tokens[:, None], matrices[0], gated=True, backend=backends[0])
+    outputs = multiply(units, matrices[1], backend=backends[1])
     mixed = jnp.where(ids[..., None] == NO_EXPERT, 0, weights[..., None] * outputs).sum(axis=1)
     return mixed, (ids.reshape(-1, 1) == jnp.arange(config.num_experts)).sum(axis=0, dtype=jnp.int32)
-
-
-def _suits_quantized_kernel(matrices: Any) -> bool:
-    return is_quantized(matrices) and matrices.order is None and quantized.fits(matrices)

@@ -19,7 +19,6 @@ from kernels_pallas.backend import Backend
 from kernels_pallas.grouped_matmul import grouped_matmul
 from kernels_pallas.numerics import gather_rows
 from kernels_pallas.projection import linear
-from kernels_pallas.quantized.api import quantized_matmul
 from kernels_pallas.quantized.plain import tied_together
 from kernels_pallas.quantized.weight import OUTPUTS, Weight, along, is_quantized, widen
 
@@ -59,26 +58,27 @@ class Linear:
         return weights_of(self.weight)
 
     @property
-    def is_one_product(self) -> bool:
-        """Of a wide matrix. Only then can its kernel take in what comes before or after it."""
-        is_bare = self.bias is None and self.lora is None
-        return is_bare and len(self.matrices) == 1 and not is_quantized(self.matrices[0])
+    def is_bare(self) -> bool:
+        """Whether it is only a product. Only then can its kernel take in what comes before or after it."""
+        return self.bias is None and self.lora is None and not any(map(_is_reordered, self.matrices))
+
+    @property
+    def op(self) -> str:
+        """The one whose back end multiplies by it."""
+        return "quantized_matmul" if any(map(is_quantized, self.matrices)) else "projection"
 
     def __call__(
         self, x: jax.Array, dtype: DTypeLike, backends: Backends, seqs: Any = None, **options: Any
     ) -> jax.Array:
         """`seqs` has the sequence of each of the tiles in `x`, for where sequences have different adapters."""
         is_final = self.bias is None and self.lora is None and not (self.inputs and self.inputs.axes)
-        summed = dtype if is_final else jnp.float32
-
-        def multiply(matrix: Weight) -> jax.Array:
-            if is_quantized(matrix):
-                ordered = self._in_order(x, matrix, lambda order: order[(None,) * (x.ndim - 1)])
-                ops = {"backend": backends("quantized_matmul"), "fp8_products": backends("fp8_products")}
-                return quantized_matmul(*ordered, dtype=summed, **ops)
-            return linear(x, matrix, dtype=summed, backend=backends("projection"), **options)
-
-        result = jnp.concatenate(list(map(multiply, self.matrices)), axis=-1)
+        options |= {"backend": backends(self.op), "fp8_products": backends("fp8_products")}
+        multiply = functools.partial(linear, dtype=dtype if is_final else jnp.float32, **options)
+        if any(map(_is_reordered, self.matrices)):  # then each has inputs of its own
+            pairs = (self._in_order(x, each, lambda order: order[(None,) * (x.ndim - 1)]) for each in self.matrices)
+            result = jnp.concatenate([multiply(*pair) for pair in pairs], axis=-1)
+        else:
+            result = multiply(x, self.matrices)
         if self.lora:
             result += self.lora(x, seqs)
         if self.inputs:
@@ -104,10 +104,14 @@ class Linear:
         self, x: jax.Array, matrix: Weight, by_row: Callable[[jax.Array], jax.Array]
     ) -> tuple[jax.Array, Weight]:
         """The inputs in the order of the matrix's columns, which may be another device's, and the matrix for those."""
-        if not is_quantized(matrix) or matrix.order is None:
+        if not _is_reordered(matrix):
             return x, matrix
         whole = self.inputs.gather(x, axis=-1) if self.inputs else x
         return jnp.take_along_axis(whole, by_row(matrix.order), axis=-1), dataclasses.replace(matrix, order=None)
+
+
+def _is_reordered(matrix: Weight) -> bool:
+    return is_quantized(matrix) and matrix.order is not None
 
 
 def embed(table: Weight, tokens: Int[Array, "..."], vocab: Split) -> Float[Array, "... hidden"]:
