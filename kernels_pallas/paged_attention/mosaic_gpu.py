@@ -7,10 +7,11 @@ the keys and values through shared memory. One body is launched in two ways:
 - prefill, where `mosaic_gpu_prefill` does not suit, has many blocks of rows, each with its own causal limit.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -27,6 +28,8 @@ from kernels_pallas.paged_attention.merge import LOWEST_SCORE, merge_parts
 
 ROWS = hopper.WGMMA_ROWS  # of queries, in one block
 KEYS = 64  # keys per step of the loop
+STRIP = 128
+FP8_LAYOUT = plgpu.Layout.WGMMA_UPCAST_4X
 RESTART_KEYS = 256  # going on to a second tile costs a block about as much as this many keys
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest score, sum of weights
@@ -102,7 +105,7 @@ def attend(
             "row_smem": hopper.swizzled((ROWS, dim), dtype),
             "key_smem": hopper.tiled_by(dim, (launch.stages, KEYS, dim), cached),
             "value_smem": hopper.tiled_by(dim, (launch.stages, KEYS, dim), cached),
-            "wide_smem": None if cached == dtype else hopper.swizzled((2, KEYS, dim), dtype),
+            "wide_smem": None if cached == dtype else hopper.swizzled((KEYS, dim), dtype),
             "lse_smem": plgpu.SMEM((ROWS,), jnp.float32),
             "rows_ready": plgpu.Barrier(),
             "keys_ready": plgpu.Barrier(num_barriers=launch.stages),
@@ -197,14 +200,24 @@ def _attend_tile(
             in_page = pl.ds(lax.rem(first_step + step, steps_per_page) * KEYS, KEYS)
             plgpu.copy_gmem_to_smem(pages.at[page, half, head, in_page], smem.at[stage], ready.at[stage])
 
-    def operand(stage: Any, half: int) -> Any:
-        """wgmma takes both of its operands in one dtype, so FP8 is first widened into a buffer of its own."""
-        smem = (key_smem, value_smem)[half].at[stage]
+    @contextlib.contextmanager
+    def operand(step: jax.Array, half: int) -> Iterator[Any]:
+        """The step's keys or values. Their stage is refilled as soon as it is free."""
+        stage = lax.rem(step, launch.stages)
+        smem, ready = ((key_smem, keys_ready), (value_smem, values_ready))[half]
+        plgpu.barrier_wait(ready.at[stage])
         if wide_smem is None:
-            return smem
-        wide_smem[half] = hopper.load_widened(smem, wide_smem.dtype)
+            yield smem.at[stage]
+            fetch(step + launch.stages, stage, half)
+            return
+        # wgmma takes both of its operands in one dtype. Keys and values share a buffer, so that two blocks fit.
+        for column in range(0, dim, STRIP):  # narrow strips spare the registers
+            columns = pl.ds(column, min(dim, STRIP))
+            narrow = plgpu.load(smem.at[stage, :, columns], layout=FP8_LAYOUT)
+            wide_smem[:, columns] = hopper.widened(narrow, wide_smem.dtype)
         plgpu.commit_smem()
-        return wide_smem.at[half]
+        fetch(step + launch.stages, stage, half)
+        yield wide_smem
 
     for stage in range(launch.stages):
         fetch(stage, stage, 0)
@@ -214,12 +227,10 @@ def _attend_tile(
 
     def fold_keys(step: jax.Array, softmax: _Softmax) -> _Softmax:
         weighted, top, total = softmax
-        stage = lax.rem(step, launch.stages)
         first_key = (first_step + step) * KEYS
 
-        plgpu.barrier_wait(keys_ready.at[stage])
-        scores = matmul(row_smem, operand(stage, 0).transpose((1, 0))) * (scale * math.log2(math.e))
-        fetch(step + launch.stages, stage, 0)
+        with operand(step, 0) as keys:
+            scores = matmul(row_smem, keys.transpose((1, 0))) * (scale * math.log2(math.e))
         key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=plgpu.Layout.WGMMA)
         scores = jnp.where(key < across(row_limit - first_key, KEYS), scores, -jnp.inf)
 
@@ -228,11 +239,9 @@ def _attend_tile(
         weights = jnp.exp2(scores - across(new_top, KEYS))
         total = total * decay + weights.sum(axis=1)
 
-        plgpu.barrier_wait(values_ready.at[stage])
-        values = operand(stage, 1)
-        pl.when(num_keys - first_key < KEYS)(lambda: zero_rows_from(values, num_keys - first_key))
-        weighted = accumulate(weighted * across(decay, dim), weights.astype(values.dtype), values, interpret)
-        fetch(step + launch.stages, stage, 1)
+        with operand(step, 1) as values:
+            pl.when(num_keys - first_key < KEYS)(lambda: zero_rows_from(values, num_keys - first_key))
+            weighted = accumulate(weighted * across(decay, dim), weights.astype(values.dtype), values, interpret)
         return weighted, new_top, total
 
     empty = (
