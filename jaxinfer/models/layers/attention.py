@@ -7,8 +7,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import PagedAttentionSpec
@@ -24,9 +23,7 @@ from jaxinfer.models.scope import WeightScope
 from jaxinfer.parallel.dcp import merge_ranks
 from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas import paged_attention
-from kernels_pallas.numerics import product
-
-QUERY_BLOCK = 256  # queries whose scores exist at once when there is no cache
+from kernels_pallas.whole_attention import attention_weights, whole_attention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +90,8 @@ class Attention:
 
     def __call__(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[jax.Array, Any]:
         if cache is None:
-            mixed = _attend_whole(*self.split_heads(projected, ctx.positions), ctx.positions, self.config.scale)
+            heads = self.split_heads(projected, ctx.positions)
+            mixed = whole_attention(*heads, ctx.positions, scale=self.config.scale, packed=ctx.packed)
             return self.join_heads(self.heads.own(mixed, axis=2), projected), None
         spec = cast(PagedAttentionSpec, cache.spec)
         queries, pages = self._write_pages(projected, cache, ctx)  # before they are read, so that XLA does it in place
@@ -108,7 +106,7 @@ class Attention:
     def probabilities(self, projected: jax.Array, ctx: StepContext) -> Float[Array, "batch queries heads keys"]:
         """Of all heads, with no cache."""
         queries, keys, _ = self.split_heads(projected, ctx.positions)
-        weigh = functools.partial(_attention_weights, keys=keys, scale=self.config.scale)
+        weigh = functools.partial(attention_weights, keys=keys, scale=self.config.scale)
         weights = jax.vmap(weigh, (1, 0, 1), 1)(queries, jnp.arange(keys.shape[1]), ctx.positions)
         return self.cached.heads.gather(weights.reshape(*queries.shape[:3], -1), axis=2)
 
@@ -139,34 +137,3 @@ class Attention:
         queries, keys, values = self.split_heads(projected, ctx.positions)
         pages, place = cache.pool["pages"], cast(PagedAttentionSpec, cache.spec).place()
         return queries, paged_attention.write_pages(pages, keys, values, cache.table, ctx.positions, **place)
-
-
-def _attend_whole(
-    queries: Float[Array, "batch length heads dim"],
-    keys: Float[Array, "batch length kv_heads dim"],
-    values: Float[Array, "batch length kv_heads dim"],
-    positions: Int[Array, "batch length"],
-    scale: float,
-) -> Float[Array, "batch length heads dim"]:
-    @jax.checkpoint  # or the gradient would keep every score
-    def attend(column: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
-        weights = _attention_weights(*column, keys, scale).astype(values.dtype)
-        return product("bhgt,bthd->bhgd", weights, values).reshape(column[0].shape)
-
-    length = keys.shape[1]
-    columns = queries.swapaxes(0, 1), jnp.arange(length), positions.T
-    return lax.map(attend, columns, batch_size=min(QUERY_BLOCK, length)).swapaxes(0, 1).astype(queries.dtype)
-
-
-def _attention_weights(
-    query: Float[Array, "batch heads dim"],
-    column: Int[Array, ""],
-    position: Int[Array, " batch"],
-    keys: Float[Array, "batch length kv_heads dim"],
-    scale: float,
-) -> Float[Array, "batch kv_heads group length"]:
-    """A query sees itself and the `position` columns before it, which are those of its own sequence."""
-    batch, length, kv_heads, dim = keys.shape
-    scores = product("bhgd,bthd->bhgt", query.reshape(batch, kv_heads, -1, dim), keys) * scale
-    distance = column - jnp.arange(length)
-    return jax.nn.softmax(jnp.where((distance >= 0) & (distance <= position[:, None, None, None]), scores, -jnp.inf))

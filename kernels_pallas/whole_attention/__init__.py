@@ -1,0 +1,6 @@
+"""Causal attention over whole sequences, with no cache and with a gradient."""
+
+from kernels_pallas.whole_attention.api import whole_attention
+from kernels_pallas.whole_attention.plain import attention_weights
+
+__all__ = ["attention_weights", "whole_attention"]
