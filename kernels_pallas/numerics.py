@@ -1,8 +1,12 @@
 """Products that keep f32 meaning f32 on every device, and ways round XLA's handling of 16-bit floats on a CPU."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
@@ -38,7 +42,24 @@ def project(
         flipped = lax.optimization_barrier(lax.dot_general(weight, rows, (((1,), (1,)), ((), ()))))
         return flipped.T.reshape(*x.shape[:-1], len(weight)).astype(dtype)
     stored = _stored(dtype, weight)
-    return _einsum("ri,oi->ro", rows, weight, stored)[:count].reshape(*x.shape[:-1], len(weight)).astype(dtype)
+    if on_accelerator() and weight.dtype == jnp.bfloat16 != stored:
+        result = _project_to_f32(rows, weight)
+    else:
+        result = _einsum("ri,oi->ro", rows, weight, stored)
+    return result[:count].reshape(*x.shape[:-1], len(weight)).astype(dtype)
+
+
+@jax.custom_jvp
+def _project_to_f32(rows: jax.Array, weight: jax.Array) -> jax.Array:
+    return _einsum("ri,oi->ro", rows, weight)
+
+
+@functools.partial(_project_to_f32.defjvp, symbolic_zeros=True)
+def _(operands: tuple[jax.Array, jax.Array], tangents: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+    """Tangents are rounded to bfloat16. An f32 cotangent would make the backward pass widen the weight to match."""
+    pairs = (tangents[0], operands[1]), (operands[0], tangents[1])
+    terms = (_einsum("ri,oi->ro", a, b, jnp.bfloat16) for a, b in pairs if SymbolicZero not in (type(a), type(b)))
+    return _project_to_f32(*operands), functools.reduce(jnp.add, terms).astype(jnp.float32)
 
 
 def swiglu(gate_and_up: jax.Array) -> jax.Array:

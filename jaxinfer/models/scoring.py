@@ -20,8 +20,10 @@ from jaxinfer.models.hooks import Hooks
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.sequences import Sequences, by_dp_rank, checked_sequences
 from jaxinfer.models.spmd import on_mesh
+from kernels_pallas.numerics import on_accelerator
 
-LOGIT_ROWS = 256  # positions whose logits exist at once in `token_logprobs`
+# Positions whose logits exist at once in `token_logprobs`. Each such block adds to the whole head's gradient.
+LOGIT_ROWS, ACCELERATOR_LOGIT_ROWS = 256, 1024
 
 
 @interruptible
@@ -119,6 +121,7 @@ def _token_logprobs(model: Model, batch: Sequences, temperatures: jax.Array, *, 
         tokens = batch.tokens
         hidden, next_tokens = batch.run(model).reshape(tokens.size, -1), jnp.roll(tokens, -1, axis=1).ravel()
         positions = hidden, next_tokens, temperatures.repeat(tokens.shape[1])
-        return jax.tree.map(moved_to_its_token, lax.map(score, positions, batch_size=min(LOGIT_ROWS, tokens.size)))
+        block = min(ACCELERATOR_LOGIT_ROWS if on_accelerator() else LOGIT_ROWS, tokens.size)
+        return jax.tree.map(moved_to_its_token, lax.map(score, positions, batch_size=block))
 
     return by_dp_rank(score_rows, model, batch, temperatures)

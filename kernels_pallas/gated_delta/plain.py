@@ -167,6 +167,7 @@ def _solve_chunks(
     )
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _invert_unit_lower(lower: Float[Array, "... n n"], precision: lax.Precision) -> Float[Array, "... n n"]:
     """The inverse of I + lower, by doubling the size of the diagonal blocks that are already inverted.
 
@@ -182,6 +183,13 @@ def _invert_unit_lower(lower: Float[Array, "... n n"], precision: lax.Precision)
 
     pairs = jnp.eye(size, dtype=lower.dtype) - jnp.where(apart == 1, lower, 0)
     return lax.scan(join_blocks, pairs, jnp.arange(1, (size - 1).bit_length()))[0]
+
+
+@_invert_unit_lower.defjvp
+def _(precision: lax.Precision, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Two products, where differentiating the doubling would take twenty."""
+    inverse, matmul = _invert_unit_lower(*primals, precision), functools.partial(jnp.matmul, precision=precision)
+    return inverse, -matmul(inverse, matmul(*tangents, inverse))
 
 
 def _fold_chunk(state: jax.Array, chunk: _Chunk, precision: lax.Precision) -> tuple[jax.Array, jax.Array]:
