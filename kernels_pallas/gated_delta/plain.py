@@ -1,7 +1,7 @@
 """The gated delta rule in plain JAX: token by token for decoding, and in chunks for everything longer."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from kernels_pallas.gated_delta.inputs import DeltaInputs
 from kernels_pallas.numerics import on_accelerator
 
 CHUNK = 64
-SPAN_CHUNKS = 8  # of a whole sequence, solved at once
+SPAN_CHUNKS, ACCELERATOR_SPAN_CHUNKS = 8, 32  # of a whole sequence, solved at once
 MAX_SLOTS_PER_ROW = 1.5  # up to which a pass over the whole pool beats a gather and a scatter
 
 
@@ -109,7 +109,8 @@ def delta_rule_sequences(
     Its gradient keeps the inputs and one state for each span of chunks, and computes the rest again.
     """
     batch, length, heads, value_dim = inputs.values.shape
-    width, spans = min(CHUNK, length), -(-length // (CHUNK * SPAN_CHUNKS))
+    span_chunks = ACCELERATOR_SPAN_CHUNKS if on_accelerator() else SPAN_CHUNKS
+    width, spans = min(CHUNK, length), -(-length // (CHUNK * span_chunks))
 
     def into_chunks(x: jax.Array) -> jax.Array:  # [spans, chunks, batch, width, ...]
         x = jnp.pad(x, [(0, 0), (0, -length % (spans * width))] + [(0, 0)] * (x.ndim - 2))
@@ -117,7 +118,7 @@ def delta_rule_sequences(
 
     def fold_span(state: jax.Array, span: tuple[DeltaInputs, jax.Array | None]) -> tuple[jax.Array, jax.Array]:
         chunks = _solve_chunks(span[0], precision, span[1])
-        return lax.scan(functools.partial(_fold_chunk, precision=precision), state, chunks)
+        return _fold_chunk_by_chunk(state, chunks, precision)
 
     zero = jnp.zeros((batch, heads, value_dim, inputs.keys.shape[-1]), jnp.float32)
     fold = jax.checkpoint(fold_span, prevent_cse=False) if spans > 1 else fold_span
@@ -182,7 +183,7 @@ def _invert_unit_lower(lower: Float[Array, "... n n"], precision: lax.Precision)
         return inverse - matmul(inverse, matmul(corners, inverse)), None
 
     pairs = jnp.eye(size, dtype=lower.dtype) - jnp.where(apart == 1, lower, 0)
-    return lax.scan(join_blocks, pairs, jnp.arange(1, (size - 1).bit_length()))[0]
+    return lax.scan(join_blocks, pairs, jnp.arange(1, (size - 1).bit_length()), unroll=on_accelerator())[0]
 
 
 @_invert_unit_lower.defjvp
@@ -197,6 +198,40 @@ def _fold_chunk(state: jax.Array, chunk: _Chunk, precision: lax.Precision) -> tu
     updates = chunk.base if chunk.probe is None else chunk.base - einsum("...ik,...vk->...iv", chunk.probe, state)
     output = einsum("...ik,...vk->...iv", chunk.queries, state) + einsum("...ij,...jv->...iv", chunk.attention, updates)
     return state * chunk.decay[..., None, None] + einsum("...iv,...ik->...vk", updates, chunk.keys), output
+
+
+def _fold_chunk_by_chunk(state: jax.Array, chunks: _Chunk, precision: lax.Precision) -> tuple[jax.Array, jax.Array]:
+    """A chunk takes a state S to `decay * S - S @ erased + written`, so the states solve one linear system.
+
+    Its gradient is then the same loop run backwards. All other products are taken for every chunk at once.
+    """
+    einsum = functools.partial(jnp.einsum, precision=precision)
+    written = einsum("...iv,...ik->...vk", chunks.base, chunks.keys)
+    erased = None if chunks.probe is None else einsum("...ij,...ik->...jk", chunks.probe, chunks.keys)
+    maps = chunks.decay[..., None, None], erased
+
+    def carry_over(states: jax.Array, maps: tuple[jax.Array, Any], spec: str = "...vj,...jk->...vk") -> jax.Array:
+        return states * maps[0] - (0 if maps[1] is None else einsum(spec, states, maps[1]))
+
+    def one_later(states: jax.Array) -> jax.Array:
+        return jnp.pad(states[:-1], [(1, 0)] + [(0, 0)] * (states.ndim - 1))
+
+    def forwards(_: Any, sources: jax.Array) -> jax.Array:
+        def take(carried: jax.Array, chunk: Any) -> tuple[jax.Array, jax.Array]:
+            return carry_over(before := carried + chunk[0], chunk[1]), before
+
+        return lax.scan(take, jnp.zeros_like(sources[0]), (sources, maps))[1]
+
+    def backwards(_: Any, sources: jax.Array) -> jax.Array:
+        def take(later: jax.Array, chunk: Any) -> tuple[jax.Array, jax.Array]:
+            return (before := chunk[0] + carry_over(later, chunk[1], "...vk,...jk->...vj")), before
+
+        return lax.scan(take, jnp.zeros_like(sources[0]), (sources, maps), reverse=True)[1]
+
+    sources = jnp.concatenate([state[None], written[:-1]])
+    before = lax.custom_linear_solve(lambda x: x - one_later(carry_over(x, maps)), sources, forwards, backwards)
+    last = carry_over(before[-1], jax.tree.map(lambda x: x[-1], maps)) + written[-1]
+    return last, _fold_chunk(before, chunks, precision)[1]
 
 
 def _per_value_head(inputs: DeltaInputs) -> DeltaInputs:
