@@ -36,6 +36,7 @@ class Runs(NamedTuple):
     first: Int[Array, " seqs"]
     counts: Int[Array, " seqs"]
     max_count: int
+    tile_width: int = TILE_WIDTH
 
 
 def token_status(model: Model, tokens: Int[Array, "seqs length"], lengths: Int[Array, " seqs"]) -> jax.Array:
@@ -84,7 +85,7 @@ def prefill_runs(
     """
     cached = cache.lengths
     cache, counts, status = reserve(cache, runs.counts, runs.max_count)
-    width = min(TILE_WIDTH, budget, runs.max_count)
+    width = min(runs.tile_width, budget, runs.max_count)
     chunk_tiles = min(budget // width, len(cached) * -(-runs.max_count // width))
 
     def run_chunk(index: jax.Array, carry: tuple[Cache, Any, ExpertLoad]) -> tuple[Cache, Any, ExpertLoad]:

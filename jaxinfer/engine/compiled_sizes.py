@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
+from jaxinfer.cache.tiles import TILE_WIDTH
 from jaxinfer.engine.config import EngineConfig
 from jaxinfer.sampling.packing import stop_columns
 from jaxinfer.sampling.params import SamplingParams
@@ -38,7 +39,7 @@ class CompiledSizes:
     def __init__(self, config: EngineConfig, vocab_size: int) -> None:
         self.used: set[DecodeSize | PrefillSize] = set()
         self.row_counts = _ladder(1, 2, config.layout.num_seqs)
-        self.chunks = _ladder(config.tile_width, CHUNK_GROWTH, config.budget - config.budget % config.tile_width)
+        self.chunks = _ladder(TILE_WIDTH, CHUNK_GROWTH, config.budget - config.budget % config.tile_width)
         self._top_counts = [0, *_ladder(MIN_TOP, CHUNK_GROWTH, vocab_size)]
         self._pass_cost, self._compile_cost = (16, 2**12) if config.on_cpu else (128, 2**17)
         self._waste: collections.Counter[DecodeSize | PrefillSize] = collections.Counter()

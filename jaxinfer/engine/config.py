@@ -7,6 +7,9 @@ import functools
 from jaxinfer.cache.tiles import TILE_WIDTH
 from jaxinfer.decoding.config import Plugins, StepConfig
 
+NARROW_TILE_WIDTH = 16
+ACCELERATOR_PASSES = 4  # a round trip to the host costs about a sixth of one
+
 
 @dataclasses.dataclass(frozen=True)
 class EngineConfig(StepConfig):
@@ -19,13 +22,20 @@ class EngineConfig(StepConfig):
         """By group, the positions that the drafter writes past a step's own."""
         return {} if self.plugins.drafter is None else self.plugins.drafter._lookahead(self.num_drafts)
 
-    @property
+    @functools.cached_property
     def tile_width(self) -> int:
-        return min(TILE_WIDTH, self.budget)
+        """A CPU pays in full for padding, and a scored choice is a token or two. A recurrence needs wide tiles."""
+        is_narrow = self.on_cpu and all(spec.block_tokens for spec in self.layout.group_names)
+        return min(NARROW_TILE_WIDTH if is_narrow else TILE_WIDTH, self.budget)
 
     @property
     def on_cpu(self) -> bool:
         return self.layout.options.platform == "cpu"
+
+    @property
+    def max_prefill(self) -> int:
+        """The tokens of one plan, in passes of at most `budget`."""
+        return self.budget * (1 if self.on_cpu else ACCELERATOR_PASSES)
 
     def tiles_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.tile_width)

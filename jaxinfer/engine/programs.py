@@ -84,7 +84,7 @@ def _copy_blocks(pools: dict[int, Pool], copies: jax.Array) -> dict[int, Pool]:
     return lax.fori_loop(0, (copies[:, 0] >= 0).sum(), copy, (pools, read(pools, 0)))[0]
 
 
-@functools.partial(jax.jit, static_argnames=("chunk", "top", "budget", "kernels"), donate_argnums=1)
+@functools.partial(jax.jit, static_argnames=("chunk", "tile_width", "top", "budget", "kernels"), donate_argnums=1)
 @on_mesh
 def prefill(
     model: Model,
@@ -95,6 +95,7 @@ def prefill(
     num_scored: Int[Array, " rows"] | None,
     *,
     chunk: int,
+    tile_width: int,
     top: int,
     budget: int,
     kernels: KernelReport,
@@ -113,7 +114,7 @@ def prefill(
 
     likeliest = (jnp.zeros((budget, top), jnp.float32), jnp.zeros((budget, top), jnp.int32)) if top else None
     blank = None if num_scored is None else Scores(jnp.zeros(budget, jnp.float32), jnp.zeros(budget, bool), likeliest)
-    runs, start = Runs(tokens, cache.lengths, counts, budget), (blank, jnp.zeros(len(counts), int))
+    runs, start = Runs(tokens, cache.lengths, counts, budget, tile_width), (blank, jnp.zeros(len(counts), int))
     return prefill_runs(model, cache, runs, chunk, ctx, plugins.drafter, visit, start)[:3]
 
 

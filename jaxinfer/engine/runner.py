@@ -136,8 +136,9 @@ class Runner:
             counts,
             num_scored if size.scoring else None,
             chunk=size.chunk,
+            tile_width=self._config.tile_width,
             top=size.top,
-            budget=self._config.budget,
+            budget=self._config.max_prefill,
             kernels=self._config.kernels,
         )
         (scores, non_finite), status = jax.device_get(results)

@@ -61,7 +61,6 @@ class Scheduler:
         self.mid_round = False  # whether the last plan prefilled
         self._prefix_cache = PrefixCache(self.pools, config.layout)
         self._config, self._counters = config, counters
-        self._budget_tiles = config.budget // config.tile_width
         self._free_rows = list(reversed(range(config.layout.num_seqs)))
         self._awaited: dict[Request, tuple[RunningRequest, int]] = {}  # whose prefill it waits for, and up to where
         self._held_back: list[Request] = []  # some that wait only for other prompts to be prefilled
@@ -73,7 +72,8 @@ class Scheduler:
 
     def plan(self) -> StepPlan:
         """Assigns every block that the step may write, drafts and lookahead included."""
-        arrivals, runs = ([], {}) if self.mid_round else (self._admit(), self._choose_prefill())
+        tiles = self._prefill_tiles()
+        arrivals, runs = ([], {}) if self.mid_round else (self._admit(tiles), self._choose_prefill(tiles))
         decoding, steps = ([], 0) if runs else self._choose_decode()
         self.mid_round = bool(runs)
         if not (arrivals or runs or decoding):
@@ -133,7 +133,13 @@ class Scheduler:
         self.waiting.move_to_end(request, last=False)
         self._counters.preemptions += 1
 
-    def _admit(self) -> list[RunningRequest]:
+    def _prefill_tiles(self) -> int:
+        """One pass's, or several passes' if they all serve one call that returns its answers at once."""
+        requests = [*self.running, *itertools.islice(self.waiting, len(self._free_rows))]
+        is_patient = all(each.call_id == requests[0].call_id and each.output_mode in PATIENT for each in requests)
+        return (self._config.max_prefill if is_patient else self._config.budget) // self._config.tile_width
+
+    def _admit(self, most_tiles: int) -> list[RunningRequest]:
         """Preempts until all can take a step, then starts those that fit."""
         while not self._fits(self._needs(self.running.values(), 1)):  # one request always fits
             self.preempt_newest()
@@ -156,7 +162,7 @@ class Scheduler:
             if not self._fits(promised + self._needs_to_start(request, hit)):
                 break
             tiles = sum(self._config.tiles_for(self._next_run(each)) for each in prefilling)
-            if hit.length < len(request.tokens) - 1 and tiles >= self._budget_tiles:
+            if hit.length < len(request.tokens) - 1 and tiles >= most_tiles:
                 self._held_back.append(request)
                 break
             admitted.append(running := self._start(request, hit))
@@ -166,9 +172,9 @@ class Scheduler:
             del self.waiting[running.request]
         return admitted
 
-    def _choose_prefill(self) -> dict[RunningRequest, int]:
+    def _choose_prefill(self, tiles: int) -> dict[RunningRequest, int]:
         """How many tokens each prefills now."""
-        runs, tiles = {}, self._budget_tiles
+        runs = {}
         for running in self.running.values():
             if count := min(self._next_run(running), tiles * self._config.tile_width):
                 runs[running] = count

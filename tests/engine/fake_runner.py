@@ -38,7 +38,7 @@ class FakeRunner:
         assert not (plan.prefill and plan.decode)
         assert (
             sum(self.config.tiles_for(each.to_prefill) for each in plan.prefill) * self.config.tile_width
-            <= self.config.budget
+            <= self.config.max_prefill
         )
         return [*map(self.prefill, plan.prefill), *(self.decode(work, plan.steps) for work in plan.decode)]
 

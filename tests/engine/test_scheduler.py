@@ -34,9 +34,9 @@ KINDS = {
 }
 
 
-def engine_config(kinds, *, dcp=1, num_pages=14, budget=8, num_drafts=0, caching=True):
+def engine_config(kinds, *, dcp=1, num_pages=14, budget=8, num_drafts=0, caching=True, platform="cpu"):
     mesh = MeshShape(dcp=dcp)
-    options, heads = StepOptions(8, jnp.dtype("float32"), "cpu", mesh, 4), mesh.split_heads("cached heads", 1, 1)
+    options, heads = StepOptions(8, jnp.dtype("float32"), platform, mesh, 4), mesh.split_heads("cached heads", 1, 1)
     paged = {"full": PagedAttentionSpec, "window": WindowSpec, "draft": DraftAttentionSpec}
     specs = {name: kind(heads, 2, options, dcp) for name, kind in paged.items()}
     specs |= {"wide": PagedAttentionSpec(heads, 4, options, dcp), "recurrent": RecurrentSpec(heads.heads, (2,), (1, 2))}
@@ -146,6 +146,7 @@ def test_random_operations_lose_no_block_and_always_make_progress(kinds, no_comp
         for seed in range(OPERATIONS // len(KINDS) // 200):
             rng = random.Random(seed)
             dcp, sizes = rng.choice([1, 2]), {"budget": rng.choice([3, 8, 128]), "num_drafts": rng.choice([0, 1, 4])}
+            sizes["platform"] = rng.choice(["cpu", "gpu"])
             config = engine_config(
                 kinds, dcp=dcp, num_pages=rng.choice([10, 14, 24]) // dcp, caching=seed % 5 > 0, **sizes
             )
@@ -188,3 +189,31 @@ def test_dcp_splits_pages_and_leaves_one_state_to_a_row():
         run.add(new_request([1] * 30, 9, OutputMode.STREAM))
         run.step()
         assert [pool.use.in_use for pool in run.scheduler.pools.values()] == [pages, 1]
+
+
+@pytest.mark.parametrize(
+    ("platform", "mode", "call_id", "tokens"),
+    [
+        ("gpu", OutputMode.END, 0, 32),
+        ("gpu", OutputMode.STREAM, 0, 8),
+        ("gpu", OutputMode.END, 1, 8),
+        ("cpu", OutputMode.END, 0, 8),
+    ],
+)
+def test_an_accelerator_prefills_several_passes_at_once_unless_that_keeps_someone_waiting(
+    platform, mode, call_id, tokens
+):
+    run = Simulation(engine_config(KINDS["attention"], num_pages=24, platform=platform))
+    run.add(new_request([1] * 17, 2))
+    run.add(new_request([2] * 25, 2, mode, call_id))
+    assert sum(work.to_prefill for work in run.step()[0].prefill) == tokens
+    run.drain()
+
+
+@pytest.mark.parametrize(("kinds", "choices"), [("attention", 4), ("hybrid", 1)])
+def test_short_runs_share_a_pass_on_a_cpu(kinds, choices):
+    run = Simulation(engine_config(KINDS[kinds], budget=64))
+    for token in range(4):
+        run.add(ScoreRequest(tokens=[token] * 3, prompt_index=0, call_id=0, prompt_length=2, max_length=3))
+    assert len(run.step()[0].prefill) == choices
+    run.drain()
