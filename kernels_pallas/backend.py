@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-Backend = Literal["plain", "mosaic_gpu", "interpret", "mosaic_tpu", "tpu_interpret", "xla_fp8"]
+Backend = Literal["plain", "mosaic_gpu", "interpret", "mosaic_tpu", "tpu_interpret"]
 
 TPU_REQUESTS = ("tpu", "tpu_interpret")
 REQUESTS = ("auto", "plain", "pallas", "interpret", *TPU_REQUESTS)
@@ -54,13 +54,6 @@ def choose_if_suited(op: str, request: str, device: Any, shape_obstacle: str | N
     if shape_obstacle and request in REQUESTS and request != "plain":
         return Choice(op, "plain", shape_obstacle)
     return choose(op, request, device, None)
-
-
-def unless_untried(choice: Choice, request: str) -> Choice:
-    """For a kernel that has only been lowered and interpreted. It runs on a GPU for those who ask for it."""
-    if request == "auto" and choice.backend != "plain":
-        return Choice(choice.op, "plain", "its kernel has not yet been run on a GPU, so it takes kernels='pallas'")
-    return choice
 
 
 def half_precision_obstacle(dtype: DTypeLike) -> str | None:

@@ -17,7 +17,6 @@ from kernels_pallas.backend import (
     choose_if_suited,
     half_precision_obstacle,
     refusal,
-    unless_untried,
 )
 from kernels_pallas.paged_attention import plain
 from kernels_pallas.paged_attention.inputs import HeadNorms, Turn
@@ -35,8 +34,7 @@ def select(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_s
         obstacle = f"the kernel takes head sizes 64, 128 and 256, not {head_dim}"
     elif page_size % 64:
         obstacle = f"the kernel takes a page_size that is a multiple of 64, not {page_size}"
-    choice = choose("paged_attention", request, device, obstacle)
-    return unless_untried(choice, request) if fp8 else choice
+    return choose("paged_attention", request, device, obstacle)
 
 
 def _select_tpu(request: str, device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
@@ -53,17 +51,14 @@ def _select_tpu(request: str, device: Any, dtype: DTypeLike, head_dim: int, page
     return Choice("paged_attention", "mosaic_tpu", "asked for; it has not yet been run on a TPU")
 
 
-def select_inputs(
-    request: str, device: Any, *, dtype: DTypeLike, head_dim: int, own_heads: bool, fp8: bool = False
-) -> Choice:
+def select_inputs(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, own_heads: bool) -> Choice:
     """With `own_heads`, a device projects just the heads that it attends with, and holds all of their tokens."""
     obstacle = half_precision_obstacle(dtype)
     if head_dim not in (128, 256):
         obstacle = f"the kernel takes head sizes 128 and 256, not {head_dim}"
     elif not own_heads:
         obstacle = "the kernel needs dcp=1, and a device that uses all the KV heads that it projects"
-    choice = choose_if_suited("attention_inputs", request, device, obstacle)
-    return unless_untried(choice, request) if fp8 else choice
+    return choose_if_suited("attention_inputs", request, device, obstacle)
 
 
 @functools.partial(jax.jit, static_argnames=("heads", "eps", "offset", "backend"))

@@ -29,7 +29,7 @@ from kernels_pallas.paged_attention.merge import LOWEST_SCORE, merge_parts
 ROWS = hopper.WGMMA_ROWS  # of queries, in one block
 KEYS = 64  # keys per step of the loop
 STRIP = 128
-FP8_LAYOUT = plgpu.Layout.WGMMA_UPCAST_4X
+FP8_LAYOUT = plgpu.Layout.WGMMA
 RESTART_KEYS = 256  # going on to a second tile costs a block about as much as this many keys
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest score, sum of weights
@@ -75,6 +75,11 @@ def attend(
     """Each row attends to the first `visible` tokens in its tile's pages."""
     tiles, kv_heads, rows, dim = queries.shape
     dtype, cached = queries.dtype, page_dtype(pages, queries.dtype)
+    if cached.itemsize == 1 and dtype != jnp.float16:  # FP8 widens to that in one instruction, and to bfloat16 in four
+        output, lse = attend(
+            queries.astype(jnp.float16), pages, table, visible, scale, interpret=interpret, launch=launch
+        )
+        return output.astype(dtype), lse
     row_blocks = pl.cdiv(rows, ROWS)
     if launch is None:
         plan = _decode_launch if row_blocks == 1 else _prefill_launch

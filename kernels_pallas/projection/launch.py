@@ -1,5 +1,6 @@
 """How the projection's kernel shares a weight out over the card."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from kernels_pallas.quantized.weight import BITS, Weight, is_quantized
 STRIP = 64  # wgmma's fixed height
 MAX_HEIGHT = 2 * STRIP
 MAX_SPLITS = 8  # the largest cluster
+MAX_VECTOR = 2**15
 LARGE = 2**23  # entries of a weight
 IN_FLIGHT_BYTES = 12 * 2**20  # over the card
 BLOCK_BYTES = (48 * 2**10, 104 * 2**10)  # the least and the most in flight for a block
@@ -33,16 +35,22 @@ class Launch(NamedTuple):
         return pl.cdiv(self.height, STRIP) * STRIP
 
 
+def is_vector(rows: int, inputs: int) -> bool:
+    """Whether the tokens are a single one, which a thread block can hold whole."""
+    return rows == 1 and inputs <= MAX_VECTOR
+
+
 def plan_launches(
-    groups: int, weights: Sequence[Weight], halves: int, width: int, norm: bool, clusters: bool
+    groups: int, weights: Sequence[Weight], halves: int, rows: int, norm: bool, clusters: bool
 ) -> list[Launch]:
     """For `[experts, outputs, inputs]` matrices side by side in one kernel, whose clusters all have one size."""
     outputs, inputs = sum(weight.shape[1] for weight in weights) // halves, weights[0].shape[2]
-    bits = [BITS[weight.kind] for weight in weights if is_quantized(weight)]
+    bits, width = [BITS[weight.kind] for weight in weights if is_quantized(weight)], pl.cdiv(rows, 8) * 8
     if not bits:
         return [plan_launch(groups, outputs, inputs, halves, width, clusters)]
     launch = plan_quantized(groups, outputs, inputs, halves, width, max(bits), norm, clusters)
-    narrow = Launch(32, launch.splits, 128, min(4, inputs // launch.splits // 128))
+    depth = math.gcd(inputs // launch.splits, 256 if width == 8 else 128)
+    narrow = Launch(32, launch.splits, depth, min(512, inputs // launch.splits) // depth)
     return [launch if is_quantized(weight) else narrow for weight in weights]
 
 
@@ -61,9 +69,10 @@ def plan_quantized(
 
 
 def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int, clusters: bool) -> Launch:
+    tallest = MAX_HEIGHT + STRIP * (halves == 1 and width > 8)
     large = groups * halves * outputs * inputs > LARGE
-    if large and groups == 1 and inputs % 256 == 0 and _suits_one_wave(outputs, width):
-        return _even_launch(outputs, inputs, halves, clusters)
+    if large and groups == 1 and inputs % 256 == 0 and _suits_one_wave(outputs, width, tallest):
+        return _even_launch(outputs, inputs, halves, tallest, clusters)
     strips, splits = groups * pl.cdiv(outputs, STRIP), 1
     enough_blocks = hopper.multiprocessors() * 10 // (11 if large else 22)  # a small weight would not repay the sum
     max_splits = min(MAX_SPLITS, 256 // (halves * width)) if clusters else 1  # the parts must fit in shared memory
@@ -73,18 +82,18 @@ def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int,
     return Launch(STRIP, splits, *_pipeline(inputs // splits, halves * STRIP + width, room, least_depth=64))
 
 
-def _suits_one_wave(outputs: int, width: int) -> bool:
+def _suits_one_wave(outputs: int, width: int, tallest: int) -> bool:
     """Higher strips would not all fit on the card at once, and later waves even themselves out."""
     share = outputs / hopper.multiprocessors()
     if width == 8:
-        return share <= 2 * MAX_HEIGHT
-    return STRIP < share <= MAX_HEIGHT  # every block reads all the tokens, which a low strip would not repay
+        return share <= 2 * tallest
+    return STRIP < share <= tallest  # every block reads all the tokens, which a low strip would not repay
 
 
-def _even_launch(outputs: int, inputs: int, halves: int, clusters: bool) -> Launch:
+def _even_launch(outputs: int, inputs: int, halves: int, tallest: int, clusters: bool) -> Launch:
     """All blocks run at once, so a multiprocessor with more of the weight than the others would finish alone."""
     splits = 2 if clusters and outputs < 4096 else 1  # or a block's strip would be mostly spare rows
-    blocks_each = pl.cdiv(outputs * splits, MAX_HEIGHT * hopper.multiprocessors())
+    blocks_each = pl.cdiv(outputs * splits, tallest * hopper.multiprocessors())
     height = 8 * pl.cdiv(outputs * splits, 8 * blocks_each * hopper.multiprocessors())
     room = EVEN_BLOCK_BYTES // blocks_each  # with 8 tokens; more come on top, so as much of the weight is in flight
     depth, stages = _pipeline(inputs // splits, halves * height + 8, room, least_depth=128)

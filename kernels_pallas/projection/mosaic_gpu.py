@@ -18,10 +18,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
-from kernels_pallas.projection import mosaic_gpu_norm
 from kernels_pallas.projection.inputs import AddNorm
-from kernels_pallas.projection.launch import Launch, plan_launches, stagger
+from kernels_pallas.projection.launch import Launch, is_vector, plan_launches, stagger
 from kernels_pallas.projection.mosaic_gpu_quantized import QuantizedReader
+from kernels_pallas.projection.mosaic_gpu_tokens import Source
+from kernels_pallas.projection.mosaic_gpu_vector import VectorReader
 from kernels_pallas.projection.mosaic_gpu_wide import WideReader
 from kernels_pallas.quantized.weight import Weight, is_quantized
 
@@ -49,6 +50,12 @@ class Matrix:
     experts: int
     outputs: int  # of the result, so half of a gated matrix's own
     first_output: int
+    all_outputs: int
+
+    @property
+    def alignment(self) -> int:
+        """Of every strip's first output, and of the result's rows. The last strip may overlap the one before."""
+        return math.gcd(self.launch.height, self.outputs, self.first_output, self.all_outputs, hopper.WGMMA_ROWS)
 
     @property
     def strips(self) -> int:
@@ -73,9 +80,16 @@ def multiply(
     groups, halves, rows = len(x if chosen is None else chosen), 1 + gated, x.shape[1]
     width, sizes = pl.cdiv(rows, 8) * 8, [weight.shape[1] // halves for weight in weights]
     # The interpreter cannot store to a peer.
-    launches = plan_launches(groups, weights, halves, width, bool(norm), clusters=not interpret)
+    launches = plan_launches(groups, weights, halves, rows, bool(norm), clusters=not interpret)
     matrices = [
-        Matrix(_reader(weight)(weight, launch, halves, width, interpret), launch, len(weight), size, first)
+        Matrix(
+            _reader(weight, rows)(weight, launch, halves, width, interpret),
+            launch,
+            len(weight),
+            size,
+            first,
+            sum(sizes),
+        )
         for weight, launch, size, first in zip(
             weights, launches, sizes, itertools.accumulate(sizes, initial=0), strict=False
         )
@@ -91,7 +105,7 @@ def multiply(
             is_own = len(matrices) == 1 or (first <= strip) & (strip < first + matrix.strips)
             if chosen is not None:
                 is_own &= refs.chosen[lax.axis_index("group")] < matrix.experts
-            scratch = _scratch_types(matrix, x.dtype, dtype, norm, halves, width)
+            scratch = _scratch_types(matrix, x, dtype, norm, halves, width)
             pl.when(is_own)(functools.partial(pl.run_scoped, run, **scratch))
             first += matrix.strips
         if upcoming is not None:
@@ -122,31 +136,26 @@ def multiply(
     return [result[:, :rows] for result in results]
 
 
-def _reader(weight: Weight) -> type[WideReader] | type[QuantizedReader]:
-    return QuantizedReader if is_quantized(weight) else WideReader
+def _reader(weight: Weight, rows: int) -> type[WideReader] | type[QuantizedReader]:
+    if not is_quantized(weight):
+        return WideReader
+    return VectorReader if is_vector(rows, weight.shape[2]) else QuantizedReader
 
 
 def _split(splits: int) -> Any:
     return lax.axis_index("split") if splits > 1 else 0
 
 
-def _alignment(matrix: Matrix) -> int:
-    """Of every strip's first output. The last strip may overlap the one before."""
-    return math.gcd(matrix.launch.height, matrix.outputs, matrix.first_output, hopper.WGMMA_ROWS)
-
-
 def _scratch_types(
-    matrix: Matrix, x_dtype: Any, dtype: Any, norm: AddNorm | None, halves: int, width: int
+    matrix: Matrix, x: jax.Array, dtype: Any, norm: AddNorm | None, halves: int, width: int
 ) -> dict[str, Any]:
-    (_, splits, depth, stages, _), padded, sums = matrix.launch, matrix.launch.padded, halves + bool(norm)
+    (_, splits, _, stages, _), padded, sums = matrix.launch, matrix.launch.padded, halves + bool(norm)
     return {
-        "norm_smems": norm and mosaic_gpu_norm.scratch_types(stages, width, depth, x_dtype, norm.weight.dtype),
         "weight_smems": matrix.reader.scratch_types(),
-        "x_smem": hopper.tiled_by(matrix.reader.run, (stages, width, depth), x_dtype),
+        "token_scratch": matrix.reader.tokens.scratch_types(x, norm, matrix.launch, width, matrix.reader.run),
         "part_smem": hopper.swizzled((splits - 1, sums, padded, width) if splits > 1 else (8, 8), jnp.float32, 32),
-        "result_smem": hopper.tiled_by(_alignment(matrix), (width, padded), dtype),
+        "result_smem": hopper.tiled_by(matrix.alignment, (width, padded), dtype),
         "weight_ready": plgpu.Barrier(num_arrivals=halves * matrix.reader.copies, num_barriers=stages),
-        "x_ready": plgpu.Barrier(num_arrivals=1 + mosaic_gpu_norm.COPIES * bool(norm), num_barriers=stages),
         "parts_ready": plgpu.Barrier(num_arrivals=max(1, (splits - 1) * sums)),
     }
 
@@ -161,23 +170,20 @@ def _run_strip(
     gated: bool,
     width: int,
     interpret: bool,
-    norm_smems: Any,
     weight_smems: Any,
-    x_smem: Any,
+    token_scratch: Any,
     part_smem: Any,
     result_smem: Any,
     weight_ready: Any,
-    x_ready: Any,
     parts_ready: Any,
 ) -> None:
     (height, splits, depth, stages, staggered), padded = matrix.launch, matrix.launch.padded
-    norm_refs = [*refs.of_norm, refs.total, *norm_smems] if norm else []
-    fused = norm and mosaic_gpu_norm.Norm(norm.factor, norm.eps, norm.offset, *norm_refs)
     group, split, steps = lax.axis_index("group"), _split(splits), refs.x.shape[2] // splits // depth
-    first_row = pl.multiple_of(jnp.minimum(strip * height, matrix.outputs - height), _alignment(matrix))
-    tokens = hopper.padded_rows(width, strip)
+    first_row = pl.multiple_of(jnp.minimum(strip * height, matrix.outputs - height), matrix.alignment)
     expert = 0 if refs.chosen is None else refs.chosen[group]
-    share = lax.div(group, len(refs.result) // len(refs.x))
+    share, inputs = lax.div(group, len(refs.result) // len(refs.x)), pl.ds(split * steps * depth, steps * depth)
+    source = Source(refs.x, share, hopper.padded_rows(width, strip), inputs, norm, norm and (*refs.of_norm, refs.total))
+    tokens = matrix.reader.tokens(source, *token_scratch)
 
     def place(step: jax.Array) -> jax.Array:
         return stagger(step, steps, strip, matrix.strips) if staggered else step
@@ -189,30 +195,27 @@ def _run_strip(
         for half in range(1 + gated):  # first, since they come from further away
             rows, block = pl.ds(half * matrix.outputs + first_row, height), split * steps + place(step)
             matrix.reader.fetch(operand, (expert, rows, block), weight_smems, stage, half, weight_ready.at[stage])
-        plgpu.copy_gmem_to_smem(refs.x.at[share, tokens, columns(step)], x_smem.at[stage], x_ready.at[stage])
-        if fused:
-            fused.fetch(tokens, columns(step), stage, x_ready.at[stage])
+        tokens.fetch(columns(step), stage)
 
     def over_steps(add_products: Any, sums: Any) -> tuple[Any, Any]:
         def take_step(step: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
             (sums, squares), stage = carry, lax.rem(step, stages)
-            plgpu.barrier_wait(x_ready.at[stage])
-            if fused:
-                stores = matrix.first_output == 0 and lax.rem(place(step), matrix.strips) == strip
-                squares += fused.add_and_scale(x_smem.at[stage], tokens, columns(step), stage, stores)
+            stores = matrix.first_output == 0 and lax.rem(place(step), matrix.strips) == strip
+            x, squares = tokens.take(columns(step), stage, squares, stores)
             plgpu.barrier_wait(weight_ready.at[stage])
-            sums = add_products(sums, stage, x_smem.at[stage])
+            sums = add_products(sums, stage, x)
             pl.when(step + stages < steps)(lambda: fetch(step + stages, stage))
             return sums, squares
 
-        return lax.fori_loop(0, steps, take_step, (sums, fused and fused.no_squares()))
+        return lax.fori_loop(0, steps, take_step, (sums, tokens.start(matrix.first_output == 0 and strip == 0)))
 
     def finish(sums: list[jax.Array]) -> None:
-        sums = fused.divide(sums) if fused else sums
+        if norm:  # the last sum is that of the squares
+            sums = [each * lax.rsqrt(sums[-1] / refs.x.shape[2] + norm.eps) for each in sums[:-1]]
         value = sums[0] / (1 + jnp.exp(-sums[0])) * sums[1] if gated else sums[0]
         hopper.store_transposed(result_smem, value)
         plgpu.commit_smem()
-        outputs = pl.ds(pl.multiple_of(matrix.first_output + first_row, _alignment(matrix)), height)
+        outputs = pl.ds(pl.multiple_of(matrix.first_output + first_row, matrix.alignment), height)
         run = width if height == padded else 8  # of tokens: a copy's tiles must be adjacent
         for first in range(0, width, run):
             target = refs.result.at[group, hopper.padded_rows(run, strip, first), outputs]
@@ -220,7 +223,7 @@ def _run_strip(
 
     pl.loop(0, stages)(lambda stage: fetch(stage, stage))
     parts, squares = matrix.reader.products(weight_smems, over_steps)
-    parts += [fused.sum_squares(squares, (padded, width))] if fused else []
+    parts += [tokens.sum_squares(squares, (padded, width))] if norm else []
     if splits > 1:
         lax.cond(
             split == 0,

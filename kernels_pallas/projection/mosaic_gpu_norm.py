@@ -29,7 +29,6 @@ class Norm(NamedTuple):
     """A thread block's view of it."""
 
     factor: float
-    eps: float
     offset: float
     update: Any  # [1, rows, inputs]
     weight: Any  # [inputs]
@@ -63,15 +62,6 @@ class Norm(NamedTuple):
 
         plgpu.commit_smem()
         return wide * wide
-
-    def sum_squares(self, squares: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        """In the shape of the product's sums, so that a cluster adds it up as one more of them."""
-        return plgpu.layout_cast(lax.broadcast_in_dim(squares.sum(axis=0), shape, [1]), plgpu.Layout.WGMMA)
-
-    def divide(self, sums: list[jax.Array]) -> list[jax.Array]:
-        """The last is that of the squares."""
-        scale = lax.rsqrt(sums[-1] / self.weight.shape[0] + self.eps)
-        return [each * scale for each in sums[:-1]]
 
 
 def _load(smem: Any) -> jax.Array:

@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
 from kernels_pallas.projection.launch import Launch
+from kernels_pallas.projection.mosaic_gpu_tokens import TokenTiles
 from kernels_pallas.quantized.weight import BITS, INPUTS, Quantized, decode, lowest_code
 
 SUM_COLUMNS = 64  # of the accumulators in use at once, which bounds their registers
@@ -28,6 +29,8 @@ VIEWS = {"fp8": jnp.float8_e4m3fn, "int8": jnp.int8, "int4": jnp.int4, "fp4": jn
 
 class QuantizedReader:
     """It has the methods of `WideReader`."""
+
+    tokens: Any = TokenTiles
 
     def __init__(self, weight: Quantized, launch: Launch, halves: int, width: int, interpret: bool) -> None:
         self.kind, self.launch, self.halves, self.width, self.interpret = weight.kind, launch, halves, width, interpret
@@ -88,9 +91,11 @@ class QuantizedReader:
             lefts = [[values[:, start : start + run], *[ones] * self.has_offsets] for start in starts]
             sums = _products(lefts, [x_smem.at[:, pl.ds(start, run)] for start in starts], self.interpret)
             for start, of_group in zip(starts, sums, strict=True):
-                pairs = zip(factor_smems, self.groups, strict=True)
-                total += self._scaled([_load_vector(smem.at[tile, start // group]) for smem, group in pairs], *of_group)
+                total += self._scaled(self._factors(factor_smems, tile, start), *of_group)
         return total
+
+    def _factors(self, smems: list[Any], tile: Any, start: int) -> list[jax.Array]:
+        return [_load_vector(smem.at[tile, start // group]) for smem, group in zip(smems, self.groups, strict=True)]
 
     def _scaled(self, factors: list[jax.Array], of_codes: jax.Array, of_ones: jax.Array | None = None) -> jax.Array:
         scales, zero, minima = jax.tree.unflatten(self.structure, factors)

@@ -10,10 +10,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
 from kernels_pallas.projection.launch import Launch
+from kernels_pallas.projection.mosaic_gpu_tokens import TokenTiles
 
 
 class WideReader:
     copies = 1  # in `fetch`
+    tokens = TokenTiles
 
     def __init__(self, weight: jax.Array, launch: Launch, halves: int, width: int, interpret: bool) -> None:
         self.operand, self.launch, self.halves, self.width = weight, launch, halves, width

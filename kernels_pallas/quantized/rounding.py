@@ -35,6 +35,12 @@ def to_fp8(x: jax.Array) -> jax.Array:
     return jnp.clip(x, -LARGEST["fp8"], LARGEST["fp8"]).astype(jnp.float8_e4m3fn)
 
 
+def round_tokens(x: Float[Array, "rows inputs"]) -> tuple[Float[Array, "rows inputs"], Float[Array, "rows 1"]]:
+    """In FP8, and the f32 scale of each."""
+    scale = jnp.abs(x).max(axis=1, keepdims=True).astype(jnp.float32) / LARGEST["fp8"]
+    return to_fp8(x / jnp.where(scale == 0, 1, scale)), scale
+
+
 def _round_row(row: Float[Array, " inputs"], scheme: Scheme) -> tuple[object, ...]:
     """The scales are rounded first, so that the codes make up for that."""
     finite, lowest = jnp.isfinite(row), lowest_code(scheme.kind)

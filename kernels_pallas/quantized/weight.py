@@ -228,7 +228,10 @@ def widen(weight: Weight, dtype: DTypeLike | None = None) -> Any:
         return weight
     xp = np if isinstance(weight.codes, np.ndarray) else jnp
     first, *odd = planes(weight)
-    values = (xp.stack([first, *odd], axis=-1) if odd else first).reshape(weight.shape)
+    # A choice, since XLA writes a stack on a GPU one entry at a time.
+    values = (xp.where(np.array([True, False]), first[..., None], odd[0][..., None]) if odd else first).reshape(
+        weight.shape
+    )
     if weight.order is not None:
         values = xp.take_along_axis(values, xp.argsort(weight.order)[..., None, :], axis=-1)
     return values.astype(dtype or weight.dtype)

@@ -1,6 +1,5 @@
 """Quantised weights and their products, against NumPy's own FP8 and FP4 and a formula written out."""
 
-import dataclasses
 import functools
 
 import jax
@@ -115,7 +114,14 @@ def test_the_gradient_keeps_no_wide_matrix():
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("name", "rows", "size"),
-    [*((name, 3, 512) for name in SCHEMES), ("int4", 1, 2816), ("fp8", 20, 1408), ("awq", 64, 384), ("int8", 131, 256)],
+    [
+        *((name, rows, 512) for name in SCHEMES for rows in (1, 3)),
+        ("int4", 1, 2816),
+        ("fp8", 1, 1408),
+        ("fp8", 20, 1408),
+        ("awq", 64, 384),
+        ("int8", 131, 256),
+    ],
 )
 def test_products(backend, name, rows, size):
     weight, x = random_weight(name, (128, size)), inputs(rows, size)
@@ -133,6 +139,7 @@ def test_products(backend, name, rows, size):
         ([("block-fp8", 128)], 8, True),
         ([("fp8", 128), ("wide", 64)], 1, False),  # as in Gated DeltaNet
         ([("q4_k", 64), ("wide", 32), ("q6_k", 128)], 3, False),
+        ([("wide", 32), ("awq", 192)], 1, False),
     ],
 )
 def test_the_kernel_takes_the_norm_the_gate_and_matrices_side_by_side(backend, parts, rows, gated):
@@ -164,17 +171,20 @@ def test_experts(backend, name, sizes, monkeypatch):
     assert relative_error(got[:-1], expected) < 5e-3 and not got[-1].any()
 
 
-def test_fp8_products_round_each_token_by_itself_and_only_where_there_are_many():
-    weight, x = (
-        random_weight("fp8", (64, 128)),
-        inputs(65, 128, dtype=np.float32) * np.geomspace(1e-3, 1e3, 65)[:, None],
-    )
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("size", [128, 768])  # XLA rounds the first
+def test_fp8_products_round_each_token_by_itself_and_only_where_there_are_many(backend, size):
+    weight = random_weight("fp8", (64, size))
+    x = inputs(65, size, dtype=np.float32) * np.geomspace(1e-3, 1e3, 65)[:, None]
     x = x.astype(jnp.bfloat16).astype(np.float32)
     scale = np.abs(x).max(axis=1, keepdims=True) / np.float32(448)
     rounded = (x / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * scale
-    multiply = functools.partial(api.quantized_matmul, weight=weight, fp8_products="xla_fp8")
+    multiply = functools.partial(api.quantized_matmul, weight=weight, fp8_products=backend)
     assert relative_error(multiply(x) / scale, rounded @ reference(weight).T / scale) < 6e-3
     assert relative_error(multiply(x[:64]) / scale[:64], x[:64] @ reference(weight).T / scale[:64]) < 4e-3
+    x[0], x[1, 5], x[2, 7] = 0, np.nan, np.inf
+    got = np.asarray(multiply(x))
+    assert not got[0].any() and np.isnan(got[1:3]).all() and np.isfinite(got[3:]).all()
 
 
 @needs_mosaic
@@ -197,9 +207,10 @@ def test_the_kernel_lowers(name, rows, outputs, size):
 
 
 @needs_mosaic
-def test_a_kernel_that_has_not_run_on_a_gpu_must_be_asked_for():
-    hopper = dataclasses.make_dataclass("Device", ["platform", "compute_capability", "device_kind"])(
-        "gpu", "9.0", "H100"
-    )
-    for select, backend in ((api.select, "mosaic_gpu"), (api.select_fp8_products, "xla_fp8")):
-        assert [select(each, hopper, dtype=jnp.bfloat16).backend for each in ("auto", "pallas")] == ["plain", backend]
+@pytest.mark.parametrize("rows", [1, 3, 65])
+def test_matrices_side_by_side_lower_whatever_their_outputs_add_up_to(rows):
+    """These are Qwen3.5-0.8B's."""
+    shapes = [SCHEMES["fp8"].within(1024).shapes((8192, 1024), jnp.bfloat16), inputs(32, 1024)]
+    options = {"dtype": jnp.bfloat16, "backend": "mosaic_gpu", "fp8_products": "mosaic_gpu"}
+    traced = projection.linear.trace(inputs(rows, 1024), shapes, **options)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

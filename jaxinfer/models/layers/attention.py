@@ -64,12 +64,14 @@ class AttentionConfig:
         return PagedAttentionSpec(self._cached_heads(options.mesh), self.head_dim, options, options.mesh.dcp)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
-        shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim, "fp8": options.has_fp8_pages}
+        shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim}
         cached = self._cached_heads(options.mesh)
         own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
         return {
             "attention_inputs": functools.partial(paged_attention.select_inputs, own_heads=own_heads, **shapes),
-            "paged_attention": functools.partial(paged_attention.select, page_size=options.page_size, **shapes),
+            "paged_attention": functools.partial(
+                paged_attention.select, page_size=options.page_size, fp8=options.has_fp8_pages, **shapes
+            ),
         }
 
     def _cached_heads(self, mesh: MeshShape) -> HeadSplit:
