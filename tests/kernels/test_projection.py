@@ -108,15 +108,20 @@ def test_a_large_weight_is_shared_out_evenly(outputs, inputs, gated, backend, mo
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize(
     ("rows", "outputs", "gated", "dtype"),
-    [(20, 9216, True, "bfloat16"), (64, 12352, False, "bfloat16"), (9, 16896, True, "float32")],
+    [
+        (20, 9216, True, "bfloat16"),
+        (64, 12352, False, "bfloat16"),
+        (9, 16896, True, "float32"),
+        (64, 18432, False, "float32"),
+    ],
 )
 def test_a_large_weight_is_shared_out_evenly_for_more_rows(rows, outputs, gated, dtype, backend, monkeypatch):
-    """Blocks of 72 rows and of 96, which store 8 tokens at a time, and of 128."""
+    """Blocks of 72, 96 and 144 rows, which store 8 tokens at a time, and of 128."""
     if backend == "interpret":
         monkeypatch.setattr("kernels_pallas.hopper.multiprocessors", lambda: 4)
         monkeypatch.setattr("kernels_pallas.projection.launch.LARGE", 0)
         monkeypatch.setattr("kernels_pallas.projection.api.NARROW_OUTPUTS", 0)
-        outputs = {9216: 288, 12352: 384, 16896: 512}[outputs]
+        outputs = {9216: 288, 12352: 384, 16896: 512, 18432: 576}[outputs]
     x, weight = normal(rows, 1024), normal(outputs * (1 + gated), 1024, scale=1 / 32)
     result = linear(x, weight, dtype=dtype, gated=gated, backend=backend)
     assert relative_error(result, exact(x, weight, gated)) < (1e-5 if dtype == "float32" else 5e-3)
@@ -162,7 +167,8 @@ def test_every_even_launch_covers_its_weight_and_fits_in_shared_memory(halves, w
 
     for outputs in range(64, 40000, 32):
         height, splits, depth, stages, _ = plan_launch(1, outputs, 8192, halves, width, clusters=True)
-        assert height % 8 == 0 and height <= min(outputs, 128) and 8192 % (splits * depth) == 0
+        assert height % 8 == 0 and height <= min(outputs, 192 if (halves, width) == (1, 64) else 128)
+        assert 8192 % (splits * depth) == 0
         assert 2 * depth * (stages * (halves * height + max(18, width)) + 64) < 190 * 2**10
 
 

@@ -88,6 +88,18 @@ def test_published_shape_is_as_near_float32_as_the_plain_path(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[2:])
+@pytest.mark.parametrize(("quantization", "rows"), [("int4", 1), ("fp8", 3)])
+def test_a_quantized_published_shape_is_as_near_float32_as_the_plain_path(quantization, rows, backend):
+    model = ji.random_model(PRESETS["Qwen3.5-0.8B"] | {"num_hidden_layers": 4, "vocab_size": 4096}, dtype="bfloat16")
+    model, prompts = ji.quantize(model, quantization), (random_tokens(rows, 12), [12, 1, 7][:rows])
+    exact, _ = run(jax.tree.map(lambda x: x.astype("float32"), ji.quantize(model, "none")), *prompts, "plain")
+    kernels = dict.fromkeys(ji.select_kernels(model), "auto") | {"fp8_products": "plain"} if rows > 1 else "auto"
+    (plain, _), (logits, used) = (run(model, *prompts, each) for each in ("plain", kernels))
+    assert used - {"plain"} == {backend}
+    assert relative_error(logits, exact) < 1.2 * relative_error(plain, exact) < 0.1
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
 def test_generate_runs_the_kernels_under_a_mesh(backend):
     model = jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, ji.random_model(CONFIG, mesh=ji.make_mesh()))
     sampling = ji.SamplingParams(top_k=20, top_p=0.9, repetition_penalty=1.1, seed=0, max_tokens=70)
