@@ -9,6 +9,7 @@ import pytest
 import jaxinfer as ji
 from tests.tiny import Reference, assert_close
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 
 
@@ -60,7 +61,7 @@ def test_dcp_with_heads_that_do_not_divide(smollm):
 @pytest.mark.slow
 @pytest.mark.skipif(not os.environ.get("JAXINFER_LARGE_TESTS"), reason="2.7 GB; set JAXINFER_LARGE_TESTS=1 to run it")
 def test_granite_on_one_device_and_on_a_mesh():
-    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    name = GRANITE
     prompt = ji.load_tokenizer(name).encode_chat(STORY)
     expected = Reference(name).greedy(prompt, 64)
     for mesh in (None, virtual_mesh(ep=2, dcp=2)):
@@ -68,6 +69,26 @@ def test_granite_on_one_device_and_on_a_mesh():
         output = ji.generate(model, [prompt], [len(prompt)], jax.random.key(0), max_new_tokens=64)
         assert output.tokens[0].tolist() == expected
         del model
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("JAXINFER_LARGE_TESTS"), reason="2.7 GB; set JAXINFER_LARGE_TESTS=1 to run it")
+@pytest.mark.filterwarnings("error:This chat template")
+def test_granite_calls_a_tool_and_reads_its_results():
+    def get_weather(city: str) -> str:
+        """Gives the current weather in a city.
+
+        Args:
+            city: The name of the city.
+        """
+
+    llm, params = ji.LLM(GRANITE, dtype="float32", max_model_len=512), ji.SamplingParams(temperature=0, max_tokens=60)
+    messages = [{"role": "user", "content": "What is the weather in Oslo and in Paris right now?"}]
+    (reply,) = llm.chat(messages, params, tools=[get_weather])
+    assert [each["function"]["arguments"] for each in reply.tool_calls] == [{"city": "Oslo"}, {"city": "Paris"}]
+    messages += [reply.message, *({"role": "tool", "content": f"{degrees} degrees"} for degrees in (3, 17))]
+    (answer,) = llm.chat(messages, params, tools=[get_weather])
+    assert not answer.tool_calls and "3" in answer.content and "17" in answer.content
 
 
 def virtual_mesh(**sizes):

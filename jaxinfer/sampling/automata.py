@@ -4,6 +4,7 @@ The first states are the same in all of them. They let a thinking model reason b
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
+
+from jaxinfer.core.devices import check_fits, default_device
 
 DEAD, MAY_THINK, THINKING, THOUGHT, START = range(5)
 _TAIL = 3  # reasoning that closed before these last tokens of a prompt is that of an earlier turn
@@ -44,6 +47,8 @@ class Automata:
             max(least, power_of_two(size))
             for least, size in zip((min_slots, _SMALLEST, _SMALLEST), needed, strict=True)
         ]
+        advice = "Run fewer grammars at once, or smaller ones."
+        check_fits(f"A table of {len(each) - 1} grammars", 2 * math.prod(shape), [default_device()], advice)
         classes: Any = np.zeros((shape[0], max(len(one.classes) for one in each)), np.int16)
         transitions: Any = np.full(shape, DEAD, np.int16)
         is_final: Any = np.zeros(shape[:2], bool)

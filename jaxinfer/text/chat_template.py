@@ -8,6 +8,7 @@ say which token is which, so the template is asked, with a few made-up conversat
 import collections
 import contextlib
 import functools
+import json
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ from jaxinfer.core.errors import RequestError
 from jaxinfer.core.quoting import quoted
 from jaxinfer.text.control_tokens import MarkedEncoder, add_marks, any_of, brackets_of, new_mark, starts_of
 from jaxinfer.text.conversation import REASONING_FIELDS, Message, edit_strings, with_parsed_arguments
+from jaxinfer.text.reply_formats import family_of
 from jaxinfer.text.sandbox import Refused, Template
 
 Variables = dict[str, Any]
@@ -38,7 +40,7 @@ _CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments
 
 class ChatTemplate:
     def __init__(self, source: str, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
-        self._template = Template(source)
+        self._template, self._is_granite = Template(source), family_of(source) == "granite"
         self._defaults: Variables = {"tools": None, "documents": None, **named_tokens}
         added = {token.content: token.special for token in backend.get_added_tokens_decoder().values()}
         # Runs of spaces and plain words are added to shorten text, and a template has them by chance.
@@ -60,6 +62,7 @@ class ChatTemplate:
     ) -> list[int]:
         """`continued` names the field of the last message at whose end the text stops. `check` sees the text first."""
         mark, cut, has_fragments = new_mark(), new_mark(), False
+        messages = self._with_calls_as_content(messages)
         if continued:
             messages = [*messages[:-1], _with_cut(messages[-1], continued, cut)]
         messages = [each | {"content": None} if self._needs_no_content(each) else each for each in messages]
@@ -100,6 +103,7 @@ class ChatTemplate:
 
     def warn_of_unread(self, messages: list[Message], arguments: Variables) -> None:
         unread = {name for name in ("tools", "documents") if arguments.get(name)} - self._template.variables
+        messages = self._with_calls_as_content(messages)
         calls = [each for each in messages if each.get("tool_calls") and not self._needs_no_content(each)]
         if not all(self._shows_calls["a" if each["content"] else ""] for each in calls):
             unread.add("tool_calls")
@@ -110,6 +114,18 @@ class ChatTemplate:
         if not all(isinstance(each["content"], str) for each in messages) and self._drops_data:
             advice = "Give json.dumps of it."
             warnings.warn(f"This chat template leaves out a tool's result that is not text. {advice}", stacklevel=4)
+
+    def _with_calls_as_content(self, messages: list[Message]) -> list[Message]:
+        """Granite 3's template never reads `tool_calls`, so they go back into the text as the model writes them."""
+
+        def rewritten(message: Message) -> Message:
+            calls = [each.get("function", each) if isinstance(each, dict) else each for each in message["tool_calls"]]
+            text = f"{message['content']}<tool_call>{json.dumps(calls, ensure_ascii=False, default=str)}"
+            return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
+
+        if not self._is_granite or self._shows_calls["a"]:
+            return messages
+        return [rewritten(each) if each.get("tool_calls") else each for each in with_parsed_arguments(messages)]
 
     def _needs_no_content(self, message: Message) -> bool:
         """DeepSeek-R1's template writes a tool call only where the content is None."""

@@ -26,7 +26,7 @@ _CALLS: dict[str, dict[str, Any]] = {
         "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>" + _ONE_NEWLINE},
         "transform": {"name": "{name}", "arguments": "{content}"},
     },
-    "granite": {"open": "<|tool_call|>", "content": "json"},
+    "granite": {"open": ["<|tool_call|>", "<tool_call>"], "content": "json"},  # 3.1 spells out the second
     "llama": {"open_pattern": rf"(?:\A|<\|python_tag\|>)\s*(?={_LLAMA_CALL})", "content": "json"},
 }
 _SIGNS = {  # in a chat template. The first family that fits is taken.
@@ -87,12 +87,16 @@ class ReplyFormat(NamedTuple):
     family: str | None
 
 
+def family_of(chat_template: str) -> str | None:
+    if "<arg_key>" in chat_template:  # GLM's, which has only its outer tags in common with Hermes'
+        return None
+    return next((name for name, signs in _SIGNS.items() if all(sign in chat_template for sign in signs)), None)
+
+
 @functools.lru_cache(maxsize=32)
 def reply_format(response_template: str | None, chat_template: str, has_tools: bool) -> ReplyFormat:
     """`response_template` is JSON text."""
-    family = next((name for name, signs in _SIGNS.items() if all(sign in chat_template for sign in signs)), None)
-    if "<arg_key>" in chat_template:  # GLM's, which has only its outer tags in common with Hermes'
-        family = None
+    family = family_of(chat_template)
     if response_template and (own := _of_checkpoint(response_template)):
         return own._replace(family=family)
     fields = {}

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from kernels_pallas import numerics
 from kernels_pallas.add_norm import add_norm
 from kernels_pallas.projection import AddNorm, add_norm_linear, linear, linear_by_expert
 from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
@@ -203,3 +204,14 @@ def test_launches_follow_the_cards_own_multiprocessors(count, monkeypatch):
         height, splits, depth, stages, _ = plan_launch(1, outputs, 8192, 2, 8, clusters=True)
         assert height % 8 == 0 and height <= min(outputs, 128) and 8192 % (splits * depth) == 0
         assert 2 * depth * (stages * (2 * height + 18) + 64) < 190 * 2**10
+
+
+def test_an_accelerators_gradient_of_an_f32_product_stays_in_bfloat16(monkeypatch):
+    monkeypatch.setattr(numerics, "on_accelerator", lambda: True)
+    x, weight, above = normal(6, 64), normal(48, 64), normal(6, 48, dtype=np.float32)
+    result, backward = jax.vjp(numerics.project, x, weight)
+    assert result.dtype == jnp.float32 and relative_error(result, exact(x, weight, False)) < 1e-6
+    expected = above @ weight.astype(np.float64), above.T @ x.astype(np.float64)
+    assert all(relative_error(*pair) < 5e-3 for pair in zip(backward(above), expected, strict=True))
+    products = [each for each in jax.make_jaxpr(backward)(above).eqns if each.primitive.name == "dot_general"]
+    assert {operand.aval.dtype.name for each in products for operand in each.invars} == {"bfloat16"}

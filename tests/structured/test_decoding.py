@@ -13,6 +13,7 @@ import scipy
 import torch
 
 import jaxinfer as ji
+from jaxinfer.sampling.automata import Automata, Automaton
 from jaxinfer.sampling.constraints import Constraint, Constraints, Widths
 from jaxinfer.sampling.sampler import History
 from tests import tiny
@@ -297,3 +298,10 @@ def test_smollm_fills_every_schema_at_temperature_1(smollm):
     for completion, schema in stopped:
         jsonschema.validate(json.loads(completion.text), schema)
     assert len(stopped) > 30
+
+
+def test_tables_that_would_not_fit_the_device_are_refused_before_they_are_made(monkeypatch):
+    monkeypatch.setattr("jaxinfer.core.devices.free_memory", lambda devices: 2**30)
+    large = Automaton(np.zeros(1, np.int16), np.zeros((4096, 4096), np.int16), np.zeros(4096, bool))
+    with pytest.raises(ValueError, match=r"A table of 200 grammars needs 8.* Run fewer grammars"):
+        Automata.stack([large] * 200)

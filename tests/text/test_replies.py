@@ -101,6 +101,7 @@ def test_a_malformed_call_stays_text(family, text):
         ("llama", '{"name": "f", "parameters": {"i": "1"}}', "", [call("f", i=1)]),
         ("llama", 'a<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', "a", [call("f")]),
         ("granite", '<|tool_call|>[{"name": "f", "arguments": {}}, {"name": "g"}]', "", [call("f"), call("g")]),
+        ("granite", '<tool_call>[{"arguments": {"s": "a"}, "name": "f"}]', "", [call("f", s="a")]),
         ("granite", '<|tool_call|>[{"name": "f"', '[{"name": "f"', []),
         ("unknown", f" <think>a<|im_start|>{hermes()} ", f" <think>a{hermes()} ", []),
     ],
@@ -195,3 +196,13 @@ def test_a_response_template_that_is_not_supported_gives_one_warning(change):
         assert reader_of(tokenizer, None).read("a", final=True).content == "a"
     with warnings.catch_warnings(action="error"):
         assert reader_of(tokenizer, TOOLS).read(hermes(), final=True).tool_calls == [call("f")]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("spell", [dict, json.dumps])
+def test_granites_calls_go_back_into_the_conversation(spell):
+    tokenizer, arguments = tokenizer_of("granite"), {"s": "é<|end_of_text|>"}
+    calls = [{"id": "1", "type": "function", "function": {"name": "f", "arguments": spell(arguments)}}]
+    ids = tokenizer.encode_chat([user("a"), assistant(None, tool_calls=calls)], tools=TOOLS)
+    assert '<tool_call>[{"name": "f", "arguments": {"s": "é<|end_of_text|>"}}]' in tokenizer.decode(ids)
+    assert ids.count(tokenizer.eos_token_id) == 2
