@@ -1,11 +1,12 @@
 """LLM inference as a pure JAX function. The names below are the public API; the submodules are private.
 
-`jaxinfer.training` and `jaxinfer.viz` are public too, and are imported at their first use.
+`jaxinfer.serve`, `jaxinfer.training` and `jaxinfer.viz` are public too, and are imported at their first use.
 """
 
 import importlib
 from types import ModuleType
 
+from jaxinfer.api.async_llm import AsyncLLM
 from jaxinfer.api.generate import Generation, generate, generation_step, start_generation
 from jaxinfer.api.llm import LLM
 from jaxinfer.api.placement import Placement, plan_placement
@@ -45,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "Adapter",
+    "AsyncLLM",
     "BlockPlan",
     "Cache",
     "CheckpointError",
@@ -102,7 +104,7 @@ __all__ = [
     "token_logprobs",
     "with_adapter",
 ]
-_SUBMODULES = ("training", "viz")
+_SUBMODULES = ("serve", "training", "viz")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -12,7 +12,7 @@ import jax
 import typer.main
 
 import jaxinfer as ji
-from jaxinfer import cli, training, viz
+from jaxinfer import cli, serve, training, viz
 from tests.tiny import CONFIGS
 
 
@@ -34,7 +34,7 @@ def members(name, kind):
         return
     yield from parameters(name, kind.__init__)
     fields = {each.name for each in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
-    protocols = {"__enter__", "__exit__", "__getitem__", "__iter__", "__len__"}
+    protocols = {"__aenter__", "__aexit__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__"}
     for member in fields | set(dir(kind)):
         if not member.startswith("_") or member in protocols:
             value = getattr(kind, member, None)
@@ -45,7 +45,7 @@ def library():
     from jaxinfer.evaluation import JaxinferLM  # its other members are lm-eval's
 
     yield from parameters("ji.evaluation.JaxinferLM", JaxinferLM.__init__)
-    for prefix, module in {"ji": ji, "ji.training": training, "ji.viz": viz}.items():
+    for prefix, module in {"ji": ji, "ji.serve": serve, "ji.training": training, "ji.viz": viz}.items():
         for name in module.__all__:
             value = getattr(module, name)
             yield from (members if inspect.isclass(value) else parameters)(f"{prefix}.{name}", value)

@@ -9,7 +9,7 @@ import jaxinfer as ji
 ROOT = Path(__file__).parent.parent
 # Each folder may import only those before it, and those of one group may not import each other.
 FOLDERS = "core parallel cache models sampling speculation decoding text structured checkpoint engine api "
-FOLDERS += "training|viz|bench|evaluation cli"
+FOLDERS += "training|viz|evaluation|serve bench cli"
 RANKS = {f"jaxinfer.{name}": rank for rank, group in enumerate(FOLDERS.split(), 1) for name in group.split("|")}
 FILE_LIBRARIES = {"filelock", "huggingface_hub", "safetensors"}
 TEXT_LIBRARIES = {"jinja2", "tokenizers"}

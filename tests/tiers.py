@@ -5,7 +5,7 @@ Nearly all of the suite's time is compilation. So most tests that compile a prog
 
 import pytest
 
-SHARE_PROGRAMS = ("tests/engine/", "tests/views/")  # so one worker runs them all
+SHARE_PROGRAMS = {"tests/engine": "engine", "tests/views": "engine", "tests/serve": "serve"}  # one worker runs each
 
 
 @pytest.hookimpl(wrapper=True)
@@ -27,4 +27,4 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
         if not item.get_closest_marker("notebooks"):
             file = item.nodeid.partition("::")[0]
-            item.add_marker(pytest.mark.xdist_group("engine" if file.startswith(SHARE_PROGRAMS) else file))
+            item.add_marker(pytest.mark.xdist_group(SHARE_PROGRAMS.get(file.rpartition("/")[0], file)))

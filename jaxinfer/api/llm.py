@@ -1,5 +1,6 @@
 """`LLM`: text in, text out."""
 
+import atexit
 import contextlib
 import dataclasses
 import functools
@@ -45,7 +46,7 @@ from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
 from jaxinfer.decoding.config import Plugins
 from jaxinfer.decoding.kernel_selection import select_kernels
-from jaxinfer.engine import calls
+from jaxinfer.engine import calls, hosts
 from jaxinfer.engine.config import EngineConfig
 from jaxinfer.engine.core import EngineCore
 from jaxinfer.engine.request import GenerateRequest, OutputMode, ScoreRequest
@@ -57,7 +58,6 @@ from jaxinfer.models.conversion import quantize, reshard
 from jaxinfer.models.decoder import Model, check_not_donated
 from jaxinfer.models.hooks import Hooks, checked_hooks, try_hooks
 from jaxinfer.models.quantization import check_quantization
-from jaxinfer.models.spmd import check_one_host
 from jaxinfer.parallel.data import split_rows
 from jaxinfer.parallel.mesh import mesh_shape
 from jaxinfer.sampling.params import SamplingParams, check_seed
@@ -122,6 +122,11 @@ class LLM:
         options = step_options(loaded, page_size, dcp_interleave, kv_cache_dtype)
         sizes = SizeRequest(max_model_len, max_num_seqs, num_pages, num_snapshots if enable_prefix_caching else 0)
         layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model))
+        if is_shared := hosts.spans_hosts(loaded.mesh):  # whose free memory may differ
+            sizes = hosts.from_the_leader(
+                SizeRequest(layout.max_model_len, layout.num_seqs, layout.num_pages, layout.num_snapshots)
+            )
+            layout = engine_layout(loaded, options, chosen, sizes)
         check_decode_capacity(loaded.config, options, layout.num_seqs, max_dispatch_tokens_per_rank, num_drafts)
         processors = jax.tree.map(jnp.array, checked_processors(logits_processors, loaded.config.vocab_size))
         self._config = EngineConfig(
@@ -133,6 +138,11 @@ class LLM:
             caching=enable_prefix_caching,
             snapshot_interval=snapshot_interval,
         )
+        if is_shared:
+            backends = [choice.backend for choice in self._config.kernels.values()]
+            hosts.check_all_agree(
+                loaded, layout, backends, self._config.budget, num_drafts, self._config.plugins[:2], hooks is None
+            )
         logger.info(
             "The cache has %d pages for %d rows: %s on each device.",
             layout.num_pages,
@@ -146,10 +156,12 @@ class LLM:
         self._builder = RequestBuilder(config, self._tokenizer, layout.max_model_len, seed)
         self._stepper = calls.Stepper(self._engine, next(self._call_ids))
         self._interrupted: Sequence[GenerateRequest | ScoreRequest] = ()
+        if is_shared:  # or the others would wait for ever
+            atexit.register(self.close)
 
     @property
     def model(self) -> Model:
-        return self._engine.core.runner.weights.model
+        return self._engine.core.executor.weights.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -219,9 +231,7 @@ class LLM:
 
         Both are like `generate`'s prompts, and a context may also be a conversation. Two texts are scored as one text.
         """
-        requests = self._builder.scorings(contexts, continuations, next(self._call_ids))
-        give_adapters(requests, len(requests), adapter, self.model)
-        return self._run(requests, progress)
+        return self._run(self._scorings(contexts, continuations, adapter), progress)
 
     @property
     def partial_results(self) -> list[Any]:
@@ -260,7 +270,8 @@ class LLM:
         They are quantised as this LLM's are.
         The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new weights.
         """
-        weights = self._engine.core.runner.weights.updated(model)
+        self._check_one_host("update_weights")
+        weights = self._engine.core.executor.weights.updated(model)
         self._engine.run(lambda core: core.replace_weights(weights))
 
     def update_hooks(self, hooks: Hooks | None) -> None:
@@ -268,6 +279,7 @@ class LLM:
 
         The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new hooks.
         """
+        self._check_one_host("update_hooks")
         own = _own_hooks(hooks, self.model)
         self._engine.run(lambda core: core.replace_hooks(own))
 
@@ -285,6 +297,15 @@ class LLM:
 
         for size in self._engine.core.runner.sizes.for_warm_up(batch_sizes):  # a job each, so that Ctrl-C ends it
             self._engine.run(functools.partial(run_idle, size))
+
+    def follow(self) -> None:
+        """On several hosts, each process after the first calls this. It runs that one's steps until it closes."""
+        if not isinstance(executor := self._engine.core.executor, hosts.Follower):
+            raise ValueError("follow is for the processes after the first, on a mesh of several hosts.")
+        try:
+            executor.follow()
+        finally:
+            self.close()
 
     def stats(self) -> Stats:
         return self._engine.run(EngineCore.stats)
@@ -327,12 +348,21 @@ class LLM:
         }
         return display.card("LLM", facts, kernel_table(self.kernels))
 
+    def _check_one_host(self, what: str) -> None:
+        if hosts.spans_hosts(self.model.mesh):
+            raise ValueError(f"{what} works on one host. On a mesh of several, close this LLM and make a new one.")
+
     def _samples(
         self, prompts: list[Prompt], params: Params, adapter: Adapters, mode: OutputMode = OutputMode.END
     ) -> list[GenerateRequest]:
         call_id = self._stepper.call_id if mode == OutputMode.STEP else next(self._call_ids)
         requests = self._builder.samples(prompts, params, call_id, mode)
         give_adapters(requests, len(prompts), adapter, self.model)
+        return requests
+
+    def _scorings(self, contexts: Any, continuations: Any, adapter: Adapters) -> list[ScoreRequest]:
+        requests = self._builder.scorings(contexts, continuations, next(self._call_ids))
+        give_adapters(requests, len(requests), adapter, self.model)
         return requests
 
     def _run(self, requests: Sequence[GenerateRequest | ScoreRequest], progress: bool | None) -> list[Any]:
@@ -369,7 +399,8 @@ def _open(
     if mesh is None and isinstance(model, Model):
         mesh = model.mesh
     mesh_shape(mesh)  # which refuses a bad one before anything downloads
-    check_one_host(mesh, "LLM schedules")
+    if mesh is not None and hosts.spans_hosts(mesh):
+        hosts.check_takes_all(mesh)
     if split_rows(mesh, 1).axes:
         warnings.warn(
             "LLM runs one batch, so every dp rank of this mesh would repeat the same work. "

@@ -237,7 +237,7 @@ def give_adapters(requests: Sequence[Request], num_prompts: int, adapters: Adapt
     each: Any = adapters if isinstance(adapters, list | tuple) else [adapters] * num_prompts
     if len(each) != num_prompts:
         raise RequestError(f"There are {len(each)} adapters for {num_prompts} prompts. Give one, or one each.")
-    copies: dict[Any, RequestAdapter | None] = {id(None): None}
+    copies: dict[Any, RequestAdapter | None] = {id(one): one for one in each if isinstance(one, RequestAdapter | None)}
     for request in requests:
         adapter = each[request.prompt_index]
         is_path = isinstance(adapter, str | os.PathLike)

@@ -42,10 +42,15 @@ def tokens_per_second(model: Model, batch: int, run: Run) -> float:
     return batch * run.steps / extra
 
 
-def measure_throughput(model: Model, batch: int, run: Run, *, num_requests: int) -> dict[str, Any]:
-    """The pool is sized to hold `batch` requests at once. An untimed first run compiles."""
+def sized_for(model: Model, batch: int, run: Run) -> Caller:
+    """With a pool that holds `batch` requests at once."""
     length = run.context + run.steps
-    call = Caller(model, run, batch, max_model_len=length, num_pages=batch * -(-length // PAGE_SIZE))
+    return Caller(model, run, batch, max_model_len=length, num_pages=batch * -(-length // PAGE_SIZE))
+
+
+def measure_throughput(model: Model, batch: int, run: Run, *, num_requests: int) -> dict[str, Any]:
+    """An untimed first run compiles."""
+    call, length = sized_for(model, batch, run), run.context + run.steps
     with call.llm:
         call(min(batch, num_requests), run.context, 2)
         compiled = call.llm.stats().num_compilations

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import time
 from typing import Annotated, Any
 
@@ -13,6 +14,7 @@ from jaxinfer.bench import decoding, report
 from jaxinfer.bench import startup as process
 from jaxinfer.bench.decoding import Run
 from jaxinfer.bench.engine import measure_requests, measure_throughput
+from jaxinfer.bench.latency import measure_latency
 from jaxinfer.bench.ops import OPS
 from jaxinfer.cache.options import check_kv_cache_dtype
 from jaxinfer.cli import options as opt
@@ -55,6 +57,9 @@ def bench(
         int | None,
         typer.Option(min=1, help="Time a step with an adapter too; with --gradient, differentiate only that."),
     ] = None,
+    request_rate: Annotated[
+        float | None, typer.Option(help="With --throughput: stream them, as they arrive at so many a second.")
+    ] = None,
     schema: Annotated[bool, typer.Option("--schema", help="Time a step under a JSON schema too.")] = False,
     as_json: opt.AsJson = False,
 ) -> None:
@@ -80,6 +85,8 @@ def bench(
         raise ValueError(
             f"{modes[0]} stands alone: it takes no other such option, --engine, --transformers or --lora-rank."
         )
+    if request_rate is not None and not (throughput and 0 < request_rate < math.inf):
+        raise ValueError("--request-rate must be a number above 0, and needs --throughput for the number of requests.")
     if schema and (modes or gradient):
         raise ValueError("--schema goes with the plain timing of a model's steps.")
     if gradient and (engine or num_speculative_tokens):
@@ -110,12 +117,11 @@ def bench(
         )
     else:
         note(f"Timing {model}")
-        measure = measure_requests if requests else decoding.measure
-        parts: Any = {
-            "with_transformers": transformers,
-            "with_engine": engine,
-            "measure": functools.partial(measure_throughput, num_requests=throughput) if throughput else measure,
-        }
+        measure: Any = measure_requests if requests else decoding.measure
+        if throughput:
+            timed: Any = functools.partial(measure_latency, rate=request_rate) if request_rate else measure_throughput
+            measure = functools.partial(timed, num_requests=throughput)
+        parts: Any = {"with_transformers": transformers, "with_engine": engine, "measure": measure}
         results = report.model_report(model, batch or [1], run, dtype=dtype, mesh=mesh, **parts)
     if as_json:
         print_json(results, indent=2)

@@ -58,18 +58,23 @@ def mesh_of(options: Values) -> Mesh | None:
     size = MeshShape(**sizes).size
     if options["virtual_devices"]:
         jax.config.update("jax_platforms", "cpu")
-        jax.config.update("jax_num_cpu_devices", check_count("ep * tp * dcp", size, maximum=MAX_VIRTUAL_DEVICES))
+        count = check_count("ep * tp * dcp", size, maximum=MAX_VIRTUAL_DEVICES)
+        jax.config.update("jax_num_cpu_devices", -(-count // (options.get("num_processes") or 1)))
     return make_mesh(**sizes) if size > 1 else None
 
 
 def open_llm(options: Values, max_num_seqs: int | None, *, caching: bool = True) -> LLM:
     SamplingParams(**_settings(options))  # checked before the slow part
+    return load_llm(options, max_num_seqs=max_num_seqs, enable_prefix_caching=caching)
+
+
+def load_llm(options: Values, **others: Any) -> LLM:
     mesh = mesh_of(options)
     enable_compilation_cache()
     note(f"Loading {options['model']}")
     settings = _given(options, "revision", "dtype", "quantization", "kv_cache_dtype", "kernels", "max_model_len")
     settings |= _given(options, "num_speculative_tokens", "drafter")
-    llm = LLM(options["model"], mesh=mesh, max_num_seqs=max_num_seqs, enable_prefix_caching=caching, **settings)
+    llm = LLM(options["model"], mesh=mesh, **settings, **others)
     if options["verbose"]:
         note(f"{llm}\n{llm.kernels}")
     return llm

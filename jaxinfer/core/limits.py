@@ -43,6 +43,12 @@ MAX_DEPTH = 100  # of lists and dicts inside one another
 MAX_TEMPLATE_LENGTH = 500_000
 MAX_TEMPLATE_SECONDS = 3  # of the processor's time
 
+# Of one request to the server.
+MAX_BODY_BYTES = 16_000_000
+MAX_SERVED_SAMPLES = 128  # of one prompt
+MAX_SERVED_CHOICES = 1024
+MAX_SERVED_LOGPROBS = 20
+
 MAX_FILE_BYTES = 250_000_000  # of a checkpoint's text files
 MAX_PROMPTS_FILE_BYTES = 2_000_000_000
 MAX_LAYERS = 1024

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -11,11 +11,10 @@ import numpy as np
 from jaxinfer.core.errors import RequestError
 from jaxinfer.core.quoting import listed
 from jaxinfer.core.validation import is_traced
-from jaxinfer.models.adapter_layout import Factors, Updates
+from jaxinfer.models.adapter_layout import Factors
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.low_rank import NO_SLOT
 from jaxinfer.models.lora import Adapter, check_adapter, updates_of
-from jaxinfer.models.spmd import model_sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,26 +47,24 @@ class RequestAdapter:
 class AdapterSlots:
     """The stack is made anew when an adapter arrives that is not in it. Its shapes decide what compiles."""
 
-    def __init__(self) -> None:
+    def __init__(self, load: Callable[[dict[str, Factors]], None]) -> None:
+        self._load = load
         self._slots: dict[RequestAdapter | None, int] = {}
-        self._factors: dict[str, Factors] = {}
         self.shapes: tuple[Any, ...] = ()
 
-    def load(self, running: Collection[RequestAdapter], model: Model) -> None:
+    def load(self, running: Collection[RequestAdapter]) -> None:
         if self._slots.keys() >= set(running):
             return
         count, modules = 1 << (len(running) - 1).bit_length(), {module for each in running for module in each.factors}
         stack = {module: _stack([each.factors.get(module) for each in running], count) for module in sorted(modules)}
-        self._factors = jax.device_put(stack, model_sharding(model))
+        self._load(stack)
         self._slots = {adapter: slot for slot, adapter in enumerate(running)}
         self.shapes = tuple((module, factors.a.shape) for module, factors in stack.items())
 
-    def on(self, model: Model, by_sequence: Sequence[RequestAdapter | None]) -> Model:
-        """A step in which no sequence has an adapter runs the model as it is."""
+    def slots(self, by_sequence: Sequence[RequestAdapter | None]) -> np.ndarray | None:
         if not any(by_sequence):
-            return model
-        slots = np.array([self._slots[each] if each else NO_SLOT for each in by_sequence], np.int32)
-        return dataclasses.replace(model, _adapter=Updates(self._factors, slots))
+            return None
+        return np.array([self._slots[each] if each else NO_SLOT for each in by_sequence], np.int32)
 
 
 def _stack(by_slot: list[Any], count: int) -> Factors:

@@ -14,7 +14,7 @@ from jaxinfer.engine.results import Completion
 from jaxinfer.engine.thread import EngineThread
 
 PROGRESS_DELAY = 2  # seconds before a bar appears
-_WHOLE = ("text", "content", "reasoning", "tool_calls")  # in a result, of which a piece holds only the new end
+_GROWING = ("text", "content", "reasoning", "tool_calls", "token_ids", "logprobs", "top_logprobs", "accepted_mask")
 
 
 def wait_for_all(engine: EngineThread, requests: Sequence[Request], progress: bool | None) -> None:
@@ -65,13 +65,18 @@ class Stream(Generator[Completion, None, None]):
     __del__ = close
 
     def _read(self, sample: GenerateRequest) -> Completion:
-        sent = self._sent.pop(sample)
-        whole = sample.result(sent["token_ids"])
-        new = {name: value[sent[name] :] for name in _WHOLE if (value := getattr(whole, name)) is not None}
-        if not sample.ended:
-            sent.update({name: len(value) for name, value in new.items()}, token_ids=len(whole.token_ids))
-            self._sent[sample] = sent
-        return dataclasses.replace(whole, **new)
+        piece = new_part(sample.result(), self._sent[sample])
+        if sample.ended:
+            del self._sent[sample]
+        return piece
+
+
+def new_part(whole: Completion, sent: collections.Counter[str]) -> Completion:
+    """What it has beyond the lengths that are `sent`, which then grow to take that in."""
+    new = {name: value[sent[name] :] for name in _GROWING if (value := getattr(whole, name)) is not None}
+    piece = dataclasses.replace(whole, **new, prompt_logprobs=None if sent["token_ids"] else whole.prompt_logprobs)
+    sent.update({name: len(value) for name, value in new.items()})
+    return piece
 
 
 class Stepper:

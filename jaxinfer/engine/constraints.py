@@ -1,6 +1,6 @@
 """Keeps the tables of the running requests' grammars on the device, and packs the constraints of each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,18 +14,18 @@ _FREE = Constraint()
 class ConstraintSlots:
     """Lists and slots only grow, so that few programs are compiled."""
 
-    def __init__(self) -> None:
-        self._widths = Widths()
+    def __init__(self, load: Callable[[Automata], None]) -> None:
+        self._load, self._widths = load, Widths()
         self._loaded: list[Automaton] = []
-        self._stack: Automata | None = None
+        self.shapes: Any = None  # of the stack
 
-    def pack(self, given: Sequence[Constraint | None], sharding: Any) -> tuple[Constraints | None, Automata | None]:
+    def pack(self, given: Sequence[Constraint | None]) -> Constraints | None:
         if not any(given):
-            return None, None
+            return None
         each = [one or _FREE for one in given]
         self._widths = self._widths.fitting(each)
         needed = [*dict.fromkeys(one.automaton for one in each if one.automaton)]
         if not {*needed} <= {*self._loaded}:
-            stack = Automata.stack(needed, len(self._stack.classes) if self._stack else 0)
-            self._stack, self._loaded = jax.device_put(stack, sharding), needed
-        return Constraints.pack(each, self._widths, self._loaded), self._stack
+            self._load(stack := Automata.stack(needed, self.shapes.classes.shape[0] if self.shapes else 0))
+            self._loaded, self.shapes = needed, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), stack)
+        return Constraints.pack(each, self._widths, self._loaded)

@@ -11,6 +11,7 @@ from jaxinfer.cache.occupancy import Occupancy, Owner
 from jaxinfer.core.errors import EngineClosed
 from jaxinfer.engine.block_pool import BlockPool
 from jaxinfer.engine.config import Counters, EngineConfig
+from jaxinfer.engine.hosts import executor_for
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.results import Stats
 from jaxinfer.engine.runner import Runner
@@ -22,7 +23,8 @@ from jaxinfer.models.hooks import Hooks
 class EngineCore:
     def __init__(self, weights: Weights, config: EngineConfig) -> None:
         self.config, self._counters = config, Counters()
-        self.scheduler, self.runner = Scheduler(config, self._counters), Runner(weights, config)
+        self.executor = executor_for(weights, config)
+        self.scheduler, self.runner = Scheduler(config, self._counters), Runner(self.executor, config)
         self.histories: dict[int, list[Stats]] = {}  # those being recorded
         self.unfinished: dict[Request, None] = {}
         self._closed = False
@@ -61,26 +63,28 @@ class EngineCore:
     def replace_weights(self, weights: Weights) -> None:
         if weights.model._adapter is not None and any(request.adapter for request in self.unfinished):
             raise ValueError("The new model has an adapter, and so do unfinished requests. Let those finish first.")
-        self.runner.weights = weights
+        self.executor.weights = weights
         self._forget()
 
     def replace_hooks(self, hooks: Hooks | None) -> None:
-        self.runner.use_hooks(hooks)
+        self.executor.use_hooks(hooks)
         self._forget()
 
     def reset(self) -> None:
-        self.runner.release()
+        self.executor.release()
+        self.runner.forget()
         self._forget()
 
     def close(self) -> None:
         self._closed = True
         self.remove(list(self.unfinished))
+        self.executor.close()
         self.reset()
 
     def check_usable(self) -> None:
         if self._closed:
             raise EngineClosed("This LLM is closed. Make a new one.")
-        self.runner.weights.check_alive()
+        self.executor.check_alive()
 
     def stats(self) -> Stats:
         counters, scheduler, positions = self._counters, self.scheduler, range(self.config.num_drafts)

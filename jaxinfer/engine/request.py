@@ -68,6 +68,9 @@ class Request:
     def label(self) -> str:
         return f"prompt {self.prompt_index}"
 
+    def result(self) -> Completion | Likelihood:
+        raise NotImplementedError
+
 
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)
 class ScoreRequest(Request):
@@ -156,14 +159,13 @@ class GenerateRequest(Request):
         if self.ended and self.cursor:
             self.cursor.release()
 
-    def result(self, first_token: int = 0) -> Completion:
-        """Its texts are whole, from whichever token its lists start."""
-        text, has_prompt = self._text(), self.params.prompt_logprobs is not None and not first_token
+    def result(self) -> Completion:
+        text, has_prompt = self._text(), self.params.prompt_logprobs is not None
         return Completion(
             text=text,
-            token_ids=self.tokens[self.prompt_length + first_token :],
-            logprobs=self.logprobs[first_token:],
-            top_logprobs=None if self.params.logprobs is None else self.top_logprobs[first_token:],
+            token_ids=self.tokens[self.prompt_length :],
+            logprobs=self.logprobs[:],
+            top_logprobs=None if self.params.logprobs is None else self.top_logprobs[:],
             prompt_logprobs=[None, *self.prompt_logprobs] if has_prompt else None,
             **vars(self._reply(text)) if self.reader and text is not None else {},
             finish_reason=self.ended,
@@ -175,7 +177,7 @@ class GenerateRequest(Request):
             num_cached_tokens=self.num_cached_tokens or 0,
             num_drafted=self.num_drafted,
             num_accepted=sum(self.accepted_mask),
-            accepted_mask=self.accepted_mask[first_token:],
+            accepted_mask=self.accepted_mask[:],
         )
 
     def _text(self) -> str | None:

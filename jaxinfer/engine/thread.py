@@ -68,12 +68,12 @@ class EngineThread:
         """
 
         def step_and_read(core: EngineCore) -> list[Result]:
-            if self._failure is not None and self.num_failures > since:
-                raise copy.copy(self._failure)
+            if failure := self.failure_since(since):
+                raise failure
             with self.computing():
                 if call_id not in self._changed:
                     self.note_changes(core.run_round(lambda: not interrupted and waits()))
-            return [read(request) for request in self._changed.pop(call_id, ())]
+            return [read(request) for request in self.take_changes(call_id)]
 
         interrupted = False
         try:
@@ -88,9 +88,21 @@ class EngineThread:
             self.core.remove(requests)
             for request in requests:
                 self._changed.get(request.call_id, {}).pop(request, None)
-            self._changed = {call_id: changed for call_id, changed in self._changed.items() if changed}
+                if not self._changed.get(request.call_id):
+                    self._changed.pop(request.call_id, None)
 
-        self._jobs.put((abort, None))
+        self.post(abort)
+
+    def post(self, job: Callable[[], Any]) -> None:
+        """A job that nobody waits for."""
+        self._jobs.put((job, None))
+
+    def failure_since(self, num_failures: int) -> BaseException | None:
+        return copy.copy(self._failure) if self.num_failures > num_failures else None
+
+    def take_changes(self, call_id: int) -> list[Request]:
+        """Only for jobs."""
+        return list(self._changed.pop(call_id, ()))
 
     def note_changes(self, requests: Iterable[Request]) -> None:
         """Only for jobs."""
@@ -129,7 +141,7 @@ def _work(jobs: queue.SimpleQueue[Any]) -> None:
         except BaseException as error:
             outcome = None, error
             if reply is None:
-                logger.exception("Aborting a request failed.")
+                logger.exception("A job that nobody waits for failed.")
         del message, job
         if reply is not None:
             reply.put(outcome)

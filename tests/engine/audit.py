@@ -83,7 +83,7 @@ def assert_snapshots_are_states(llm, model):
     core, lengths = llm._engine.core, []
     copies = {name: pool.take_copies() for name, pool in core.scheduler.pools.items()}
     core.runner.run(StepPlan(core.scheduler.tables, copies))
-    pools = core.runner.cache.groups["recurrent"].pools
+    pools = core.executor.cache.groups["recurrent"].pools
     for tokens, entry in entries(llm):
         if "recurrent" in entry.blocks:
             padded = np.pad(tokens, (0, LENGTH - len(tokens)))[None]
