@@ -22,6 +22,7 @@ TAKE_A_MODEL_AS_GIVEN = [
     "docs/lora.md",
     "docs/notebooks.md",
     "docs/quantization.md",
+    "docs/serving.md",
     "docs/speculation.md",
     "docs/text.md",
     "docs/tools.md",
@@ -56,12 +57,12 @@ def test_pages(page, checkpoint, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_parallelism(checkpoint, capsys):
-    mesh, exchange, _ = blocks("docs/parallelism.md")  # tests/parallel/test_hosts.py runs the last
+    mesh, exchange, _, _ = blocks("docs/parallelism.md")  # tests/parallel/test_hosts.py runs the last two
     names = {}
     exec(adapted(mesh, {"ibm-granite/granite-3.1-1b-a400m-instruct": str(checkpoint("granitemoe"))}) + exchange, names)
     assert names["llm"].model.mesh.size == 4 and capsys.readouterr().out.endswith("[[4.0], [2.0]]\n")
 
-    (command,) = blocks("docs/parallelism.md", "sh")
+    command, _ = blocks("docs/parallelism.md", "sh")
     report = subprocess.check_output([sys.executable, "-m", *shlex.split(command)], encoding="utf-8")
     assert f"{ji.plan_placement('Qwen3.5-397B-A17B', ep=8, tp=2, dcp=2).max_tokens:,}" in report
 

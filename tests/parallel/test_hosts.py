@@ -28,12 +28,16 @@ def test_two_hosts_give_the_tokens_of_one(moe, checkpoint):
         "[[760, 6511, 314]], [3]": f"{PROMPTS}, {LENGTHS}",
         "key(0)": "key(0), sampling=ji.SamplingParams()",
     }
-    command = [sys.executable, "-c", TWO_DEVICES + adapted(blocks("docs/parallelism.md")[-1], replacements) + REPORT]
+    *_, pure, engine = blocks("docs/parallelism.md")
+    engine = adapted(engine, {"[760, 6511, 314]": str(PROMPTS[0]), "max_tokens=8": "max_tokens=8, seed=0"})
+    command = [sys.executable, "-c", TWO_DEVICES + adapted(pure, replacements) + engine + REPORT]
     hosts = [subprocess.Popen([*command, str(process)], stdout=subprocess.PIPE, text=True) for process in range(2)]
     try:
-        outputs = [json.loads(host.communicate(timeout=300)[0].splitlines()[-1]) for host in hosts]
+        lines = [host.communicate(timeout=300)[0].splitlines() for host in hosts]
     finally:
         for host in hosts:
             host.kill()
     expected = ji.generate(moe, PROMPTS, LENGTHS, jax.random.key(0), sampling=ji.SamplingParams())
-    assert outputs == [[2, expected.sequences.tolist()]] * 2
+    assert [json.loads(each[-1]) for each in lines] == [[2, expected.sequences.tolist()]] * 2
+    (alone,) = ji.LLM(moe).generate(PROMPTS[0], ji.SamplingParams(max_tokens=8, seed=0))
+    assert json.loads(lines[0][-2]) == alone.token_ids and [host.returncode for host in hosts] == [0, 0]
