@@ -28,8 +28,7 @@ from kernels_pallas.paged_attention.merge import LOWEST_SCORE, merge_parts
 
 ROWS = hopper.WGMMA_ROWS  # of queries, in one block
 KEYS = 64  # keys per step of the loop
-STRIP = 128
-FP8_LAYOUT = plgpu.Layout.WGMMA
+STRIP = 128  # columns of FP8 widened at a time
 RESTART_KEYS = 256  # going on to a second tile costs a block about as much as this many keys
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest score, sum of weights
@@ -218,7 +217,7 @@ def _attend_tile(
         # wgmma takes both of its operands in one dtype. Keys and values share a buffer, so that two blocks fit.
         for column in range(0, dim, STRIP):  # narrow strips spare the registers
             columns = pl.ds(column, min(dim, STRIP))
-            narrow = plgpu.load(smem.at[stage, :, columns], layout=FP8_LAYOUT)
+            narrow = plgpu.load(smem.at[stage, :, columns], layout=plgpu.Layout.WGMMA_UPCAST_2X)
             wide_smem[:, columns] = hopper.widened(narrow, wide_smem.dtype)
         plgpu.commit_smem()
         fetch(step + launch.stages, stage, half)

@@ -1,5 +1,6 @@
 """How the projection's kernel shares a weight out over the card."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -45,27 +46,64 @@ def plan_launches(
 ) -> list[Launch]:
     """For `[experts, outputs, inputs]` matrices side by side in one kernel, whose clusters all have one size."""
     outputs, inputs = sum(weight.shape[1] for weight in weights) // halves, weights[0].shape[2]
-    bits, width = [BITS[weight.kind] for weight in weights if is_quantized(weight)], pl.cdiv(rows, 8) * 8
-    if not bits:
+    quantized, width = list(filter(is_quantized, weights)), pl.cdiv(rows, 8) * 8
+    if not quantized:
         return [plan_launch(groups, outputs, inputs, halves, width, clusters)]
-    launch = plan_quantized(groups, outputs, inputs, halves, width, max(bits), norm, clusters)
+    bits = max(BITS[weight.kind] for weight in quantized)
+    if is_vector(rows, inputs):
+        launch = plan_vector(groups, quantized, halves, bits, clusters)
+    else:
+        launch = plan_quantized(groups, outputs, inputs, halves, width, bits, norm, clusters)
     depth = math.gcd(inputs // launch.splits, 256 if width == 8 else 128)
     narrow = Launch(32, launch.splits, depth, min(512, inputs // launch.splits) // depth)
     return [launch if is_quantized(weight) else narrow for weight in weights]
+
+
+def holds_whole_groups(weight: Weight, depth: int) -> bool:
+    """Whether a step of so many inputs does, or lies inside one."""
+    groups = [factor.group for factor in weight.scheme.scales + weight.scheme.minima]
+    return all(depth % each == 0 or each % depth == 0 for each in groups)
+
+
+def plan_vector(groups: int, weights: Sequence[Weight], halves: int, bits: int, clusters: bool) -> Launch:
+    """One block on each multiprocessor, if the sizes allow that. Otherwise several, so that they even out."""
+    sizes, inputs, most = (
+        [weight.shape[1] // halves for weight in weights],
+        weights[0].shape[2],
+        hopper.multiprocessors(),
+    )
+    for height, splits in itertools.product((STRIP, 2 * STRIP, 3 * STRIP), (1, 2) if clusters else (1,)):
+        depth = 512 if height == STRIP else 1024 // bits
+        divides = inputs % (depth * splits) == 0 and inputs >= 4 * depth * splits
+        fits = (
+            divides
+            and all(size % height == 0 for size in sizes)
+            and all(holds_whole_groups(each, depth) for each in weights)
+        )
+        has_registers = height == STRIP or all(len(each.scales + each.minima) == 1 for each in weights)
+        if groups == halves == 1 and fits and has_registers and 0.9 * most <= sum(sizes) // height * splits <= most:
+            return Launch(height, splits, depth, stages=4)
+    depth, wanted = math.gcd(inputs, 256), (2.4 if bits == 4 else 1.4) * most  # 4 bits take more work for a byte
+    splits = _splits_for(wanted, groups * sum(sizes) // STRIP, inputs // depth, MAX_SPLITS if clusters else 1)
+    return Launch(STRIP, splits, depth, min(4 - halves, inputs // splits // depth))
 
 
 def plan_quantized(
     groups: int, outputs: int, inputs: int, halves: int, width: int, bits: int, norm: bool, clusters: bool
 ) -> Launch:
     """A multiprocessor needs several blocks, so that some widen while others wait."""
-    depth, strips = 256 if inputs % 256 == 0 else 128, groups * outputs // STRIP
-    max_splits = min(MAX_SPLITS, 256 // (halves * width)) if clusters else 1
-    fitting = [splits for splits in range(1, max_splits + 1) if inputs // depth % splits == 0]
-    splits = next((each for each in fitting if strips * each >= 2.4 * hopper.multiprocessors()), fitting[-1])
+    depth, max_splits = math.gcd(inputs, 256), min(MAX_SPLITS, 256 // (halves * width)) if clusters else 1
+    splits = _splits_for(2.4 * hopper.multiprocessors(), groups * outputs // STRIP, inputs // depth, max_splits)
     stage_bytes = depth * (halves * STRIP * bits // 8 + 2 * width * (1 + norm))
-    if 2 * stage_bytes > 66 * 2**10:
+    if depth == 256 and (stage_bytes > 33 * 2**10 or halves == 2):  # or too few fit, by memory or by registers
         depth, stage_bytes = depth // 2, stage_bytes // 2
     return Launch(STRIP, splits, depth, min(inputs // splits // depth, max(2, 52 * 2**10 // stage_bytes)))
+
+
+def _splits_for(blocks: float, strips: int, steps: int, most: int) -> int:
+    """The fewest that make so many blocks, or as many as there can be."""
+    fitting = [splits for splits in range(1, most + 1) if steps % splits == 0]
+    return next((splits for splits in fitting if strips * splits >= blocks), fitting[-1])
 
 
 def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int, clusters: bool) -> Launch:

@@ -23,7 +23,6 @@ from kernels_pallas.projection.mosaic_gpu_quantized import QuantizedReader, fp4_
 from kernels_pallas.projection.mosaic_gpu_tokens import OneToken
 from kernels_pallas.quantized.weight import BITS
 
-FENCE = True
 BY_OUTPUT = plgpu.Layout.WGMMA.reduce(1)
 MMA = "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$10,$11,$12,$13};"
 
@@ -38,7 +37,7 @@ class VectorReader(QuantizedReader):
         def add_products(sums: list[jax.Array], stage: Any, x_smem: Any) -> list[jax.Array]:
             x = plgpu.load(x_smem, layout=self._layout.reduce(0), optimized=False)
             sums = [self._add(total, smems, stage * self.halves + half, x) for half, total in enumerate(sums)]
-            FENCE and plgpu.commit_smem()  # orders the reads above before the copy that refills the stage
+            plgpu.commit_smem()  # orders the reads above before the copy that refills the stage
             return sums
 
         zeros, shape = jnp.zeros(self.launch.height, jnp.float32), (self.launch.height, self.width)

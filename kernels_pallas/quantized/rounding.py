@@ -17,6 +17,8 @@ FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 BATCH_ENTRIES = 2**18  # rounded at once on a CPU, which bounds the temporaries
 INT4_REACHES = (7.0, 7.25, 7.5, 7.75, 8.0, 8.25, 8.5, 8.75, 9.0)
 
+Rounded = tuple[Float[Array, "rows inputs"], Float[Array, "rows 1"]]  # tokens in FP8, and the f32 scale of each
+
 
 def quantize(weight: Float[Array, "*experts outputs inputs"], scheme: Scheme, dtype: DTypeLike) -> Quantized:
     *leading, inputs = weight.shape
@@ -35,8 +37,7 @@ def to_fp8(x: jax.Array) -> jax.Array:
     return jnp.clip(x, -LARGEST["fp8"], LARGEST["fp8"]).astype(jnp.float8_e4m3fn)
 
 
-def round_tokens(x: Float[Array, "rows inputs"]) -> tuple[Float[Array, "rows inputs"], Float[Array, "rows 1"]]:
-    """In FP8, and the f32 scale of each."""
+def round_tokens(x: Float[Array, "rows inputs"]) -> Rounded:
     scale = jnp.abs(x).max(axis=1, keepdims=True).astype(jnp.float32) / LARGEST["fp8"]
     return to_fp8(x / jnp.where(scale == 0, 1, scale)), scale
 

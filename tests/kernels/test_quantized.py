@@ -94,6 +94,8 @@ def test_rounding_does_not_hide_weights_that_have_diverged(name):
 @pytest.mark.parametrize("accelerator", [False, True])
 @pytest.mark.parametrize("name", SCHEMES)
 def test_every_plain_way_keeps_float32(name, accelerator, monkeypatch):
+    if not accelerator and jax.default_backend() != "cpu":
+        pytest.skip("only a CPU takes these ways")
     monkeypatch.setattr(plain, "on_accelerator", lambda: accelerator)
     monkeypatch.setattr(plain, "STRIP_ENTRIES", 1)
     weight = random_weight(name, (131, 512), np.float32)
@@ -187,6 +189,37 @@ def test_fp8_products_round_each_token_by_itself_and_only_where_there_are_many(b
     assert not got[0].any() and np.isnan(got[1:3]).all() and np.isfinite(got[3:]).all()
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_an_fp8_mlp_rounds_its_tokens_and_its_units(backend):
+    def rounded(x):
+        scale = np.abs(x).max(axis=1, keepdims=True) / 448
+        return (x / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * scale
+
+    gate_up, down, x = random_weight("fp8", (1024, 256)), random_weight("fp8", (64, 512)), inputs(65, 256) / 64
+    assert api.takes_fp8_mlp(65, gate_up, down) and not api.takes_fp8_mlp(64, gate_up, down)
+    gate, up = np.split(rounded(x.astype(np.float64)) @ reference(gate_up).T, 2, axis=1)
+    got = api.fp8_mlp(x.astype(jnp.bfloat16), gate_up, down, backend=backend)
+    # The sums in bfloat16 move some units to the next code. Not rounding them at all would give 2.6e-2.
+    assert relative_error(got, rounded(gate / (1 + np.exp(-gate)) * up) @ reference(down).T) < 2e-2
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(
+    ("name", "strips", "height"),
+    [("int4", 1, 64), ("fp8", 2, 128), ("q4_k", 1, 64), ("block-fp8", 3, 192), ("awq", 3, 192)],
+)
+def test_one_token_with_one_block_on_each_multiprocessor(backend, name, strips, height, monkeypatch):
+    from kernels_pallas.projection import launch
+
+    monkeypatch.setattr("kernels_pallas.hopper.multiprocessors", lambda: 1 if backend == "interpret" else 10)
+    weight, x = random_weight(name, (64 * strips * (1 if backend == "interpret" else 5), 4096)), inputs(1, 4096)
+    (plan,) = launch.plan_launches(1, [jax.tree.map(lambda x: x[None], weight)], 1, 1, False, backend != "interpret")
+    assert plan.stages == 4 and plan.height == (64 if backend != "interpret" and strips == 2 else height)
+    assert (
+        relative_error(projection.linear(x, weight, backend=backend), x.astype(np.float64) @ reference(weight).T) < 2e-5
+    )
+
+
 @needs_mosaic
 def test_fp4_from_int4():
     from kernels_pallas.projection.mosaic_gpu_quantized import fp4_from_int4
@@ -197,7 +230,9 @@ def test_fp4_from_int4():
 
 
 @needs_mosaic
-@pytest.mark.parametrize(("rows", "outputs", "size"), [(1, 24576, 4096), (40, 4096, 12288), (8, 2048, 384)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "size"), [(1, 12288, 4096), (1, 4096, 12288), (40, 4096, 12288), (8, 2048, 384)]
+)
 @pytest.mark.parametrize("name", SCHEMES)
 def test_the_kernel_lowers(name, rows, outputs, size):
     weight = SCHEMES[name].within(size).shapes((outputs, size), jnp.bfloat16)

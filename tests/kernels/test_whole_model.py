@@ -1,5 +1,7 @@
 """A whole model gives the same logits through the kernels as through plain JAX. Needs no transformers."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,9 +10,11 @@ import pytest
 import jaxinfer as ji
 from jaxinfer.cache.options import StepOptions
 from jaxinfer.models.families import read_config
+from jaxinfer.models.layers import fusion
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.parallel.rules import MeshShape
+from kernels_pallas.quantized.weight import is_quantized
 from tests.kernels.backends import BACKENDS, relative_error
 from tests.tiny import CONFIGS, random_tokens
 
@@ -27,6 +31,25 @@ def run(model, tokens, lengths, kernels, **options):
         cache, output = ji.decode_step(model, cache, tokens[:, column], kernels=kernels)
         logits.append(output.logits)
     return np.stack(logits, axis=1), {choice.backend for choice in output.kernels.values()}
+
+
+def in_float32(weight):
+    """Widening it in bfloat16 would round each entry as the plain path does, and the kernels do not."""
+    return dataclasses.replace(weight, dtype=np.dtype("float32")) if is_quantized(weight) else weight.astype("float32")
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_tiny_model_prefills_in_fp8(backend, monkeypatch):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    model = ji.random_model(CONFIGS["llama"] | sizes, dtype="bfloat16")
+    model, fused = ji.quantize(jax.tree.map(lambda x: x * 3 if x.ndim > 1 else x, model), "fp8"), []
+    mlp = fusion.quantized.fp8_mlp
+    monkeypatch.setattr(fusion.quantized, "fp8_mlp", lambda *a, **k: fused.append(1) or mlp(*a, **k))
+    kernels = dict.fromkeys(ji.select_kernels(model), "plain") | {
+        "fp8_products": backend.replace("mosaic_gpu", "pallas")
+    }
+    (got, _), (plain, _) = (run(model, random_tokens(2, 40), [40, 33], each) for each in (kernels, "plain"))
+    assert fused and 0.01 < relative_error(got[:, 0], plain[:, 0]) < 0.1  # each rounding to FP8 is off by 0.026
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
@@ -92,7 +115,7 @@ def test_published_shape_is_as_near_float32_as_the_plain_path(backend):
 def test_a_quantized_published_shape_is_as_near_float32_as_the_plain_path(quantization, rows, backend):
     model = ji.random_model(PRESETS["Qwen3.5-0.8B"] | {"num_hidden_layers": 4, "vocab_size": 4096}, dtype="bfloat16")
     model, prompts = ji.quantize(model, quantization), (random_tokens(rows, 12), [12, 1, 7][:rows])
-    exact, _ = run(jax.tree.map(lambda x: x.astype("float32"), ji.quantize(model, "none")), *prompts, "plain")
+    exact, _ = run(jax.tree.map(in_float32, model, is_leaf=is_quantized), *prompts, "plain")
     kernels = dict.fromkeys(ji.select_kernels(model), "auto") | {"fp8_products": "plain"} if rows > 1 else "auto"
     (plain, _), (logits, used) = (run(model, *prompts, each) for each in ("plain", kernels))
     assert used - {"plain"} == {backend}

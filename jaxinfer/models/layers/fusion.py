@@ -22,12 +22,14 @@ from jaxinfer.models.layers.norm import Residual, RMSNorm
 from jaxinfer.parallel.experts import NO_EXPERT
 from kernels_pallas import gated_delta, paged_attention, projection
 from kernels_pallas.numerics import on_accelerator
+from kernels_pallas.quantized import api as quantized
 
 if TYPE_CHECKING:
     from jaxinfer.models.layers.attention import Attention
     from jaxinfer.models.layers.context import StepContext
     from jaxinfer.models.layers.decoder_layer import Layer
     from jaxinfer.models.layers.gated_delta_net import GatedDeltaNet
+    from jaxinfer.models.layers.mlp import MLP
     from jaxinfer.models.layers.moe import MoE
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -124,6 +126,25 @@ def norm_linear(ctx: StepContext, x: Residual, norm: RMSNorm, linear: Linear, ac
         x.stream, first, weight, gated=gated, upcoming=upcoming(ctx, linear), backend=backend
     )
     return Residual(stream, x.factor), projected
+
+
+def fp8_mlp(mlp: MLP, x: Residual, norm: RMSNorm, ctx: StepContext) -> Any:
+    backend, matrices = ctx.backend("fp8_products"), mlp.gate_up.matrices + mlp.down.matrices
+    is_whole = (
+        mlp.gate_up.is_bare
+        and mlp.down.is_bare
+        and len(matrices) == 2
+        and not (mlp.down.inputs and mlp.down.inputs.axes)
+    )
+    if (
+        backend == "plain"
+        or not is_whole
+        or mlp.activation != "silu"
+        or not quantized.takes_fp8_mlp(ctx.positions.size, *matrices)
+    ):
+        return None
+    x, normed = ctx.norm(x, norm)
+    return x, quantized.fp8_mlp(normed, *matrices, backend=backend), None
 
 
 def attention_inputs(attention: Attention, projected: jax.Array, cache: LayerCache, ctx: StepContext) -> Any:

@@ -7,7 +7,9 @@ from flax import struct
 
 from jaxinfer.cache.options import StepOptions
 from jaxinfer.core.kernel_report import KernelSelectors
+from jaxinfer.models.layers import fusion
 from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Residual, RMSNorm
 from jaxinfer.models.scope import WeightScope
@@ -37,6 +39,7 @@ class MLP:
     down: Linear
     activation: str = struct.field(pytree_node=False)
 
+    @or_fused(fusion.fp8_mlp)
     def __call__(self, x: Residual, norm: RMSNorm, ctx: StepContext) -> tuple[Residual, jax.Array, None]:
         x, units = ctx.norm_linear(x, norm, self.gate_up, self.activation)
         return x, ctx.linear(units, self.down), None
