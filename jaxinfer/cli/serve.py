@@ -1,7 +1,10 @@
 """`jaxinfer serve`: an HTTP server with OpenAI's interface."""
 
+import atexit
+import contextlib
 import signal
 import time
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import jax
@@ -10,6 +13,7 @@ import typer
 from jaxinfer.cache.options import PAGE_SIZE
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import note
+from jaxinfer.engine import hosts
 
 HEARTBEAT_SECONDS = 30  # after which JAX ends the processes that wait for one that has died
 _OF_THE_ENGINE = "tokenizer seed max_num_seqs max_num_batched_tokens page_size num_pages dcp_interleave "
@@ -63,12 +67,18 @@ def serve(
     server.check_settings(host, port, api_key)
     if not process_id:
         server.listen(host, port).close()  # before the slow part
-    _join_the_other_hosts(coordinator, num_processes, process_id, ep * tp * dcp)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN if process_id else signal.default_int_handler)  # the first ends all
-    with opt.load_llm(context.params, **{name: context.params[name] for name in _OF_THE_ENGINE.split()}) as llm:
+    of_the_engine = {name: context.params[name] for name in _OF_THE_ENGINE.split()}
+    with (
+        _among_the_hosts(coordinator, num_processes, process_id, ep * tp * dcp),
+        opt.load_llm(context.params, **of_the_engine) as llm,
+    ):
         if process_id:
+            signal.signal(
+                signal.SIGTERM, signal.SIG_IGN
+            )  # the first needs it for the running requests, and then ends it
             note("Following process 0")
             return llm.follow()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         if warm_up:
             note("Compiling (a first run takes longest)")
         place: Any = {"host": host, "port": port, "api_key": api_key, "served_model_name": served_model_name or model}
@@ -83,8 +93,10 @@ def serve(
                 note(f"Stopping. Running requests have {server.SHUTDOWN_SECONDS} seconds to finish.")
 
 
-def _join_the_other_hosts(coordinator: str | None, count: int | None, index: int | None, mesh_size: int) -> None:
+@contextlib.contextmanager
+def _among_the_hosts(coordinator: str | None, count: int | None, index: int | None, mesh_size: int) -> Iterator[None]:
     if (coordinator, count, index) == (None, None, None):
+        yield
         return
     if coordinator is None or count is None or index is None or index >= count:
         raise ValueError("--coordinator, --num-processes and --process-id go together, and the ids start at 0.")
@@ -95,6 +107,12 @@ def _join_the_other_hosts(coordinator: str | None, count: int | None, index: int
     jax.distributed.initialize(
         coordinator, count, index, coordinator_bind_address=own_address, heartbeat_timeout_seconds=HEARTBEAT_SECONDS
     )
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # which JAX has taken for itself
+    try:
+        yield
+    except BaseException:
+        atexit.register(hosts.exit_at_once)
+        raise
 
 
 def _adapters(given: list[str]) -> dict[str, str]:

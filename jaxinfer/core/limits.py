@@ -48,6 +48,7 @@ MAX_BODY_BYTES = 16_000_000
 MAX_SERVED_SAMPLES = 128  # of one prompt
 MAX_SERVED_CHOICES = 1024
 MAX_SERVED_LOGPROBS = 20
+MAX_SERVED_TOKENS = 2**18  # from /tokenize, unless the model takes more
 
 MAX_FILE_BYTES = 250_000_000  # of a checkpoint's text files
 MAX_PROMPTS_FILE_BYTES = 2_000_000_000

@@ -1,7 +1,10 @@
 """An engine on a mesh of several hosts. The first process schedules, and tells the others each call of its executor."""
 
+import atexit
 import contextlib
+import os
 import pickle
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator
@@ -17,6 +20,7 @@ from jaxinfer.core.quoting import excerpt
 from jaxinfer.engine.config import EngineConfig
 from jaxinfer.engine.executor import Executor
 from jaxinfer.engine.weights import Weights
+from jaxinfer.models.decoder import Model
 from jaxinfer.sampling.automata import power_of_two
 
 FRAME_WORDS = 2**12  # which hold most messages whole
@@ -46,11 +50,19 @@ def from_the_leader(value: Any = None) -> Any:
     return pickle.loads(zlib.decompress(received[1:].tobytes()[:size]))
 
 
-def check_all_agree(*facts: Any) -> None:
-    """Hosts that ran different programs would hang."""
-    digests = multihost_utils.process_allgather(np.uint32(zlib.crc32(repr(facts).encode())))
-    if len({*digests.tolist()}) > 1:
-        raise ValueError("The processes have different models, options or kernels. Make the same LLM in each.")
+def check_all_agree(model: Model, *facts: Any) -> None:
+    """Hosts with different programs would hang. The norms' weights stand for the rest, which no host has whole."""
+    vectors = (each for each in jax.tree.leaves(model._bare) if each.ndim == 1 and each.is_fully_replicated)
+    described = repr((model, model.config.mixers, facts)).encode()
+    digest = zlib.crc32(b"".join([described, *(np.asarray(each).tobytes() for each in vectors)]))
+    if len({*multihost_utils.process_allgather(np.uint32(digest)).tolist()}) > 1:
+        raise ValueError("The processes have different weights, options or kernels. Make the same LLM in each.")
+
+
+def exit_at_once() -> None:
+    """For `atexit`, after a failure. JAX would wait there for the others, who would never learn of it."""
+    sys.stdout.flush()
+    os._exit(1)
 
 
 def _announced(method: Callable[..., Any]) -> Any:
@@ -100,6 +112,7 @@ class Leader(Executor):
             try:
                 yield
             except Exception as error:
+                atexit.register(exit_at_once)
                 self._end(
                     f"The hosts no longer run together, so start them all anew. The cause: {excerpt(repr(error))}"
                 )
@@ -121,9 +134,11 @@ class Follower(Executor):
 
     def follow(self) -> None:
         """Until the leader closes."""
+        atexit.register(exit_at_once)
         while (message := from_the_leader()) is not None:
             if message:
                 getattr(self, message[0])(*message[1])
+        atexit.unregister(exit_at_once)
 
 
 def executor_for(weights: Weights, config: EngineConfig) -> Executor:

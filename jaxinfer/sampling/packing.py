@@ -16,7 +16,7 @@ from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_SAMPLES
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count, is_traced
-from jaxinfer.sampling.automata import Automata
+from jaxinfer.sampling.automata import Automata, power_of_two
 from jaxinfer.sampling.constraints import Constraints
 from jaxinfer.sampling.params import RANGES, SamplingParams
 
@@ -74,7 +74,7 @@ def pack_rows(each: Sequence[SamplingParams], columns: int) -> PackedSampling:
 
 def stop_columns(params: Sequence[SamplingParams]) -> int:
     longest = max(1, *(len(one.stop_token_ids or ()) for one in params))
-    return -(-longest // _STOP_BUCKET) * _STOP_BUCKET
+    return max(_STOP_BUCKET, power_of_two(longest))
 
 
 def for_batch(sampling: PackedSampling, batch: int) -> PackedSampling:

@@ -16,10 +16,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jaxinfer.core.limits import MAX_BODY_BYTES
 from jaxinfer.serve.bodies import ChatBody, TextBody, TokenizeBody
 from jaxinfer.serve.errors import ApiError
-from jaxinfer.serve.responses import json_response, send_events
+from jaxinfer.serve.responses import DONE, event, json_response, send_events
 from jaxinfer.serve.service import Service
 
 CLIENT_LEFT = 499
+SEND_SECONDS = 60  # for which a client may read nothing, and keep its places in the queue
 
 
 def make_app(service: Service, api_key: str | None) -> FastAPI:
@@ -29,7 +30,7 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        service.llm._engine.core.check_usable()
+        service.check_usable()
         return json_response({"status": "ok"})
 
     @app.get("/metrics")
@@ -72,15 +73,24 @@ class Guard:
         async def send_and_note(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
-            await send(message)
+            try:
+                async with asyncio.timeout(SEND_SECONDS):
+                    await send(message)
+            except TimeoutError:
+                raise ClientDisconnect from None
 
         try:
             self._check(scope)
             await self._app(scope, receive, send_and_note)
         except ClientDisconnect:
             status = CLIENT_LEFT
-        except Exception as error:
-            await ApiError.of(error).response(scope, receive, send_and_note)
+        except (Exception, asyncio.CancelledError) as error:  # uvicorn cancels what outlasts the shutdown
+            refusal = ApiError.of(error) if isinstance(error, Exception) else ApiError(503, "The server has stopped.")
+            if status == CLIENT_LEFT:
+                await refusal.response(scope, receive, send)
+            else:  # once a stream's status has gone out, an error can only be its last event
+                await send({"type": "http.response.body", "body": (event(refusal.body) + DONE).encode()})
+            status = refusal.status
         self._service.metrics.responses.labels(status).inc()
 
     def _check(self, scope: Scope) -> None:

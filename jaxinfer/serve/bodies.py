@@ -8,10 +8,10 @@ from pydantic import Field
 
 from jaxinfer.api.llm import LLM
 from jaxinfer.api.request_builder import Chat
-from jaxinfer.core.errors import RequestError
+from jaxinfer.core.errors import CheckpointError, RequestError
 from jaxinfer.core.limits import MAX_SERVED_LOGPROBS, MAX_SERVED_SAMPLES
 from jaxinfer.core.quoting import excerpt
-from jaxinfer.sampling.params import RANGES, SamplingParams
+from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.serve.errors import ApiError
 
 Top = Annotated[int, Field(ge=0, le=MAX_SERVED_LOGPROBS)]
@@ -70,10 +70,10 @@ class Generation(Body):
     response_format: ResponseFormat = ResponseFormat(type="text")
     max_tokens: int | None = None
     temperature: Any = None
-    top_p: Any = None
+    top_p: float | None = None
     presence_penalty: Any = None
     frequency_penalty: Any = None
-    seed: Any = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     stop: str | list[str] | None = None
     logit_bias: Any = None
     user: str = ""  # this and the others like it change nothing in an answer
@@ -90,15 +90,31 @@ class Generation(Body):
     skip_special_tokens: Any = None
     include_stop_str_in_output: Any = None
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.response_format.type != "text" or self.structured_outputs is not None
+
     def sampling_params(self, llm: LLM, **own: Any) -> SamplingParams:
-        """With no sampling setting, the checkpoint's generation config applies."""
+        """The checkpoint's generation config gives what the request does not."""
         given = {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_FIELDS}
+        given |= {name: value for name, value in own.items() if value is not None}
         if structure := self.response_format.structure:
             if "structured_outputs" in given:
                 raise RequestError("Give either response_format or structured_outputs, and not both.")
             given["structured_outputs"] = structure
-        base = SamplingParams() if given.keys() & RANGES.keys() else llm.default_sampling_params
-        return dataclasses.replace(base, **given | {name: value for name, value in own.items() if value is not None})
+        # OpenAI allows these three.
+        given |= {"stop": None} if self.stop == "" else {}
+        given |= {"top_p": 1, "top_k": 1} if self.top_p == 0 else {}
+        given |= {"seed": self.seed % 2**63} if self.seed else {}
+        try:
+            base = llm.default_sampling_params
+        except CheckpointError:  # which says to give settings of one's own
+            if self.temperature is None:
+                raise
+            base = SamplingParams()
+        if base.temperature == 0 and given.keys() & {"top_k", "top_p", "min_p"}:  # which would have no effect
+            base = dataclasses.replace(base, temperature=1)
+        return dataclasses.replace(dataclasses.replace(base, stop=None) if self.has_grammar else base, **given)
 
 
 class TextBody(Generation):
@@ -106,7 +122,8 @@ class TextBody(Generation):
     max_tokens: int = 16
     echo: bool = False
     logprobs: Top | None = None
-    best_of: Literal[1] = 1
+    best_of: int | None = None
+    suffix: Literal[""] = ""
 
     @property
     def prompts(self) -> list[Any]:
@@ -119,6 +136,8 @@ class TextBody(Generation):
         return self.echo and self.max_tokens == 0
 
     def params(self, llm: LLM) -> SamplingParams:
+        if self.best_of not in (None, self.n):
+            raise ApiError(400, "jaxinfer does not implement a best_of that differs from n.", param="best_of")
         scores = {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
         return self.sampling_params(llm, max_tokens=1 if self.is_only_echo else self.max_tokens, **scores)
 
@@ -157,12 +176,32 @@ class ChatBody(Generation, Conversation):
     metadata: dict[str, str] = {}
     prompt_cache_key: str = ""
     safety_identifier: str = ""
+    service_tier: Literal["auto", "default"] = "auto"
+    modalities: list[Literal["text"]] = ["text"]
+
+    @property
+    def has_grammar(self) -> bool:
+        return super().has_grammar or self.tool_choice not in ("auto", "none")
+
+    @property
+    def wants_all_text(self) -> bool:
+        """These two ask for what the parts of a reply leave out."""
+        return self.include_stop_str_in_output is True or self.skip_special_tokens is False
 
     def params(self, llm: LLM) -> SamplingParams:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-        if self.tools and not self.parallel_tool_calls:
-            raise ApiError(400, "jaxinfer cannot hold a reply to one tool call.", param="parallel_tool_calls")
+        if self.tools and self.tool_choice in ("auto", "required") and not self.parallel_tool_calls:
+            raise ApiError(
+                400,
+                "Only a tool_choice that names a function holds a reply to one tool call.",
+                param="parallel_tool_calls",
+            )
+        if self.tools and self.tool_choice != "none" and (super().has_grammar or self.wants_all_text):
+            raise RequestError(
+                "A reply is not searched for tool calls under response_format, structured_outputs, "
+                "include_stop_str_in_output or skip_special_tokens=false. Leave that out, or set tool_choice to none."
+            )
         top = self.top_logprobs if self.logprobs else None
         return self.sampling_params(llm, max_tokens=self.max_completion_tokens, logprobs=top)
 

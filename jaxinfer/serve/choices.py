@@ -1,8 +1,10 @@
 """Writes completions, whole or piece by piece, as the choices of OpenAI's two kinds of response."""
 
 import collections
+import dataclasses
 import itertools
 import json
+import operator
 import uuid
 from typing import Any
 
@@ -32,15 +34,21 @@ class TextChoices:
         tops: list[Any] = [top | {token: own} for top, token, own in places]
         if body.is_only_echo:
             text, tokens, logprobs, tops = "", [], [], []
+        in_text = [body.skip_special_tokens is False or self._tokenizer._has_text(token) for token in tokens]
         if body.echo and index not in self._offsets:
             scores, prompt = completion.prompt_logprobs or [], completion.prompt_token_ids
-            text, tokens, tops = self._prompt_text(completion) + text, prompt + tokens, scores + tops
+            echoed = self._prompt_text(completion)
+            text, tokens, tops = echoed + text, prompt + tokens, scores + tops
+            is_added = prompt[0] == self._tokenizer.bos_token_id and not echoed.encode().startswith(
+                self._tokenizer.token_bytes(prompt[0])
+            )
+            in_text = [not is_added] + [True] * (len(prompt) - 1) + in_text
             logprobs = [each and each[token] for each, token in zip(scores, prompt, strict=False)] + logprobs
         self._offsets.setdefault(index, 0)
         return {
             "index": index,
             "text": text,
-            "logprobs": None if body.logprobs is None else self._logprobs(index, tokens, logprobs, tops),
+            "logprobs": None if body.logprobs is None else self._logprobs(index, tokens, in_text, logprobs, tops),
             "finish_reason": "length" if body.is_only_echo else completion.finish_reason,
         }
 
@@ -48,9 +56,12 @@ class TextChoices:
         given = self._body.prompts[completion.prompt_index]
         return given if isinstance(given, str) else self._tokenizer.decode(given, skip_special_tokens=False)
 
-    def _logprobs(self, index: int, tokens: list[int], logprobs: list[Any], tops: list[Any]) -> Json:
+    def _logprobs(
+        self, index: int, tokens: list[int], in_text: list[bool], logprobs: list[Any], tops: list[Any]
+    ) -> Json:
         spellings = [self._tokenizer.token_bytes(token) for token in tokens]
-        lengths = (sum(byte & 0xC0 != 0x80 for byte in each) for each in spellings)  # characters that begin in each
+        starts = (sum(byte & 0xC0 != 0x80 for byte in each) for each in spellings)  # of characters
+        lengths = map(operator.mul, starts, in_text)
         *offsets, self._offsets[index] = itertools.accumulate(lengths, initial=self._offsets[index])
         return {
             "tokens": list(map(_shown, spellings)),
@@ -80,6 +91,8 @@ class ChatChoices:
     def write(self, completion: Completion) -> Json | None:
         """None for a piece that has nothing to show yet, such as the middle of a tool call."""
         index, streams = completion.sample_index, self._body.stream
+        if self._body.wants_all_text:
+            completion = dataclasses.replace(completion, content=completion.text, reasoning=None, tool_calls=())
         message: Json = {} if index in self._calls else {"role": "assistant"}
         calls = [
             _call(each) | ({"index": self._calls[index] + nth} if streams else {})

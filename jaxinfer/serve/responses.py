@@ -6,16 +6,22 @@ from typing import Any
 
 from fastapi.responses import Response, StreamingResponse
 
+DONE = "data: [DONE]\n\n"
+
 
 def json_response(body: Any, status: int = 200) -> Response:
     return Response(_encoded(body), status, media_type="application/json")
 
 
+def event(body: Any) -> str:
+    return f"data: {_encoded(body)}\n\n"
+
+
 async def send_events(events: AsyncIterator[Any], send: Any) -> None:
     async def lines() -> AsyncIterator[str]:
-        async for event in events:
-            yield f"data: {_encoded(event)}\n\n"
-        yield "data: [DONE]\n\n"
+        async for each in events:
+            yield event(each)
+        yield DONE
 
     headers = {"Cache-Control": "no-cache"}
     await StreamingResponse(lines(), media_type="text/event-stream", headers=headers).stream_response(send)

@@ -6,13 +6,14 @@ import math
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from jaxinfer.api.async_llm import AsyncLLM
 from jaxinfer.api.llm import LLM
 from jaxinfer.api.prompts import require_tokenizer
 from jaxinfer.core.errors import RequestError
-from jaxinfer.core.limits import MAX_SERVED_CHOICES, check_limit
+from jaxinfer.core.limits import MAX_SERVED_CHOICES, MAX_SERVED_TOKENS, check_limit
 from jaxinfer.core.quoting import listed, quoted
 from jaxinfer.engine.adapters import RequestAdapter
 from jaxinfer.engine.request import GenerateRequest, OutputMode
@@ -21,8 +22,10 @@ from jaxinfer.serve.bodies import ChatBody, TextBody, TokenizeBody
 from jaxinfer.serve.choices import ChatChoices, Json, TextChoices
 from jaxinfer.serve.errors import ApiError
 from jaxinfer.serve.metrics import Metrics
+from jaxinfer.text.tokenizer import TooLong
 
 Result = TypeVar("Result")
+GRAMMAR_THREADS = 2
 
 
 class Service:
@@ -32,6 +35,13 @@ class Service:
         self._engine, self._tokenizer = AsyncLLM(llm), require_tokenizer(llm.tokenizer, "The server")
         self._models, self._created = models, int(time.time())
         self._max_queue, self._queued = max_queue, 0
+        self._grammars = ThreadPoolExecutor(GRAMMAR_THREADS)  # apart, so that slow ones hold no other request up
+
+    def check_usable(self) -> None:
+        try:
+            self.llm._engine.core.check_usable()
+        except ValueError as error:  # it is closed, or its weights were donated
+            raise ApiError(503, str(error)) from None
 
     def models(self) -> list[Json]:
         facts = {"object": "model", "created": self._created, "owned_by": "jaxinfer", "root": self.name_of(None)}
@@ -44,13 +54,19 @@ class Service:
         return next(iter(self._models)) if asked is None else asked
 
     async def tokenize(self, body: TokenizeBody) -> Json:
+        most = max(MAX_SERVED_TOKENS, self.llm.max_model_len)
+
         def encode() -> list[int]:
-            if body.prompt is not None:
-                return self._tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
-            arguments, tools, _ = body.chat
-            return self._tokenizer.encode_chat(
-                body.turns, **{**(arguments or {}), **({"tools": tools} if tools else {})}
-            )
+            try:
+                if body.prompt is not None:
+                    self._tokenizer._check_text(body.prompt, most)
+                    return self._tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+                arguments, tools, _ = body.chat
+                return self._tokenizer._encode_chat(
+                    body.turns, {**(arguments or {}), **({"tools": tools} if tools else {})}, most
+                )
+            except TooLong:
+                raise RequestError(f"The text has more than {most:,} tokens, which is the limit. Split it.") from None
 
         self.name_of(body.model)
         if (body.prompt is None) == (not body.messages):
@@ -70,7 +86,10 @@ class Service:
         count = body.n * (len(body.prompts) if isinstance(body, TextBody) else 1)
         check_limit("The request", count, min(MAX_SERVED_CHOICES, self._max_queue), "choices", "Split it, or lower n.")
         with self._places(count):
-            samples = await _checking(lambda: self._samples(body, self._models[model]))
+            self.check_usable()
+            samples = await _checking(
+                lambda: self._samples(body, self._models[model]), self._grammars if body.has_grammar else None
+            )
             if body.stream:
                 events = self._events(samples, choices, head, body.stream_options.include_usage, start)
                 async with contextlib.aclosing(events):
@@ -96,19 +115,14 @@ class Service:
         with_usage: bool,
         start: float,
     ) -> Any:
-        """Once the status has gone out, an error can only be the stream's last event."""
         usage, head = _Usage(), head | {"object": choices.piece}
-        try:
-            async with contextlib.aclosing(self._engine._pieces(samples)) as pieces:
-                async for piece in pieces:
-                    if not usage.prompts:
-                        self.metrics.first_token.observe(time.perf_counter() - start)
-                    usage.add(_checked(piece), choices.count(piece))
-                    if choice := choices.write(piece):
-                        yield head | {"choices": [choice]}
-        except Exception as error:
-            yield ApiError.of(error).body
-            return
+        async with contextlib.aclosing(self._engine._pieces(samples)) as pieces:
+            async for piece in pieces:
+                if not usage.prompts:
+                    self.metrics.first_token.observe(time.perf_counter() - start)
+                usage.add(_checked(piece), choices.count(piece))
+                if choice := choices.write(piece):
+                    yield head | {"choices": [choice]}
         if with_usage:
             yield head | {"choices": [], "usage": usage.json}
 
@@ -145,10 +159,10 @@ class _Usage:
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
-async def _checking(prepare: Callable[[], Result]) -> Result:
+async def _checking(prepare: Callable[[], Result], threads: Executor | None = None) -> Result:
     """In a thread, since a long text or a grammar takes time. Whatever it refuses is the request's fault."""
     try:
-        return await asyncio.to_thread(prepare)
+        return await asyncio.get_running_loop().run_in_executor(threads, prepare)
     except ValueError as error:
         raise ApiError(400, str(error)) from None
 

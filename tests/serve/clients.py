@@ -55,7 +55,9 @@ def wait_until(holds):
 @contextlib.contextmanager
 def serving(*arguments):
     """A process of the command."""
-    command = [sys.executable, "-m", "jaxinfer", "serve", *map(str, arguments), "--port", "0", "--api-key", KEY]
+    # A background job starts with SIGINT ignored.
+    main = "from signal import *; signal(SIGINT, default_int_handler); import jaxinfer.cli; jaxinfer.cli.main()"
+    command = [sys.executable, "-c", main, "serve", *map(str, arguments), "--port", "0", "--api-key", KEY]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process

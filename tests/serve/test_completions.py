@@ -1,7 +1,9 @@
 """What OpenAI's client gets from a tiny model, against the library's own calls."""
 
 import asyncio
+import functools
 import json
+import types
 from typing import Literal
 
 import jax
@@ -11,6 +13,7 @@ import pydantic
 import pytest
 
 import jaxinfer as ji
+from jaxinfer.serve.bodies import ChatBody
 from tests.serve.clients import client_of, events, metric, send
 from tests.structured.test_decoding import Recite
 from tests.structured.test_tools import QUESTION, REPLY, TOOLS
@@ -167,3 +170,30 @@ def test_metrics_and_no_prompt_in_the_log(server, client, caplog):
         client.completions.create(**TINY, prompt="a secret", max_tokens=7, extra_body={"ignore_eos": True})
     assert [metric(server.url, name) - old for name, old in zip(names, before, strict=True)] == [7, 1]
     assert metric(server.url, "jaxinfer_cache_blocks", state="in_use") == 0 and "a secret" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("default", "given", "expected"),
+    [
+        ({"temperature": 0.6, "stop": "x"}, {"repetition_penalty": 1.0}, {"temperature": 0.6, "stop": "x"}),
+        ({"temperature": 0, "max_tokens": 5}, {"top_p": 0.5}, {"top_p": 0.5, "max_tokens": 5}),
+        ({"stop": "x"}, {"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}),
+        ({}, {"top_p": 0, "seed": -1, "stop": "", "service_tier": "auto"}, {"top_k": 1, "seed": 2**63 - 1}),
+        ({}, {"tools": FUNCTIONS, "tool_choice": {"function": {"name": "ask"}}, "parallel_tool_calls": False}, {}),
+    ],
+)
+def test_the_checkpoint_gives_what_a_request_leaves_out(default, given, expected):
+    llm = types.SimpleNamespace(default_sampling_params=ji.SamplingParams(**default))
+    assert ChatBody.read(json.dumps(given).encode()).params(llm) == ji.SamplingParams(**expected)
+
+
+def test_special_tokens_and_stop_strings_are_shown_only_on_request(server, llm):
+    def choice(path, **body):
+        return json.loads(send(server.url, path, body | {"max_tokens": 3})[1])["choices"][0]
+
+    letter, special = ({"logit_bias": {llm.tokenizer.encode(each)[0]: 100}} for each in ("b", "<|im_start|>"))
+    chat = functools.partial(choice, "/v1/chat/completions", messages=QUESTION)
+    assert chat(**letter, stop="bb", include_stop_str_in_output=True)["message"]["content"] == "bb"
+    assert chat(**special, skip_special_tokens=False)["message"]["content"] == "<|im_start|>" * 3
+    hidden = choice("/v1/completions", prompt="ab", echo=True, logprobs=0, **special)
+    assert hidden["text"] == "ab" and hidden["logprobs"]["text_offset"][-3:] == [2, 2, 2]

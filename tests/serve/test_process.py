@@ -6,6 +6,8 @@ import signal
 import socket
 from typing import Literal
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pydantic
 import pytest
@@ -17,6 +19,12 @@ from tests.tiny_tokenizer import save_tokenizer
 
 pytestmark = pytest.mark.slow
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 def test_smollm_answers_openais_client_and_lm_eval_and_finishes_on_sigterm(smollm, monkeypatch):
@@ -53,14 +61,11 @@ def test_smollm_answers_openais_client_and_lm_eval_and_finishes_on_sigterm(smoll
         assert process.wait(60) == 0 and "France" not in process.stderr.read()
 
 
-@pytest.mark.parametrize("ending", ["SIGTERM", "the follower dies", "the leader dies"])
+@pytest.mark.parametrize("ending", ["SIGTERM", "the follower is interrupted", "the leader dies"])
 def test_two_processes_serve_the_tokens_of_one_and_end_together(with_mtp, drafting, tmp_path, ending):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
     ji.save_adapter(trained(drafting), tmp_path / "adapter")
     options = [with_mtp(), "--tokenizer", save_tokenizer(tmp_path), "--dtype", "float32", "--no-warm-up"]
-    options += ["--ep", 2, "--dcp", 2, "--virtual-devices", "--coordinator", address, "--num-processes", 2]
+    options += ["--ep", 2, "--dcp", 2, "--virtual-devices", "--coordinator", free_address(), "--num-processes", 2]
     options += ["--max-model-len", 64, "--max-num-seqs", 2, "--page-size", 4, "--num-speculative-tokens", 2]
     options += ["--adapter", f"tuned={tmp_path / 'adapter'}"]
     with serving(*options, "--process-id", 0) as leader, serving(*options, "--process-id", 1) as follower:
@@ -78,5 +83,13 @@ def test_two_processes_serve_the_tokens_of_one_and_end_together(with_mtp, drafti
             assert (leader.wait(90), follower.wait(90)) == (0, 0)
         else:
             dead, other = (follower, leader) if "follower" in ending else (leader, follower)
-            dead.kill()
+            dead.send_signal(signal.SIGINT if "interrupted" in ending else signal.SIGKILL)
             assert other.wait(120) != 0
+
+
+def test_hosts_with_different_weights_refuse_to_start(checkpoint, tmp_path):
+    ji.save(jax.tree.map(jnp.negative, ji.load(checkpoint("llama"))), tmp_path)
+    options = ["--tp", 2, "--virtual-devices", "--coordinator", free_address(), "--num-processes", 2, "--process-id"]
+    with serving(checkpoint("llama"), *options, 0) as leader, serving(tmp_path, *options, 1) as follower:
+        assert (leader.wait(120) != 0, follower.wait(120) != 0) == (True, True)
+        assert "different weights" in leader.stderr.read() + follower.stderr.read()

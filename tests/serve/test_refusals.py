@@ -1,16 +1,21 @@
 """Bad input gets OpenAI's error object with its status, and the server goes on."""
 
+import asyncio
 import contextlib
 import json
 import random
+import select
 import threading
 
 import pytest
 
 import jaxinfer as ji
+from jaxinfer.api import request_builder
 from jaxinfer.core.limits import MAX_BODY_BYTES
 from jaxinfer.engine import programs
+from jaxinfer.serve import app
 from jaxinfer.serve.bodies import ChatBody, TextBody, TokenizeBody
+from jaxinfer.serve.service import Service
 from tests.serve.clients import events, send, start, wait_until
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -48,7 +53,8 @@ def schema(definition):
         (TEXT, {"prompt": "a", "n": 129}, 400, "less than or equal to 128"),
         (TEXT, {"prompt": ["a"] * 9, "n": 128}, 400, "more than 1,024 choices"),
         (TEXT, {"prompt": "a" * 1024}, 400, "max_model_len=1024"),
-        (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix: jaxinfer does not implement"),
+        (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix"),
+        (TEXT, {"prompt": "a", "beams": 2}, 400, "beams: jaxinfer does not implement"),
         (TEXT, {"prompt": "a", "best_of": 2}, 400, "best_of"),
         (TEXT, {"prompt": "a", "model": "/etc"}, 404, "There is no model '/etc'"),
         (TEXT, {"prompt": "a", "adapter": "."}, 400, "does not implement"),
@@ -62,6 +68,7 @@ def schema(definition):
         (CHAT, {"messages": HI, "response_format": {"type": "json_schema"}}, 400, "go together"),
         (CHAT, schema({"type": "nonsense"}), 400, "schema"),
         (CHAT, schema({"$ref": "other.json"}), 400, "schema"),
+        (CHAT, schema({"type": "object"}) | {"tools": [{"name": "f"}]}, 400, "not searched for tool calls"),
         ("/v1/embeddings", {"input": "a"}, 404, "Not Found"),
         ("/health", {}, 405, "Method Not Allowed"),
     ],
@@ -184,3 +191,60 @@ def test_bad_settings(server, llm, model, adapter):
             ji.serve.Server(llm, **{"port": 0} | options)
     with pytest.raises(ValueError, match="needs a tokenizer"):
         ji.serve.Server(ji.LLM(model, max_model_len=64), port=0)
+
+
+def test_a_text_too_long_to_tokenize_is_not_encoded(server):
+    for body in ({"prompt": "x y " * 10**6}, {"messages": [{"role": "user", "content": "x y " * 10**6}]}):
+        assert refusal(*send(server.url, "/tokenize", body)) == (
+            400,
+            "The text has more than 262,144 tokens, which is the limit. Split it.",
+        )
+
+
+def test_slow_grammars_hold_no_other_request_up(server, monkeypatch):
+    compile_settings, gate, begun = request_builder.compile_settings, threading.Event(), threading.Event()
+
+    def slowly(params, *others):
+        if params.structured_outputs:
+            begun.set()
+            gate.wait(100)
+            raise ji.RequestError("Slow")
+        return compile_settings(params, *others)
+
+    monkeypatch.setattr(request_builder, "compile_settings", slowly)
+    slow = [start(server.url, TEXT, {"prompt": "a", "structured_outputs": {"regex": "a"}}) for _ in range(40)]
+    assert begun.wait(60) and send(server.url, TEXT, {"prompt": "a"})[0] == 200
+    assert not select.select([each.sock for each in slow], [], [], 0)[0]
+    gate.set()
+    assert {each.getresponse().status for each in slow} == {400}
+
+
+def test_requests_that_outlast_the_shutdown_get_an_error(llm, monkeypatch):
+    decode, gate, running = programs.decode, threading.Event(), threading.Event()
+    monkeypatch.setattr(programs, "decode", lambda *a, **k: (running.set(), gate.wait(60), decode(*a, **k))[-1])
+    monkeypatch.setattr(ji.serve.server, "SHUTDOWN_SECONDS", 1)
+    with ji.serve.Server(llm, port=0, warm_up=False) as server:
+        whole = start(server.url, TEXT, {"prompt": "a"})
+        assert running.wait(60)
+        stream = (line := start(server.url, TEXT, {"prompt": "a", "stream": True})).getresponse()
+    gate.set()
+    assert refusal((response := whole.getresponse()).status, response.read()) == (503, "The server has stopped.")
+    assert events(stream.read().decode())[-1]["error"]["message"] == "The server has stopped."
+    line.close()
+
+
+def test_a_client_that_reads_nothing_loses_its_places(llm, monkeypatch):
+    async def main():
+        messages = asyncio.Queue()
+        messages.put_nowait({"type": "http.request", "body": b'{"prompt": "a", "stream": true}'})
+        scope = {"type": "http", "method": "POST", "path": TEXT, "headers": [], "query_string": b""}
+        await app.make_app(service, None)(scope, messages.get, lambda _: asyncio.Event().wait())
+
+    monkeypatch.setattr(app, "SEND_SECONDS", 0.1)
+    service = Service(llm, {"default": None}, 1)
+    service.is_ready = True
+    asyncio.run(main())
+    assert (
+        service._queued == 0
+        and service.metrics.registry.get_sample_value("jaxinfer_responses_total", {"status": "499"}) == 1
+    )
