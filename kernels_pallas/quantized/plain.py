@@ -10,11 +10,13 @@ import operator
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from kernels_pallas.numerics import largest_divisor, on_accelerator, project
 from kernels_pallas.quantized.weight import (
+    BITS,
     INPUTS,
     OUTPUTS,
     Quantized,
@@ -30,6 +32,7 @@ from kernels_pallas.quantized.weight import (
 DIGITS, BASE = 3, 254  # of an activation: 24 bits, as many as an f32 has
 MAX_DIGIT_ROWS = 8
 MAX_SLICES = 9  # with more, a CPU runs out of registers
+AVX2_SLICES = 18  # for 8 bits there, where more is a quarter faster
 STRIP_ENTRIES = 2**17  # widened at a time for a few rows, to stay in a core's cache
 
 
@@ -47,7 +50,13 @@ def tied_together(x: jax.Array, weight: Weight) -> tuple[jax.Array, Weight]:
 def _multiply(x: jax.Array, weight: Quantized) -> jax.Array:
     x, weight = tied_together(x, weight)
     by_output = weight.has_only_output_scales
-    if by_output and weight.kind == "int8" and len(x) <= MAX_DIGIT_ROWS and not on_accelerator():
+    if (
+        by_output
+        and weight.kind == "int8"
+        and len(x) <= MAX_DIGIT_ROWS
+        and not on_accelerator()
+        and not has_only_avx2()
+    ):
         return _by_digits(x, weight)
     way = _by_summing if len(x) == 1 else _by_widening if on_accelerator() else _by_strips
     if by_output:  # which spares a multiplication for each weight
@@ -60,6 +69,13 @@ def _tangent(inputs: tuple[jax.Array, Quantized], tangents: tuple[jax.Array, Qua
     """The weight is frozen. The backward pass widens it anew, or every wide matrix would be kept until then."""
     linear = jax.checkpoint(lambda x, weight: project(x, widen(weight)))
     return _multiply(*inputs), linear(tangents[0], lax.stop_gradient(inputs[1]))
+
+
+@functools.cache
+def has_only_avx2() -> bool:
+    """On an x86 without AVX-512, int8 by int8 takes half as long again as widening the codes does."""
+    lacking = np.show_config(mode="dicts")["SIMD Extensions"].get("not found", ())
+    return bool({"X86_V4", "AVX512F"} & {*lacking})
 
 
 def _by_widening(x: jax.Array, weight: Quantized) -> jax.Array:
@@ -93,7 +109,7 @@ def _by_summing(x: jax.Array, weight: Quantized) -> jax.Array:
     # A CPU does not fuse into a sum, but it does into additions. So slices of the inputs are added up first.
     inputs, scheme = weight.shape[INPUTS], weight.scheme
     pieces = inputs // (scheme.group if scheme.scales and scheme.group < inputs else math.gcd(inputs, 16))
-    size = inputs // largest_divisor(pieces, MAX_SLICES)
+    size = inputs // largest_divisor(pieces, AVX2_SLICES if has_only_avx2() and BITS[weight.kind] == 8 else MAX_SLICES)
     weight = regroup(weight, scheme.within(size))
     slices = (terms(x[:, at : at + size], cut(weight, INPUTS, at, at + size)) for at in range(0, inputs, size))
     # This rounds off one bit, and is here to keep the additions out of the library call that takes the sum.

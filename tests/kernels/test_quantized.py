@@ -1,6 +1,7 @@
 """Quantised weights and their products, against NumPy's own FP8 and FP4 and a formula written out."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -91,9 +92,12 @@ def test_rounding_does_not_hide_weights_that_have_diverged(name):
     assert np.isnan(values[0, 5]) and np.isnan(values[1, 300]) and np.isfinite(values[2]).all()
 
 
-@pytest.mark.parametrize("accelerator", [False, True])
-@pytest.mark.parametrize("name", SCHEMES)
-def test_every_plain_way_keeps_float32(name, accelerator, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "accelerator", "digits"),
+    [*itertools.product(SCHEMES, [False, True], [True]), ("int8", False, False), ("block-fp8", False, False)],
+)
+def test_every_plain_way_keeps_float32(name, accelerator, digits, monkeypatch):
+    monkeypatch.setattr(plain, "has_only_avx2", lambda: not digits)
     if not accelerator and jax.default_backend() != "cpu":
         pytest.skip("only a CPU takes these ways")
     monkeypatch.setattr(plain, "on_accelerator", lambda: accelerator)
