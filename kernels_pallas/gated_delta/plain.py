@@ -1,14 +1,12 @@
 """The gated delta rule in plain JAX: token by token for decoding, and in chunks for everything longer."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.gated_delta.inputs import DeltaInputs
@@ -17,9 +15,6 @@ from kernels_pallas.numerics import on_accelerator
 CHUNK = 64
 SPAN_CHUNKS, ACCELERATOR_SPAN_CHUNKS = 8, 32  # of a whole sequence, solved at once
 MAX_SLOTS_PER_ROW = 1.5  # up to which a pass over the whole pool beats a gather and a scatter
-SMALLEST_HALF = 16  # of a chunk whose inverse is put together from those of its halves
-
-Einsum = Callable[[str, jax.Array, jax.Array], jax.Array]
 
 
 def step(
@@ -93,15 +88,13 @@ def delta_rule_chunks(
     *,
     precision: lax.Precision = lax.Precision.HIGHEST,
 ) -> tuple[Float[Array, "tiles width heads value_dim"], Float[Array, "slots heads value_dim key_dim"]]:
-    einsum = _einsum_in(jnp.float32, precision)
-
     def fold_tile(states: jax.Array, tile: tuple[_Chunk, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         chunk, slot, is_fresh = tile
         stored = lax.dynamic_index_in_dim(states, jnp.maximum(slot, 0), keepdims=False)
-        state, output = _fold_chunk(jnp.where(is_fresh | (slot < 0), 0, stored), chunk, einsum)
+        state, output = _fold_chunk(jnp.where(is_fresh | (slot < 0), 0, stored), chunk, precision)
         return states.at[jnp.where(slot < 0, len(states), slot)].set(state, mode="drop"), output
 
-    states, outputs = lax.scan(fold_tile, states, (_solve_chunks(inputs, einsum, precision), slots, fresh))
+    states, outputs = lax.scan(fold_tile, states, (_solve_chunks(inputs, precision), slots, fresh))
     return outputs.swapaxes(1, 2), states
 
 
@@ -110,12 +103,10 @@ def delta_rule_sequences(
     starts: Bool[Array, "batch length"] | None = None,
     *,
     precision: lax.Precision = lax.Precision.HIGHEST,
-    operands: DTypeLike = jnp.float32,
 ) -> Float[Array, "batch length heads value_dim"]:
     """The outputs for whole `[batch, length]` sequences, from a zero state, and from zero again at each of `starts`.
 
     Its gradient keeps the inputs and one state for each span of chunks, and computes the rest again.
-    `operands` is the dtype of the large products. The states, the decays and the chunks' inverses stay in f32.
     """
     batch, length, heads, value_dim = inputs.values.shape
     span_chunks = ACCELERATOR_SPAN_CHUNKS if on_accelerator() else SPAN_CHUNKS
@@ -126,18 +117,13 @@ def delta_rule_sequences(
         return jnp.moveaxis(x.reshape(batch, spans, -1, width, *x.shape[2:]), 0, 2)
 
     def fold_span(state: jax.Array, span: tuple[DeltaInputs, jax.Array | None]) -> tuple[jax.Array, jax.Array]:
-        einsum = _einsum_in(operands, precision)
-        return _fold_chunk_by_chunk(state, _solve_chunks(span[0], einsum, precision, span[1]), einsum)
+        chunks = _solve_chunks(span[0], precision, span[1])
+        return _fold_chunk_by_chunk(state, chunks, precision)
 
     zero = jnp.zeros((batch, heads, value_dim, inputs.keys.shape[-1]), jnp.float32)
     fold = jax.checkpoint(fold_span, prevent_cse=False) if spans > 1 else fold_span
     _, outputs = lax.scan(fold, zero, jax.tree.map(into_chunks, (inputs, starts)))
     return outputs.transpose(2, 0, 1, 4, 3, 5).reshape(batch, -1, heads, value_dim)[:, :length]
-
-
-def _einsum_in(dtype: DTypeLike, precision: lax.Precision) -> Einsum:
-    """Its result has that dtype too, and so do its cotangents."""
-    return lambda spec, a, b: jnp.einsum(spec, a.astype(dtype), b.astype(dtype), precision=precision)
 
 
 class _Chunk(NamedTuple):
@@ -152,9 +138,10 @@ class _Chunk(NamedTuple):
 
 
 def _solve_chunks(
-    inputs: DeltaInputs, einsum: Einsum, precision: lax.Precision, starts: Bool[Array, "... width"] | None = None
+    inputs: DeltaInputs, precision: lax.Precision, starts: Bool[Array, "... width"] | None = None
 ) -> _Chunk:
     """Each update depends linearly on those before it, so a chunk's updates solve one triangular system."""
+    einsum = functools.partial(jnp.einsum, precision=precision)
     inputs = _per_value_head(inputs)
     queries, keys, values = (x.swapaxes(-2, -3) for x in inputs[:3])  # [..., heads, width, dim]
     elapsed = jnp.cumsum(inputs.log_decay.swapaxes(-1, -2), axis=-1)  # [..., heads, width]
@@ -187,12 +174,9 @@ def _invert_unit_lower(lower: Float[Array, "... n n"], precision: lax.Precision)
 
     `solve_triangular` would do, but its LAPACK call deadlocks when every virtual CPU device makes it at once.
     """
-    size, matmul = lower.shape[-1], functools.partial(jnp.matmul, precision=precision)
-    if on_accelerator() and size % 2 == 0 and (half := size // 2) >= SMALLEST_HALF:  # which moves no zeros
-        first, second = _invert_unit_lower(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]), precision)
-        corner = -matmul(second, matmul(lower[..., half:, :half], first))
-        return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
+    size = lower.shape[-1]
     apart = np.arange(size)[:, None] ^ np.arange(size)  # its top bit is the level at which two indices share a block
+    matmul = functools.partial(jnp.matmul, precision=precision)
 
     def join_blocks(inverse: jax.Array, level: jax.Array) -> tuple[jax.Array, None]:
         corners = jnp.where(apart >> level == 1, lower, 0)
@@ -209,17 +193,19 @@ def _(precision: lax.Precision, primals: tuple[jax.Array], tangents: tuple[jax.A
     return inverse, -matmul(inverse, matmul(*tangents, inverse))
 
 
-def _fold_chunk(state: jax.Array, chunk: _Chunk, einsum: Einsum) -> tuple[jax.Array, jax.Array]:
+def _fold_chunk(state: jax.Array, chunk: _Chunk, precision: lax.Precision) -> tuple[jax.Array, jax.Array]:
+    einsum = functools.partial(jnp.einsum, precision=precision)
     updates = chunk.base if chunk.probe is None else chunk.base - einsum("...ik,...vk->...iv", chunk.probe, state)
     output = einsum("...ik,...vk->...iv", chunk.queries, state) + einsum("...ij,...jv->...iv", chunk.attention, updates)
     return state * chunk.decay[..., None, None] + einsum("...iv,...ik->...vk", updates, chunk.keys), output
 
 
-def _fold_chunk_by_chunk(state: jax.Array, chunks: _Chunk, einsum: Einsum) -> tuple[jax.Array, jax.Array]:
+def _fold_chunk_by_chunk(state: jax.Array, chunks: _Chunk, precision: lax.Precision) -> tuple[jax.Array, jax.Array]:
     """A chunk takes a state S to `decay * S - S @ erased + written`, so the states solve one linear system.
 
     Its gradient is then the same loop run backwards. All other products are taken for every chunk at once.
     """
+    einsum = functools.partial(jnp.einsum, precision=precision)
     written = einsum("...iv,...ik->...vk", chunks.base, chunks.keys)
     erased = None if chunks.probe is None else einsum("...ij,...ik->...jk", chunks.probe, chunks.keys)
     maps = chunks.decay[..., None, None], erased
@@ -245,7 +231,7 @@ def _fold_chunk_by_chunk(state: jax.Array, chunks: _Chunk, einsum: Einsum) -> tu
     sources = jnp.concatenate([state[None], written[:-1]])
     before = lax.custom_linear_solve(lambda x: x - one_later(carry_over(x, maps)), sources, forwards, backwards)
     last = carry_over(before[-1], jax.tree.map(lambda x: x[-1], maps)) + written[-1]
-    return last, _fold_chunk(before, chunks, einsum)[1].astype(jnp.float32)
+    return last, _fold_chunk(before, chunks, precision)[1]
 
 
 def _per_value_head(inputs: DeltaInputs) -> DeltaInputs:

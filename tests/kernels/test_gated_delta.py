@@ -99,22 +99,6 @@ def test_sequences_match_the_recurrence_with_finite_gradients(length, decay):
     assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
-@pytest.mark.parametrize(("operands", "bound"), [("float32", 1e-5), ("bfloat16", 1e-2)])
-def test_an_accelerators_sequences_and_their_gradients(operands, bound, monkeypatch):
-    inputs, weights = random_inputs((2, 200), decay=0.05), np.random.default_rng(0).normal(size=(2, 200, 1, 1))
-
-    def outputs_and_gradients(**options):
-        outputs, backward = jax.vjp(lambda x: delta_rule_sequences(x, **options), inputs)
-        return outputs, *backward(outputs * weights.astype(np.float32))[0]
-
-    monkeypatch.setattr(plain, "on_accelerator", lambda: False)
-    expected = jax.jit(lambda: outputs_and_gradients())()
-    monkeypatch.setattr(plain, "on_accelerator", lambda: True)
-    errors = list(map(relative_error, jax.jit(lambda: outputs_and_gradients(operands=operands))(), expected))
-    print(errors)
-    assert max(errors) < bound
-
-
 @needs_mosaic
 def test_lowers_for_cuda():
     inputs = random_inputs((2, 4), key_dim=128, value_dim=128)

@@ -17,7 +17,6 @@ from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.weights import FusedWeights
 from jaxinfer.parallel.rules import HeadSplit
 from kernels_pallas import gated_delta
-from kernels_pallas.numerics import on_accelerator
 
 Tree = TypeVar("Tree")
 
@@ -88,8 +87,7 @@ def fold(
     precision = lax.Precision.HIGHEST if ctx.dtype == jnp.float32 else lax.Precision.HIGH
     if cache is None:
         starts = ctx.positions == 0 if ctx.packed else None
-        operands = ctx.dtype if on_accelerator() and ctx.dtype == jnp.bfloat16 else jnp.float32
-        return gated_delta.delta_rule_sequences(inputs, starts, precision=precision, operands=operands), None
+        return gated_delta.delta_rule_sequences(inputs, starts, precision=precision), None
     tiles, backend = ctx.tiles, ctx.backend(ops[ctx.tiles.chained])
     stored = cache.pool["states"], cache.table[:, 0], tiles.start == 0
     if tiles.chained:
