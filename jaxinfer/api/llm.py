@@ -7,7 +7,6 @@ import functools
 import itertools
 import logging
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
@@ -15,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
+from jaxinfer.api.opening import open_model, own_hooks
 from jaxinfer.api.request_builder import (
     Adapters,
     Chat,
@@ -26,22 +26,14 @@ from jaxinfer.api.request_builder import (
 )
 from jaxinfer.cache.occupancy import Occupancy
 from jaxinfer.cache.options import PAGE_SIZE, check_kv_cache_dtype
-from jaxinfer.checkpoint.adapters import load_model_or_adapter
-from jaxinfer.checkpoint.gguf.source import open_source
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
-from jaxinfer.checkpoint.origins import likely_origins, own_tokenizer
-from jaxinfer.checkpoint.tokenizer import (
-    has_vocabulary,
-    load_tokenizer,
-    make_tokenizer,
-    tokenizer_files,
-)
+from jaxinfer.checkpoint.origins import likely_origins
 from jaxinfer.core import display
-from jaxinfer.core.devices import explicit_dtype, format_bytes
+from jaxinfer.core.devices import format_bytes
 from jaxinfer.core.kernel_report import KernelReport, KernelRequest, kernel_table
 from jaxinfer.core.limits import MAX_ROWS, bounded_list
 from jaxinfer.core.quoting import quoted
-from jaxinfer.core.validation import check_count, is_traced
+from jaxinfer.core.validation import check_count
 from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
 from jaxinfer.decoding.config import Plugins
@@ -54,12 +46,10 @@ from jaxinfer.engine.results import Completion, Likelihood, Results, Stats
 from jaxinfer.engine.sizing import SizeRequest, engine_layout
 from jaxinfer.engine.thread import EngineThread
 from jaxinfer.engine.weights import Weights
-from jaxinfer.models.conversion import quantize, reshard
-from jaxinfer.models.decoder import Model, check_not_donated
-from jaxinfer.models.hooks import Hooks, checked_hooks, try_hooks
+from jaxinfer.models.decoder import Model
+from jaxinfer.models.hooks import Hooks
 from jaxinfer.models.quantization import check_quantization
-from jaxinfer.parallel.data import split_rows
-from jaxinfer.parallel.mesh import mesh_shape
+from jaxinfer.models.spmd import spans_hosts
 from jaxinfer.sampling.params import SamplingParams, check_seed
 from jaxinfer.sampling.processors import LogitsProcessor, checked_processors
 from jaxinfer.speculation.drafter import Drafter
@@ -115,14 +105,14 @@ class LLM:
         if not isinstance(enable_prefix_caching, bool):
             raise ValueError(f"enable_prefix_caching={quoted(enable_prefix_caching)} must be True or False.")
         needs_head = isinstance(drafter, str) and (drafter == "mtp" or (drafter == "auto" and num_drafts > 0))
-        loaded, self._tokenizer = _open(model, tokenizer, revision, dtype, mesh, needs_head, quantization)
+        loaded, self._tokenizer = open_model(model, tokenizer, revision, dtype, mesh, needs_head, quantization)
         loaded, chosen = with_drafter(loaded, drafter, num_drafts)
         uses_head = chosen is not None and chosen._uses_head
 
         options = step_options(loaded, page_size, dcp_interleave, kv_cache_dtype)
         sizes = SizeRequest(max_model_len, max_num_seqs, num_pages, num_snapshots if enable_prefix_caching else 0)
         layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model))
-        if is_shared := hosts.spans_hosts(loaded.mesh):  # whose free memory may differ
+        if is_shared := spans_hosts(loaded.mesh):  # whose free memory may differ
             sizes = hosts.from_the_leader(
                 SizeRequest(layout.max_model_len, layout.num_seqs, layout.num_pages, layout.num_snapshots)
             )
@@ -133,7 +123,7 @@ class LLM:
             layout=layout,
             kernels=select_kernels(loaded, kernels=kernels, page_size=page_size, kv_cache_dtype=kv_cache_dtype),
             budget=chunk_budget(loaded.config, options, max_num_batched_tokens, max_dispatch_tokens_per_rank),
-            plugins=Plugins(chosen, processors, _own_hooks(hooks, loaded)),
+            plugins=Plugins(chosen, processors, own_hooks(hooks, loaded)),
             num_drafts=num_drafts,
             caching=enable_prefix_caching,
             snapshot_interval=snapshot_interval,
@@ -280,7 +270,7 @@ class LLM:
         The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new hooks.
         """
         self._check_one_host("update_hooks")
-        own = _own_hooks(hooks, self.model)
+        own = own_hooks(hooks, self.model)
         self._engine.run(lambda core: core.replace_hooks(own))
 
     def warm_up(self, batch_sizes: Iterable[int] | None = None) -> None:
@@ -349,7 +339,7 @@ class LLM:
         return display.card("LLM", facts, kernel_table(self.kernels))
 
     def _check_one_host(self, what: str) -> None:
-        if hosts.spans_hosts(self.model.mesh):
+        if spans_hosts(self.model.mesh):
             raise ValueError(f"{what} works on one host. On a mesh of several, close this LLM and make a new one.")
 
     def _samples(
@@ -377,46 +367,3 @@ class LLM:
 
 def engine_occupancy(llm: LLM) -> list[Occupancy]:
     return llm._engine.run(EngineCore.occupancy)
-
-
-def _own_hooks(hooks: Any, model: Model) -> Hooks | None:
-    """With copies of their arrays, since the caller may change or donate those."""
-    if (hooks := checked_hooks(hooks)) is None:
-        return None
-    if is_traced(hooks):
-        raise ValueError("An LLM takes its hooks outside jit and grad.")
-    try_hooks(hooks, model.config, model.dtype)
-    return jax.tree.map(jnp.array, hooks)
-
-
-def _open(
-    model: Any, tokenizer: Any, revision: str | None, dtype: Any, mesh: Mesh | None, mtp: bool, quantization: str | None
-) -> tuple[Model, Tokenizer | None]:
-    if revision is not None and isinstance(model, Model):
-        raise ValueError(
-            f"revision={quoted(revision)} applies to a Hub id, and this Model is loaded. Give it to ji.load."
-        )
-    if mesh is None and isinstance(model, Model):
-        mesh = model.mesh
-    mesh_shape(mesh)  # which refuses a bad one before anything downloads
-    if mesh is not None and hosts.spans_hosts(mesh):
-        hosts.check_takes_all(mesh)
-    if split_rows(mesh, 1).axes:
-        warnings.warn(
-            "LLM runs one batch, so every dp rank of this mesh would repeat the same work. "
-            "Pass a mesh= with no dp, or use ji.generate, which splits its rows.",
-            stacklevel=3,
-        )
-    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
-        tokenizer = load_tokenizer(tokenizer, revision=revision if tokenizer == model else None)
-    if not isinstance(model, Model):
-        source = open_source(model, revision)
-        if tokenizer is None and has_vocabulary(files := tokenizer_files(source)):
-            tokenizer = make_tokenizer(files, source.name)
-        loaded = load_model_or_adapter(source, dtype, mesh, mtp, quantization)
-        return loaded, tokenizer or own_tokenizer(loaded)  # an adapter with none has that of its model
-    check_not_donated(model)
-    if dtype != "auto" and explicit_dtype(dtype) != model.dtype:
-        raise ValueError(f"dtype={quoted(dtype)}, but this Model is {model.dtype.name}. Give the dtype to ji.load.")
-    model = model if quantization is None else quantize(model, quantization)
-    return (model if mesh == model.mesh else reshard(model, mesh)), tokenizer or own_tokenizer(model)

@@ -73,9 +73,7 @@ def serve(
         opt.load_llm(context.params, **of_the_engine) as llm,
     ):
         if process_id:
-            signal.signal(
-                signal.SIGTERM, signal.SIG_IGN
-            )  # the first needs it for the running requests, and then ends it
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the first ends it, once its requests have finished
             note("Following process 0")
             return llm.follow()
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -81,7 +81,7 @@ class Executor:
         self.weights.check_alive()
 
     def close(self) -> None:
-        self.release()
+        """Before the last `release`. On one host there is nobody to tell."""
 
     def _decode_by(self, call: Any, batch: Batch, sampling: PackedSampling, rows: np.ndarray, steps: int) -> Any:
         plugins = self.plugins._replace(automata=None if sampling._constraints is None else self._automata)

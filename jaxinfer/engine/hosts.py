@@ -21,14 +21,11 @@ from jaxinfer.engine.config import EngineConfig
 from jaxinfer.engine.executor import Executor
 from jaxinfer.engine.weights import Weights
 from jaxinfer.models.decoder import Model
+from jaxinfer.models.spmd import spans_hosts
 from jaxinfer.sampling.automata import power_of_two
 
 FRAME_WORDS = 2**12  # which hold most messages whole
 KEEP_ALIVE_SECONDS = 5  # a collective that waits for long times out, and this also finds a host that has died
-
-
-def spans_hosts(mesh: Mesh | None) -> bool:
-    return mesh is not None and mesh.size > len(mesh.local_devices)
 
 
 def check_takes_all(mesh: Mesh) -> None:
@@ -102,7 +99,6 @@ class Leader(Executor):
         with contextlib.suppress(EngineClosed), self._together():
             from_the_leader(None)
             self._end("This LLM is closed. Make a new one.")
-        super().release()
 
     @contextlib.contextmanager
     def _together(self) -> Iterator[None]:

@@ -72,7 +72,7 @@ class Scheduler:
 
     def plan(self) -> StepPlan:
         """Assigns every block that the step may write, drafts and lookahead included."""
-        tiles = self._prefill_tiles()
+        tiles = 0 if self.mid_round else self._prefill_tiles()
         arrivals, runs = ([], {}) if self.mid_round else (self._admit(tiles), self._choose_prefill(tiles))
         decoding, steps = ([], 0) if runs else self._choose_decode()
         self.mid_round = bool(runs)

@@ -88,8 +88,12 @@ def local_devices(mesh: Mesh | None) -> list[Any]:
     return [default_device()] if mesh is None else mesh.local_devices
 
 
+def spans_hosts(mesh: Mesh | None) -> bool:
+    return mesh is not None and mesh.size > len(mesh.local_devices)
+
+
 def check_one_host(mesh: Mesh | None, what: str) -> None:
-    if mesh is not None and mesh.size > len(mesh.local_devices):
+    if spans_hosts(mesh):
         raise ValueError(f"{what} on one host. On a mesh of several, use ji.load and ji.generate.")
 
 

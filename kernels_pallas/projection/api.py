@@ -126,10 +126,10 @@ def fits(matrices: Sequence[Weight], gated: bool = False) -> bool:
 
 
 def _fits_steps(weight: Weight) -> bool:
-    """A step of 128 or 256 inputs must hold whole groups, or lie inside one."""
+    """A step has 128 or 256 inputs, and a product at least 16."""
     depth, scheme = math.gcd(weight.shape[INPUTS], 256), weight.scheme
-    groups = [factor.group for factor in scheme.scales + scheme.minima]
-    return not scheme.reordered and all(each >= 16 and (depth % each == 0 or each % depth == 0) for each in groups)
+    is_coarse = all(factor.group >= 16 for factor in scheme.scales + scheme.minima)
+    return not scheme.reordered and is_coarse and scheme.suits_steps_of(depth)
 
 
 def _most_rows(matrices: Sequence[Weight], fp8_products: Backend) -> int:

@@ -59,12 +59,6 @@ def plan_launches(
     return [launch if is_quantized(weight) else narrow for weight in weights]
 
 
-def holds_whole_groups(weight: Weight, depth: int) -> bool:
-    """Whether a step of so many inputs does, or lies inside one."""
-    groups = [factor.group for factor in weight.scheme.scales + weight.scheme.minima]
-    return all(depth % each == 0 or each % depth == 0 for each in groups)
-
-
 def plan_vector(groups: int, weights: Sequence[Weight], halves: int, bits: int, clusters: bool) -> Launch:
     """One block on each multiprocessor, if the sizes allow that. Otherwise several, so that they even out."""
     sizes, inputs, most = (
@@ -78,7 +72,7 @@ def plan_vector(groups: int, weights: Sequence[Weight], halves: int, bits: int, 
         fits = (
             divides
             and all(size % height == 0 for size in sizes)
-            and all(holds_whole_groups(each, depth) for each in weights)
+            and all(each.scheme.suits_steps_of(depth) for each in weights)
         )
         has_registers = height == STRIP or all(len(each.scales + each.minima) == 1 for each in weights)
         if groups == halves == 1 and fits and has_registers and 0.9 * most <= sum(sizes) // height * splits <= most:

@@ -43,6 +43,10 @@ class Scheme:
     def group(self) -> int:
         return self.scales[0].group
 
+    def suits_steps_of(self, inputs: int) -> bool:
+        """Whether each run of so many inputs holds whole groups, or lies inside one."""
+        return all(inputs % group == 0 or group % inputs == 0 for _, group in self.scales + self.minima)
+
     def within(self, inputs: int) -> "Scheme":
         """With groups so small that none reaches from one run of so many inputs into the next."""
         scales, minima = (
