@@ -133,3 +133,10 @@ def test_draws_at_neighbouring_positions_are_independent():
 
     probabilities = scipy.special.softmax(logits.astype(float))
     assert_frequencies(3 * draw_at(2) + draw_at(3), np.outer(probabilities, probabilities).ravel())
+
+
+def test_padding_does_not_count_against_the_limit_on_stop_tokens(monkeypatch):
+    monkeypatch.setattr("jaxinfer.api.sampling.MAX_TOKENS", 66)
+    assert ji.pack_sampling(ji.SamplingParams(stop_token_ids=range(33)), batch=2).stop_token_ids.shape == (2, 64)
+    with pytest.raises(ValueError, match="stop tokens"):
+        ji.pack_sampling(ji.SamplingParams(stop_token_ids=range(34)), batch=2)

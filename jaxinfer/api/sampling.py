@@ -36,9 +36,9 @@ def pack_sampling(
     if len(counts := sorted({one.n for one in each})) > 1:
         raise RequestError(f"n must be the same for every prompt, not {quoted(counts)}. ji.LLM can mix them.")
 
-    columns = stop_columns(each)
-    check_limit("The batch", len(each) * columns, MAX_TOKENS, "stop tokens", "Give fewer, or split it.")
-    packed = pack_rows(each, columns)
+    longest = max(len(one.stop_token_ids or ()) for one in each)
+    check_limit("The batch", len(each) * longest, MAX_TOKENS, "stop tokens", "Give fewer, or split it.")
+    packed = pack_rows(each, stop_columns(each))
     if not any(one._is_constrained for one in each):
         return packed
     compiled = {key: _on_device(one, tokenizer) for key, one in {id(one): one for one in each}.items()}

@@ -192,6 +192,7 @@ def test_close_frees_the_pools(engine):
 
 
 def test_the_limit_on_one_calls_stop_tokens_does_not_apply_to_a_shared_batch(engine, drafting, monkeypatch):
-    llm, expected = engine(), solo(drafting, X[:3], greedy(4))
+    params = greedy(4, stop_token_ids=range(16))
+    llm, expected = engine(), solo(drafting, X[:3], params)
     monkeypatch.setattr("jaxinfer.api.sampling.MAX_TOKENS", 16)  # one row's worth
-    assert ids(llm.generate([X[:3]] * 2, greedy(4))) == expected * 2
+    assert ids(llm.generate([X[:3]] * 2, params)) == expected * 2
