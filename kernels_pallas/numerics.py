@@ -63,8 +63,9 @@ def _(operands: tuple[jax.Array, jax.Array], tangents: tuple[Any, Any]) -> tuple
 
 
 def swiglu(gate_and_up: jax.Array) -> jax.Array:
-    gate, up = jnp.split(gate_and_up.astype(jnp.float32), 2, axis=-1)
-    return jax.nn.silu(gate) * up
+    """The gradient of a split would be a concatenation, which XLA repeats for each product that reads it."""
+    halves = gate_and_up.reshape(*gate_and_up.shape[:-1], 2, gate_and_up.shape[-1] // 2).astype(jnp.float32)
+    return jax.nn.silu(halves[..., 0, :]) * halves[..., 1, :]
 
 
 def gather_rows(table: jax.Array, indices: jax.Array) -> jax.Array:

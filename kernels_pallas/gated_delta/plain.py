@@ -15,6 +15,7 @@ from kernels_pallas.numerics import on_accelerator
 CHUNK = 64
 SPAN_CHUNKS, ACCELERATOR_SPAN_CHUNKS = 8, 32  # of a whole sequence, solved at once
 MAX_SLOTS_PER_ROW = 1.5  # up to which a pass over the whole pool beats a gather and a scatter
+SMALLEST_HALF = 16  # of a chunk whose inverse is put together from those of its halves
 
 
 def step(
@@ -142,8 +143,10 @@ def _solve_chunks(
 ) -> _Chunk:
     """Each update depends linearly on those before it, so a chunk's updates solve one triangular system."""
     einsum = functools.partial(jnp.einsum, precision=precision)
-    inputs = _per_value_head(inputs)
     queries, keys, values = (x.swapaxes(-2, -3) for x in inputs[:3])  # [..., heads, width, dim]
+    # Several heads share their queries and keys, and so the products of those.
+    shared = queries, keys, *(einsum("...ik,...jk->...ij", x, keys) for x in (queries, keys))
+    queries, keys, scores, overlaps = (jnp.repeat(x, values.shape[-3] // keys.shape[-3], axis=-3) for x in shared)
     elapsed = jnp.cumsum(inputs.log_decay.swapaxes(-1, -2), axis=-1)  # [..., heads, width]
     width = elapsed.shape[-1]
     # Masking before the exponential keeps the upper triangle, and so the gradient, finite.
@@ -155,7 +158,7 @@ def _solve_chunks(
     base, probe = values, None
     if inputs.beta is not None:
         beta = inputs.beta.swapaxes(-1, -2)
-        coupling = jnp.tril(beta[..., None] * einsum("...ik,...jk->...ij", keys, keys) * between, -1)
+        coupling = jnp.tril(beta[..., None] * overlaps * between, -1)
         solved = _invert_unit_lower(coupling, precision) * beta[..., None, :]
         base, probe = (einsum("...ij,...jk->...ik", solved, x) for x in (values, keys * from_start))
     return _Chunk(
@@ -163,7 +166,7 @@ def _solve_chunks(
         probe=probe,
         queries=queries * from_start,
         keys=keys * between[..., -1, :, None],
-        attention=einsum("...ik,...jk->...ij", queries, keys) * between,
+        attention=scores * between,
         decay=from_start[..., -1, 0],
     )
 
@@ -174,9 +177,12 @@ def _invert_unit_lower(lower: Float[Array, "... n n"], precision: lax.Precision)
 
     `solve_triangular` would do, but its LAPACK call deadlocks when every virtual CPU device makes it at once.
     """
-    size = lower.shape[-1]
+    size, matmul = lower.shape[-1], functools.partial(jnp.matmul, precision=precision)
+    if on_accelerator() and size % 2 == 0 and (half := size // 2) >= SMALLEST_HALF:  # which moves no zeros
+        first, second = _invert_unit_lower(jnp.stack([lower[..., :half, :half], lower[..., half:, half:]]), precision)
+        corner = -matmul(second, matmul(lower[..., half:, :half], first))
+        return jnp.block([[first, jnp.zeros_like(first)], [corner, second]])
     apart = np.arange(size)[:, None] ^ np.arange(size)  # its top bit is the level at which two indices share a block
-    matmul = functools.partial(jnp.matmul, precision=precision)
 
     def join_blocks(inverse: jax.Array, level: jax.Array) -> tuple[jax.Array, None]:
         corners = jnp.where(apart >> level == 1, lower, 0)

@@ -99,6 +99,18 @@ def test_sequences_match_the_recurrence_with_finite_gradients(length, decay):
     assert all(np.isfinite(gradient).all() for gradient in gradients)
 
 
+def test_an_accelerators_sequences_and_their_gradients(monkeypatch):
+    inputs, weights = random_inputs((2, 200), decay=0.05), np.random.default_rng(0).normal(size=(2, 200, 1, 1))
+
+    def outputs_and_gradients(on_accelerator):
+        monkeypatch.setattr(plain, "on_accelerator", lambda: on_accelerator)
+        outputs, backward = jax.vjp(delta_rule_sequences, inputs)
+        return outputs, *backward(outputs * weights.astype(np.float32))[0]
+
+    got, expected = (jax.jit(outputs_and_gradients, static_argnums=0)(each) for each in (True, False))
+    assert max(map(relative_error, got, expected)) < 1e-5
+
+
 @needs_mosaic
 def test_lowers_for_cuda():
     inputs = random_inputs((2, 4), key_dim=128, value_dim=128)
