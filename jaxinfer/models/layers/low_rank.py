@@ -26,7 +26,7 @@ class LowRank:
     rank: int = struct.field(pytree_node=False, default=0)
 
     def __call__(self, x: Float[Array, "tiles ... inputs"], seqs: Int[Array, " tiles"] | None) -> jax.Array:
-        return self._up(project(x, self.a), seqs)
+        return self._up(project(x, self.a, self.a.dtype), seqs)
 
     def of_tokens(self, tokens: Int[Array, "tiles width"], seqs: Int[Array, " tiles"] | None) -> jax.Array:
         """For an embedding, whose input is one-hot."""
@@ -36,4 +36,4 @@ class LowRank:
         if self.slots is not None:
             slots = NO_SLOT if seqs is None else self.slots[seqs].reshape(-1, *[1] * (narrow.ndim - 1))
             narrow = jnp.where(jnp.arange(len(self.a)) // self.rank == slots, narrow, 0)
-        return project(narrow, self.b)
+        return project(narrow, self.b, self.b.dtype)  # in f32, it would cost more to store than to compute
