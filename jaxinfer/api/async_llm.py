@@ -93,7 +93,7 @@ class AsyncLLM:
 
     async def _samples(self, read: Callable[[], list[Prompt]], params: Params, adapter: Any) -> list[GenerateRequest]:
         """In a thread, since a long text or a grammar takes time. They all stream, to keep the rounds short."""
-        return await asyncio.to_thread(lambda: self._llm._samples(read(), params, adapter, OutputMode.STREAM))
+        return await asyncio.to_thread(lambda: self._llm._samples(read(), params, adapter, OutputMode.LISTEN))
 
     async def _results(self, requests: Sequence[Request]) -> list[Any]:
         with self._listening(requests, only_ends=True) as mailbox:

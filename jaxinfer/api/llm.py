@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import dataclasses
-import functools
 import itertools
 import logging
 import os
@@ -35,7 +34,7 @@ from jaxinfer.core.limits import MAX_ROWS, bounded_list
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count
 from jaxinfer.decoding.cache_setup import step_options
-from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
+from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget, dispatchable
 from jaxinfer.decoding.config import Plugins
 from jaxinfer.decoding.kernel_selection import select_kernels
 from jaxinfer.engine import calls, hosts
@@ -43,7 +42,7 @@ from jaxinfer.engine.config import EngineConfig
 from jaxinfer.engine.core import EngineCore
 from jaxinfer.engine.request import GenerateRequest, OutputMode, ScoreRequest
 from jaxinfer.engine.results import Completion, Likelihood, Results, Stats
-from jaxinfer.engine.sizing import SizeRequest, engine_layout
+from jaxinfer.engine.sizing import SizeRequest, check_fraction, engine_layout, most_rows, weight_bytes
 from jaxinfer.engine.thread import EngineThread
 from jaxinfer.engine.weights import Weights
 from jaxinfer.models.decoder import Model
@@ -66,7 +65,8 @@ class LLM:
     `tokenizer` defaults to the checkpoint's.
     A quantised checkpoint stays quantised, unless `quantization` asks for "fp8", "int8", "int4" or "none".
     A loaded Model stays on its own mesh unless `mesh` is another. `seed` makes a series of calls repeatable. The sizes
-    left as None are chosen to fit the device. A checkpoint's MTP head is loaded only if it is to draft.
+    left as None are chosen so that the cache takes `cache_memory_fraction` of the free memory, or else up to 35%.
+    A checkpoint's MTP head is loaded only if it is to draft.
     """
 
     def __init__(
@@ -88,6 +88,7 @@ class LLM:
         max_num_batched_tokens: int | None = None,
         page_size: int = PAGE_SIZE,
         num_pages: int | None = None,
+        cache_memory_fraction: float | None = None,
         dcp_interleave: int = 1,
         enable_prefix_caching: bool = True,
         snapshot_interval: int = 1024,
@@ -99,6 +100,7 @@ class LLM:
         check_seed(seed)
         check_quantization(quantization, may_be_none=True)
         check_kv_cache_dtype(kv_cache_dtype)
+        check_fraction(cache_memory_fraction)
         num_drafts = check_num_drafts(num_speculative_tokens)
         snapshot_interval = check_count("snapshot_interval", snapshot_interval)
         num_snapshots = None if num_snapshots is None else check_count("num_snapshots", num_snapshots)
@@ -111,7 +113,9 @@ class LLM:
 
         options = step_options(loaded, page_size, dcp_interleave, kv_cache_dtype)
         sizes = SizeRequest(max_model_len, max_num_seqs, num_pages, num_snapshots if enable_prefix_caching else 0)
-        layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model))
+        max_pass = dispatchable(loaded.config, options, max_dispatch_tokens_per_rank)
+        limits: Any = {"fraction": cache_memory_fraction, "max_rows": most_rows(num_drafts, max_pass)}
+        layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model), **limits)
         if is_shared := spans_hosts(loaded.mesh):  # whose free memory may differ
             sizes = hosts.from_the_leader(
                 SizeRequest(layout.max_model_len, layout.num_seqs, layout.num_pages, layout.num_snapshots)
@@ -127,6 +131,9 @@ class LLM:
             num_drafts=num_drafts,
             caching=enable_prefix_caching,
             snapshot_interval=snapshot_interval,
+            max_snapshots=num_snapshots or layout.num_seqs + layout.num_snapshots,
+            weight_bytes=weight_bytes(loaded),
+            max_pass=max_pass,
         )
         if is_shared:
             backends = [choice.backend for choice in self._config.kernels.values()]
@@ -281,12 +288,7 @@ class LLM:
             sizes = bounded_list("batch_sizes", batch_sizes, MAX_ROWS, "entries")
             batch_sizes = {check_count("A batch size", size): None for size in sizes}
 
-        def run_idle(size: Any, core: EngineCore) -> None:
-            with self._engine.computing():
-                core.runner.warm_up(core.scheduler.tables, size)
-
-        for size in self._engine.core.runner.sizes.for_warm_up(batch_sizes):  # a job each, so that Ctrl-C ends it
-            self._engine.run(functools.partial(run_idle, size))
+        calls.warm_up(self._engine, self._engine.core.runner.choice.for_warm_up(batch_sizes))
 
     def follow(self) -> None:
         """On several hosts, each process after the first calls this. It runs that one's steps until it closes."""

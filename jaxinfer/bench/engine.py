@@ -1,10 +1,13 @@
 """Times `LLM`: its decoding, its throughput, its queue and its prefix cache."""
 
+import contextlib
 import itertools
 import statistics
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxinfer.api.llm import LLM
 from jaxinfer.bench.decoding import Run, random_prompts
@@ -25,10 +28,21 @@ class Caller:
         self._seeds = itertools.count(1)
 
     def __call__(self, count: int, context: int, new_tokens: int, seed: int | None = None) -> list[Any]:
-        vocab_size = self.llm.model.config.vocab_size
-        prompts = random_prompts(vocab_size, count, context, next(self._seeds) if seed is None else seed)
         params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=new_tokens)
-        return self.llm.generate(prompts, params, progress=False)
+        return self.llm.generate(self.prompts(count, context, seed), params, progress=False)
+
+    def prompts(self, count: int, context: int, seed: int | None = None) -> np.ndarray:
+        vocab_size = self.llm.model.config.vocab_size
+        return random_prompts(vocab_size, count, context, next(self._seeds) if seed is None else seed)
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[dict[str, int]]:
+        """What would spoil a timing. The dict is filled as the block ends."""
+        before, counts = self.llm.stats(), dict[str, int]()
+        yield counts
+        after = self.llm.stats()
+        counts["preemptions"] = after.num_preemptions - before.num_preemptions
+        counts["compilations_while_timed"] = after.num_compilations - before.num_compilations
 
 
 def tokens_per_second(model: Model, batch: int, run: Run) -> float:
@@ -42,29 +56,41 @@ def tokens_per_second(model: Model, batch: int, run: Run) -> float:
     return batch * run.steps / extra
 
 
-def sized_for(model: Model, batch: int, run: Run) -> Caller:
-    """With a pool that holds `batch` requests at once."""
-    length = run.context + run.steps
-    return Caller(model, run, batch, max_model_len=length, num_pages=batch * -(-length // PAGE_SIZE))
-
-
 def measure_throughput(model: Model, batch: int, run: Run, *, num_requests: int) -> dict[str, Any]:
-    """An untimed first run compiles."""
-    call, length = sized_for(model, batch, run), run.context + run.steps
+    """With a pool that holds `batch` requests at once. An untimed first run compiles."""
+    length = run.context + run.steps
+    call = Caller(model, run, batch, max_model_len=length, num_pages=batch * -(-length // PAGE_SIZE))
     with call.llm:
         call(min(batch, num_requests), run.context, 2)
-        compiled = call.llm.stats().num_compilations
+        return _time_batch(call, num_requests, run)
+
+
+def measure_defaults(model: Model, batch: int, run: Run, *, num_requests: int) -> dict[str, Any]:
+    """The LLM chooses its own sizes, `batch` too."""
+    call = Caller(model, run)
+    with call.llm:
+        call.llm.warm_up()
+        return time_batches(call, num_requests, run)
+
+
+def time_batches(call: Caller, num_requests: int, run: Run) -> dict[str, Any]:
+    """The second, and how the first compares with it."""
+    with call.counting() as counts:
+        first, later = (_time_batch(call, num_requests, run) for _ in range(2))
+    return later | {"first_batch_share": later["time_s"] / first["time_s"]} | counts
+
+
+def _time_batch(call: Caller, num_requests: int, run: Run) -> dict[str, Any]:
+    with call.counting() as counts:
         time = seconds(lambda: call(num_requests, run.context, run.steps))
-        stats = call.llm.stats()
     return {
-        "batch": batch,
+        "batch": call.llm._config.layout.num_seqs,
         "requests": num_requests,
         "context": run.context,
         "new_tokens": run.steps,
         "time_s": time,
-        "total_tokens_per_s": num_requests * length / time,
-        "preemptions": stats.num_preemptions,
-        "compilations_while_timed": stats.num_compilations - compiled,
+        "total_tokens_per_s": num_requests * (run.context + run.steps) / time,
+        **counts,
     }
 
 

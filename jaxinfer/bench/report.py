@@ -32,8 +32,9 @@ def model_report(
     mesh: Mesh | None,
     with_transformers: bool = False,
     with_engine: bool = False,
-    measure: Callable[[Model, int, decoding.Run], Report] = decoding.measure,
+    measure: Callable[[Model, int, decoding.Run], Any] = decoding.measure,
 ) -> Report:
+    """For each batch, `measure` gives a result or a list of them."""
     random_weights = decoding.has_random_weights(name)
     if with_transformers and random_weights:
         raise ValueError("--transformers needs a checkpoint, not a preset or a config.")
@@ -41,7 +42,7 @@ def model_report(
         peer.check_installed()
     model, drafter = with_drafter(decoding.open_model(name, dtype, mesh, run.quantization), run.drafter, run.num_drafts)
     run = dataclasses.replace(run, drafter="mtp") if names_a_folder(run.drafter) else run
-    results = [measure(model, batch, run) for batch in batches]
+    results = jax.tree.leaves([measure(model, batch, run) for batch in batches], is_leaf=lambda x: isinstance(x, dict))
     for result in results if with_engine else ():
         result["engine_tokens_per_s"] = speed = engine.tokens_per_second(model, result["batch"], run)
         result["engine_share"] = speed / result["speculative_tokens_per_s" if run.num_drafts else "tokens_per_s"]

@@ -1,43 +1,47 @@
-"""Times streams through `AsyncLLM` while requests arrive at random."""
+"""Times a server with the sizes that `jaxinfer serve` chooses, from clients in another process."""
 
-import asyncio
-import time
+import json
+import math
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxinfer.api.async_llm import AsyncLLM
-from jaxinfer.bench.decoding import Run, random_prompts
-from jaxinfer.bench.engine import sized_for
+from jaxinfer.bench.decoding import Run
+from jaxinfer.bench.engine import Caller, time_batches
+from jaxinfer.bench.schema import made_up_tokenizer
+from jaxinfer.engine.sizing import server_fraction
 from jaxinfer.models.decoder import Model
-from jaxinfer.sampling.params import SamplingParams
+
+MAX_SECONDS = 30  # for which requests arrive at each rate
 
 
-def measure_latency(model: Model, batch: int, run: Run, *, num_requests: int, rate: float) -> dict[str, Any]:
-    """The arrivals are a Poisson process of `rate` requests a second."""
+def measure_serving(
+    model: Model, batch: int, run: Run, *, num_requests: int, rates: Sequence[float]
+) -> list[dict[str, Any]]:
+    """All the requests at once, first with no HTTP. Then as a Poisson process of each rate, in requests a second.
+
+    The server chooses its own `batch`.
+    """
     if run.steps < 2:
-        raise ValueError("--request-rate times the tokens after the first too, so it needs --steps 2 or more.")
-    prompts = random_prompts(model.config.vocab_size, num_requests, run.context)
-    arrivals = np.random.default_rng(0).exponential(1 / rate, num_requests).cumsum()
-    params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=run.steps)
-    with sized_for(model, batch, run).llm as llm:
-        llm.warm_up()
-        compiled = llm.stats().num_compilations
-        pieces = asyncio.run(_stream_all(AsyncLLM(llm), prompts, arrivals, params))
-        stats = llm.stats()
-    return {
-        "batch": batch,
-        "requests": num_requests,
-        "requests_per_s": rate,
-        "context": run.context,
-        "new_tokens": run.steps,
-        **summary(arrivals, pieces, run.steps),
-        "total_tokens_per_s": num_requests
-        * (run.context + run.steps)
-        / (max(each[-1] for each in pieces) - arrivals[0]),
-        "preemptions": stats.num_preemptions,
-        "compilations_while_timed": stats.num_compilations - compiled,
-    }
+        raise ValueError("--serve times the tokens after the first too, so it needs --steps 2 or more.")
+    try:
+        from jaxinfer.serve.server import Server, dedicate_the_process
+    except ImportError as error:
+        raise ValueError(str(error)) from None
+    tokenizer = made_up_tokenizer(model.config.vocab_size)
+    call = Caller(model, run, tokenizer=tokenizer, cache_memory_fraction=server_fraction())
+    with call.llm, Server(call.llm, port=0, max_queue=max(4096, num_requests)) as server:
+        dedicate_the_process()
+        results = [{"arrivals": "at once, no HTTP"} | time_batches(call, num_requests, run)]
+        results.append({"arrivals": "at once"} | _time_streams(call, server.url, np.zeros(num_requests), run))
+        for rate in rates:
+            gaps = np.random.default_rng(0).exponential(1 / rate, min(num_requests, math.ceil(rate * MAX_SECONDS)))
+            results.append({"arrivals": f"{rate:g} a second"} | _time_streams(call, server.url, gaps.cumsum(), run))
+    return results
 
 
 def summary(arrivals: np.ndarray, pieces: list[list[float]], new_tokens: int) -> dict[str, float]:
@@ -52,10 +56,12 @@ def summary(arrivals: np.ndarray, pieces: list[list[float]], new_tokens: int) ->
     return {name: float(value) * 1e3 for name, value in seconds.items()}
 
 
-async def _stream_all(llm: AsyncLLM, prompts: np.ndarray, arrivals: np.ndarray, params: SamplingParams) -> Any:
-    async def stream(prompt: np.ndarray, due: float) -> list[float]:
-        await asyncio.sleep(start + due - time.perf_counter())
-        return [time.perf_counter() - start async for _ in llm.stream(prompt, params)]
-
-    start = time.perf_counter()
-    return await asyncio.gather(*map(stream, prompts, arrivals))
+def _time_streams(call: Caller, url: str, arrivals: np.ndarray, run: Run) -> dict[str, Any]:
+    prompts = call.prompts(len(arrivals), run.context).tolist()
+    job = json.dumps({"url": url, "prompts": prompts, "arrivals": arrivals.tolist(), "new_tokens": run.steps})
+    with call.counting() as counts:
+        command = [sys.executable, "-P", str(Path(__file__).with_name("clients.py"))]
+        pieces = json.loads(subprocess.run(command, input=job, stdout=subprocess.PIPE, text=True, check=True).stdout)
+    time = max(each[-1] for each in pieces) - arrivals[0]
+    speed = {"requests": len(arrivals), "total_tokens_per_s": len(arrivals) * (run.context + run.steps) / time}
+    return speed | summary(arrivals, pieces, run.steps) | counts

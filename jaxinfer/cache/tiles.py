@@ -53,3 +53,4 @@ class Chunk(NamedTuple):
     tiles: Tiles
     hidden: Float[Array, "tiles width hidden"]
     next_tokens: Int[Array, "tiles width"]  # the one after each, where the array of tokens has it
+    last_input: Float[Array, "tiles width hidden"] | None = None  # of the model's last layer

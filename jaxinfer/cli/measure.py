@@ -13,14 +13,16 @@ from jaxinfer.api.placement import plan_placement
 from jaxinfer.bench import decoding, report
 from jaxinfer.bench import startup as process
 from jaxinfer.bench.decoding import Run
-from jaxinfer.bench.engine import measure_requests, measure_throughput
-from jaxinfer.bench.latency import measure_latency
+from jaxinfer.bench.engine import measure_defaults, measure_requests, measure_throughput
 from jaxinfer.bench.ops import OPS
+from jaxinfer.bench.serving import measure_serving
 from jaxinfer.cache.options import check_kv_cache_dtype
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import note, print_json
 from jaxinfer.core.limits import MAX_CALL_TOKENS, MAX_REQUESTS, MAX_ROWS, MAX_TOKENS, check_limit
 from jaxinfer.core.validation import check_count
+
+_MODES = ("op", "attention", "startup", "requests", "throughput", "serve")
 
 
 def bench(
@@ -57,8 +59,12 @@ def bench(
         int | None,
         typer.Option(min=1, help="Time a step with an adapter too; with --gradient, differentiate only that."),
     ] = None,
+    default_sizes: Annotated[
+        bool, typer.Option("--default-sizes", help="With --throughput: let LLM choose its sizes, and warm it up.")
+    ] = False,
+    serve: Annotated[int | None, typer.Option(min=1, help="Time so many requests to a server instead.")] = None,
     request_rate: Annotated[
-        float | None, typer.Option(help="With --throughput: stream them, as they arrive at so many a second.")
+        list[float] | None, typer.Option(help="With --serve: also as they arrive at so many a second. May be repeated.")
     ] = None,
     schema: Annotated[bool, typer.Option("--schema", help="Time a step under a JSON schema too.")] = False,
     as_json: opt.AsJson = False,
@@ -70,23 +76,28 @@ def bench(
         ("--context", context, MAX_TOKENS),
         ("--steps", steps, MAX_TOKENS),
         ("--throughput", throughput or 1, MAX_REQUESTS),
+        ("--serve", serve or 1, MAX_REQUESTS),
     ]:
         check_count(name, value, maximum=limit)
     check_limit(
         "The benchmark",
-        max(*batch or [1], throughput or 1) * context,
+        max(*batch or [1], throughput or 1, serve or 1) * context,
         MAX_CALL_TOKENS,
         "prompt tokens",
         "Lower --context.",
     )
     mesh = opt.mesh_of(command.params)
-    modes = [f"--{name}" for name in ("op", "attention", "startup", "requests", "throughput") if command.params[name]]
+    modes = [f"--{name}" for name in _MODES if command.params[name]]
     if modes and (len(modes) > 1 or engine or transformers or gradient or lora_rank):
         raise ValueError(
             f"{modes[0]} stands alone: it takes no other such option, --engine, --transformers or --lora-rank."
         )
-    if request_rate is not None and not (throughput and 0 < request_rate < math.inf):
-        raise ValueError("--request-rate must be a number above 0, and needs --throughput for the number of requests.")
+    if not all(serve and 0 < rate < math.inf for rate in request_rate or ()):
+        raise ValueError("--request-rate must be a number above 0, and needs --serve for the number of requests.")
+    if default_sizes and not throughput:
+        raise ValueError("--default-sizes goes with --throughput.")
+    if batch and (serve or default_sizes):
+        raise ValueError("With --serve or --default-sizes the engine chooses its batch, so leave --batch out.")
     if schema and (modes or gradient):
         raise ValueError("--schema goes with the plain timing of a model's steps.")
     if gradient and (engine or num_speculative_tokens):
@@ -119,8 +130,11 @@ def bench(
         note(f"Timing {model}")
         measure: Any = measure_requests if requests else decoding.measure
         if throughput:
-            timed: Any = functools.partial(measure_latency, rate=request_rate) if request_rate else measure_throughput
-            measure = functools.partial(timed, num_requests=throughput)
+            measure = functools.partial(
+                measure_defaults if default_sizes else measure_throughput, num_requests=throughput
+            )
+        if serve:
+            measure = functools.partial(measure_serving, num_requests=serve, rates=request_rate or ())
         parts: Any = {"with_transformers": transformers, "with_engine": engine, "measure": measure}
         results = report.model_report(model, batch or [1], run, dtype=dtype, mesh=mesh, **parts)
     if as_json:

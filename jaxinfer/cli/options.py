@@ -17,6 +17,7 @@ from jaxinfer.core.compilation_cache import enable_compilation_cache
 from jaxinfer.core.limits import MAX_FILE_BYTES, MAX_VIRTUAL_DEVICES
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.core.validation import check_count
+from jaxinfer.engine.sizing import server_fraction
 from jaxinfer.parallel.mesh import make_mesh
 from jaxinfer.parallel.rules import MeshShape
 from jaxinfer.sampling.params import RANGES, SamplingParams
@@ -68,8 +69,10 @@ def open_llm(options: Values, max_num_seqs: int | None, *, caching: bool = True)
     return load_llm(options, max_num_seqs=max_num_seqs, enable_prefix_caching=caching)
 
 
-def load_llm(options: Values, **others: Any) -> LLM:
+def load_llm(options: Values, *, owns_the_device: bool = False, **others: Any) -> LLM:
     mesh = mesh_of(options)
+    if owns_the_device and others["cache_memory_fraction"] is None:  # after the mesh, which may choose the platform
+        others["cache_memory_fraction"] = server_fraction()
     enable_compilation_cache()
     note(f"Loading {options['model']}")
     settings = _given(options, "revision", "dtype", "quantization", "kv_cache_dtype", "kernels", "max_model_len")

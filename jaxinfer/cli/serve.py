@@ -14,10 +14,11 @@ from jaxinfer.cache.options import PAGE_SIZE
 from jaxinfer.cli import options as opt
 from jaxinfer.cli.console import note
 from jaxinfer.engine import hosts
+from jaxinfer.engine.sizing import SERVER_FRACTION
 
 HEARTBEAT_SECONDS = 30  # after which JAX ends the processes that wait for one that has died
-_OF_THE_ENGINE = "tokenizer seed max_num_seqs max_num_batched_tokens page_size num_pages dcp_interleave "
-_OF_THE_ENGINE += "enable_prefix_caching snapshot_interval num_snapshots max_dispatch_tokens_per_rank"
+_OF_THE_ENGINE = "tokenizer seed max_num_seqs max_num_batched_tokens page_size num_pages cache_memory_fraction "
+_OF_THE_ENGINE += "dcp_interleave enable_prefix_caching snapshot_interval num_snapshots max_dispatch_tokens_per_rank"
 
 
 def serve(
@@ -44,6 +45,10 @@ def serve(
     max_num_batched_tokens: int | None = None,
     page_size: int = PAGE_SIZE,
     num_pages: opt.Fitted = None,
+    cache_memory_fraction: Annotated[
+        float | None,
+        typer.Option(help=f"Of what the weights leave free. Default: {SERVER_FRACTION} on an accelerator."),
+    ] = None,
     dcp_interleave: int = 1,
     enable_prefix_caching: bool = True,
     snapshot_interval: int = 1024,
@@ -70,7 +75,7 @@ def serve(
     of_the_engine = {name: context.params[name] for name in _OF_THE_ENGINE.split()}
     with (
         _among_the_hosts(coordinator, num_processes, process_id, ep * tp * dcp),
-        opt.load_llm(context.params, **of_the_engine) as llm,
+        opt.load_llm(context.params, owns_the_device=True, **of_the_engine) as llm,
     ):
         if process_id:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the first ends it, once its requests have finished
@@ -82,6 +87,7 @@ def serve(
         place: Any = {"host": host, "port": port, "api_key": api_key, "served_model_name": served_model_name or model}
         with server.Server(llm, **place, adapters=adapters, max_queue=max_queue, warm_up=warm_up) as running:
             try:
+                server.dedicate_the_process()
                 note(f"Serving at {running.url}/v1")
                 while True:
                     time.sleep(0.5)

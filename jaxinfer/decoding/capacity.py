@@ -14,14 +14,14 @@ def chunk_budget(
     budget = 256 if options.platform == "cpu" else 4096
     if max_num_batched_tokens is not None:
         budget = min(check_count("max_num_batched_tokens", max_num_batched_tokens), MAX_TOKENS)
-    return min(budget, _dispatchable(config, options, capacity) or budget)
+    return min(budget, dispatchable(config, options, capacity) or budget)
 
 
 def check_decode_capacity(
     config: ModelConfig, options: StepOptions, num_seqs: int, capacity: int | None, num_drafts: int = 0
 ) -> None:
     """A decode step cannot shrink, so a capacity too small for it is refused."""
-    limit, width = _dispatchable(config, options, capacity), num_drafts + 1
+    limit, width = dispatchable(config, options, capacity), num_drafts + 1
     if limit is not None and num_seqs * width > limit:
         share = capacity_for(num_seqs * width, options.mesh.ep)
         drafts = f" with {num_drafts} drafts each and" if num_drafts else " with"
@@ -32,7 +32,7 @@ def check_decode_capacity(
         )
 
 
-def _dispatchable(config: ModelConfig, options: StepOptions, capacity: int | None) -> int | None:
+def dispatchable(config: ModelConfig, options: StepOptions, capacity: int | None) -> int | None:
     if capacity is None:
         return None
     limit = check_count(CAPACITY, capacity) * options.mesh.ep

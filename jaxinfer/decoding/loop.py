@@ -9,9 +9,9 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from jaxinfer.cache.groups import Cache
-from jaxinfer.cache.tiles import one_tile_each
+from jaxinfer.cache.tiles import Tiles, one_tile_each
 from jaxinfer.decoding.config import Plugins
-from jaxinfer.decoding.passes import commit, reserve, run_tiles
+from jaxinfer.decoding.passes import Pass, commit, reserve, run_tiles
 from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits, no_load
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.sampling.packing import NO_TOKEN
@@ -47,10 +47,12 @@ def decode(
 
     def turn(carry: _Progress) -> _Progress:
         count, cache, before, emitted, load_so_far = carry
-        cache, rows, new, load = _step(model, cache, before, plugins, ctx)
+        cache, rows, tokens, tiles = begin_step(cache, before, plugins)
+        done = run_tiles(model, cache, tokens, tiles, ctx)
+        cache, rows, new = end_step(model, cache, rows, plugins, done, ctx)
         starts, counts = before.history.lengths - origin, rows.history.lengths - before.history.lengths
         emitted = jax.tree.map(lambda old, values: put_runs(old, starts, counts, values), emitted, new)
-        return count + 1, cache, rows, emitted, load_so_far + load
+        return count + 1, cache, rows, emitted, load_so_far + done.load
 
     start = (jnp.int32(0), cache, rows, emitted, no_load(model))
     return lax.while_loop(lambda carry: (carry[0] < max_steps) & carry[2].running.any(), turn, start)[1:]
@@ -70,26 +72,28 @@ def next_writes(rows: RowState, drafter: Drafter | None) -> tuple[Int[Array, " r
     return counts, {name: jnp.clip(room, 0, most) for name, most in lookahead.items()}
 
 
-def _step(
-    model: Model, cache: Cache, rows: RowState, plugins: Plugins, ctx: StepContext
-) -> tuple[Cache, RowState, Emitted, ExpertLoad]:
-    """Plans and allocates, verifies the drafts, commits the accepted ones, and drafts again."""
+def begin_step(cache: Cache, rows: RowState, plugins: Plugins) -> tuple[Cache, RowState, jax.Array, Tiles]:
+    """Plans and allocates. Also returns what the model is to run over: each row's last token, and its drafts."""
     history, most = rows.history, rows.drafts.shape[1]
     last = history.tokens[jnp.arange(len(rows.running)), jnp.maximum(history.lengths - 1, 0)]
     counts, lookahead = next_writes(rows, plugins.drafter)
     cache, counts, status = reserve(cache, counts, max(1, 2 * most), lookahead)
-
     tiles = one_tile_each(cache.lengths, counts, most + 1, tentative=most > 0)
-    done = run_tiles(model, cache, jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles, ctx)
-    logits = compute_logits(model, done.hidden, done.ctx)
-    rows, num_offered = rows.with_failures(status), jnp.maximum(counts - 1, 0)
+    return cache, rows.with_failures(status), jnp.concatenate([last[:, None], rows.drafts], axis=1), tiles
+
+
+def end_step(
+    model: Model, cache: Cache, rows: RowState, plugins: Plugins, done: Pass, ctx: StepContext
+) -> tuple[Cache, RowState, Emitted]:
+    """Verifies the drafts, commits the accepted ones, and drafts again."""
+    logits, num_offered = compute_logits(model, done.hidden, done.ctx), jnp.maximum(done.ctx.tiles.count - 1, 0)
     rows, emitted, kept, non_finite = accept(
         model.config, rows, logits, num_offered, plugins.processors, plugins.automata, ctx
     )
     cache = commit(model, cache, done, kept)
     if plugins.drafter is not None:
         cache, rows = _draft(plugins.drafter, DraftContext(done.hidden, kept, rows, model, ctx), cache, non_finite)
-    return cache, rows, emitted, done.load
+    return cache, rows, emitted
 
 
 def _draft(drafter: Drafter, context: DraftContext, cache: Cache, non_finite: jax.Array) -> tuple[Cache, RowState]:

@@ -27,6 +27,7 @@ class Pass(NamedTuple):
     hidden: Float[Array, "tiles width hidden"]
     views: list[LayerCache]
     load: ExpertLoad
+    last_input: Any = None  # of the last layer, like `hidden`
 
 
 class Runs(NamedTuple):
@@ -53,9 +54,17 @@ def reserve(cache: Cache, counts: jax.Array, max_growth: int, lookahead: Any = 0
     return grant(cache, plan, max_growth), jnp.where(plan.status == Status.OK, counts, 0), plan.status
 
 
+def tokens_of(tokens: Int[Array, "seqs length"], tiles: Tiles, shifts: Int[Array, " seqs"]) -> jax.Array:
+    """Each tile's, and the one after them. A token's column is its position plus its sequence's shift."""
+    columns = (tiles.start + shifts[tiles.seq])[:, None] + jnp.arange(tiles.width + 1)
+    return tokens.at[tiles.seq[:, None], columns].get(mode="clip")
+
+
 def run_tiles(model: Model, cache: Cache, tokens: Int[Array, "tiles width"], tiles: Tiles, ctx: StepContext) -> Pass:
     views = layer_caches(cache, range(len(model.layers)), tiles)
-    return Pass(ctx := ctx.over(tiles), *run_decoder(model, tokens, views, ctx))
+    inputs, ctx = [], ctx.over(tiles)
+    results = run_decoder(model, tokens, views, ctx, watch=lambda index, layer, x: inputs.append(x))
+    return Pass(ctx, *results, inputs[-1].total())
 
 
 def commit(model: Model, cache: Cache, done: Pass, counts: Int[Array, " tiles"]) -> Cache:
@@ -91,10 +100,12 @@ def prefill_runs(
     def run_chunk(index: jax.Array, carry: tuple[Cache, Any, ExpertLoad]) -> tuple[Cache, Any, ExpertLoad]:
         cache, notes, load = carry
         tiles = cut_tiles(cached, counts, width, index * chunk_tiles + jnp.arange(chunk_tiles, dtype=jnp.int32))
-        columns = (tiles.start + (runs.first - cached)[tiles.seq])[:, None] + jnp.arange(width + 1)
-        tokens = runs.tokens.at[tiles.seq[:, None], columns].get(mode="clip")
+        tokens = tokens_of(runs.tokens, tiles, runs.first - cached)
         done = run_tiles(model, cache, tokens[:, :-1], tiles, ctx)
-        cache, chunk = commit(model, cache, done, tiles.count), Chunk(tiles, done.hidden, tokens[:, 1:])
+        cache, chunk = (
+            commit(model, cache, done, tiles.count),
+            Chunk(tiles, done.hidden, tokens[:, 1:], done.last_input),
+        )
         cache = cache if drafter is None else drafter._on_prefill(model, cache, chunk, ctx)
         return cache, visit(chunk, notes), load + done.load
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jaxinfer.models.adapter_layout import Factors
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.low_rank import NO_SLOT
 from jaxinfer.models.lora import Adapter, check_adapter, updates_of
+from jaxinfer.sampling.automata import power_of_two
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,34 +45,42 @@ class RequestAdapter:
         return RequestAdapter(int.from_bytes(digest.digest()), factors)
 
 
+AdapterShapes = tuple[tuple[str, tuple[int, ...], tuple[int, ...]], ...]  # each module, with those of its factors
+
+
 class AdapterSlots:
     """The stack is made anew when an adapter arrives that is not in it. Its shapes decide what compiles."""
 
-    def __init__(self, load: Callable[[dict[str, Factors]], None]) -> None:
-        self._load = load
+    def __init__(self) -> None:
         self._slots: dict[RequestAdapter | None, int] = {}
-        self.shapes: tuple[Any, ...] = ()
+        self._shapes: AdapterShapes | None = None
 
-    def load(self, running: Collection[RequestAdapter]) -> None:
+    def shapes_for(self, running: Collection[RequestAdapter]) -> AdapterShapes | None:
+        """Once those are loaded."""
         if self._slots.keys() >= set(running):
-            return
-        count, modules = 1 << (len(running) - 1).bit_length(), {module for each in running for module in each.factors}
-        stack = {module: _stack([each.factors.get(module) for each in running], count) for module in sorted(modules)}
-        self._load(stack)
-        self._slots = {adapter: slot for slot, adapter in enumerate(running)}
-        self.shapes = tuple((module, factors.a.shape) for module, factors in stack.items())
+            return self._shapes
+        count, shapes = power_of_two(len(running)), []
+        for module in sorted({module for each in running for module in each.factors}):
+            own = [each.factors[module] for each in running if module in each.factors]
+            rank, inputs, outputs = max(each.a.shape[1] for each in own), own[0].a.shape[2], own[0].b.shape[1]
+            shapes.append((module, (count, rank, inputs), (count, outputs, rank)))
+        return tuple(shapes)
 
-    def slots(self, by_sequence: Sequence[RequestAdapter | None]) -> np.ndarray | None:
-        if not any(by_sequence):
+    def load(self, running: Collection[RequestAdapter]) -> dict[str, Factors] | None:
+        """The stack, if it is a new one."""
+        if self._slots.keys() >= set(running):
             return None
+        self._shapes = self.shapes_for(running) or ()
+        self._slots = {adapter: slot for slot, adapter in enumerate(running)}
+        return {name: _stack([each.factors.get(name) for each in running], *shapes) for name, *shapes in self._shapes}
+
+    def slots(self, by_sequence: Iterable[RequestAdapter | None]) -> np.ndarray:
         return np.array([self._slots[each] if each else NO_SLOT for each in by_sequence], np.int32)
 
 
-def _stack(by_slot: list[Any], count: int) -> Factors:
+def _stack(by_slot: list[Any], *shapes: tuple[int, ...]) -> Factors:
     """Zeros fill the slots of adapters that have a lower rank, or that leave this module alone."""
-    first, rank = next(filter(None, by_slot)), max(each.a.shape[1] for each in by_slot if each)
-    a = np.zeros((count, rank, first.a.shape[2]), first.a.dtype)
-    b = np.zeros((count, first.b.shape[1], rank), first.b.dtype)
+    a, b = (np.zeros(shape, next(filter(None, by_slot)).a.dtype) for shape in shapes)
     for slot, each in enumerate(by_slot):
         if each:
             a[slot, : each.a.shape[1]], b[slot, :, : each.b.shape[2]] = each.a[0], each.b[0]

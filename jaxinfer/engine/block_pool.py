@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer.cache.allocator import NO_BLOCK
+from jaxinfer.cache.allocator import NO_BLOCK, BlockTable
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.cache.specs import GroupSpec
 
@@ -29,6 +29,12 @@ class BlockPool:
         self.holders = np.zeros(layout.pool_size(spec), np.int32)  # rows that list the block
         self.pins = np.zeros_like(self.holders)  # entries of the prefix cache that keep it
         self.copies: list[tuple[int, int]] = []  # source and target, to be made in order before the next program
+
+    @property
+    def blocks(self) -> BlockTable:
+        """Its arrays, which go on changing."""
+        fields: Any = self.table, self.num_held, np.int32(0)
+        return BlockTable(*fields)
 
     @property
     def num_free(self) -> int:

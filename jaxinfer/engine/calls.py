@@ -1,7 +1,9 @@
-"""The three ways to wait for requests: for all of them, piece by piece, or a step at a time."""
+"""The ways to wait for an engine: for all of a call's requests, piece by piece, a step at a time, or to warm up."""
 
 import collections
 import dataclasses
+import functools
+import os
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -9,10 +11,14 @@ from jaxinfer.core.errors import RequestError
 from jaxinfer.core.progress import ProgressBar, shows_bar
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import is_integer
+from jaxinfer.engine.compilation import Compilation
+from jaxinfer.engine.core import EngineCore
+from jaxinfer.engine.program_choice import Program
 from jaxinfer.engine.request import GenerateRequest, Request
 from jaxinfer.engine.results import Completion
 from jaxinfer.engine.thread import EngineThread
 
+MAX_COMPILERS = 8  # each takes a core, and gigabytes for a large model
 PROGRESS_DELAY = 2  # seconds before a bar appears
 _GROWING = ("text", "content", "reasoning", "tool_calls", "token_ids", "logprobs", "top_logprobs", "accepted_mask")
 
@@ -26,6 +32,28 @@ def wait_for_all(engine: EngineThread, requests: Sequence[Request], progress: bo
             ended = sum(engine.advance(requests[0].call_id, lambda request: request.ended is not None, since))
             remaining -= ended
             bar.update(ended)
+
+
+def warm_up(engine: EngineThread, programs: Sequence[Program]) -> None:
+    """Compiles them side by side, and runs each once. The engine's requests go on meanwhile, and Ctrl-C ends it."""
+
+    def start(program: Program, core: EngineCore) -> Compilation:
+        core.check_usable()
+        return core.runner.compile(program)
+
+    def run_idle(program: Program, core: EngineCore) -> None:
+        with engine.computing():
+            core.runner.run_idle(program)
+
+    compiling: collections.deque[Compilation] = collections.deque()
+    for program in programs:
+        if len(compiling) == min(os.cpu_count() or 1, MAX_COMPILERS):
+            compiling.popleft().wait()
+        compiling.append(engine.run(functools.partial(start, program)))
+    for each in compiling:
+        each.wait()
+    for program in programs:
+        engine.run(functools.partial(run_idle, program))
 
 
 class Stream(Generator[Completion, None, None]):

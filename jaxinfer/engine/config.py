@@ -7,6 +7,7 @@ import functools
 from jaxinfer.cache.tiles import TILE_WIDTH
 from jaxinfer.decoding.config import Plugins, StepConfig
 
+MAX_STEPS = 64  # of decoding, in one plan
 NARROW_TILE_WIDTH = 16
 ACCELERATOR_PASSES = 4  # a round trip to the host costs about a sixth of one
 
@@ -16,6 +17,9 @@ class EngineConfig(StepConfig):
     plugins: Plugins
     caching: bool
     snapshot_interval: int
+    max_snapshots: int  # beyond the layout's, they lie in the slots of rows that are not running
+    weight_bytes: int  # on one device
+    max_pass: int | None = None  # the tokens that the experts' dispatch capacity allows
 
     @functools.cached_property
     def lookahead(self) -> dict[str, int]:
@@ -36,6 +40,11 @@ class EngineConfig(StepConfig):
     def max_prefill(self) -> int:
         """The tokens of one plan, in passes of at most `budget`."""
         return self.budget * (1 if self.on_cpu else ACCELERATOR_PASSES)
+
+    @property
+    def mixes(self) -> bool:
+        """Whether prefill and decoding may share a pass. On a CPU the padding would cost what that saves."""
+        return not self.on_cpu
 
     def tiles_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.tile_width)

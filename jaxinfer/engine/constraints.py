@@ -1,31 +1,47 @@
-"""Keeps the tables of the running requests' grammars on the device, and packs the constraints of each step."""
+"""Keeps track of the grammars whose tables are on the device, and packs the constraints of each step."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
-
-from jaxinfer.sampling.automata import Automata, Automaton
+from jaxinfer.engine.plan import Needs
+from jaxinfer.sampling.automata import Automata, Automaton, StackShape
 from jaxinfer.sampling.constraints import Constraint, Constraints, Widths
 
 _FREE = Constraint()
 
 
+class ConstraintShapes(NamedTuple):
+    widths: Widths
+    stack: StackShape | None
+
+
 class ConstraintSlots:
     """Lists and slots only grow, so that few programs are compiled."""
 
-    def __init__(self, load: Callable[[Automata], None]) -> None:
-        self._load, self._widths = load, Widths()
+    def __init__(self) -> None:
         self._loaded: list[Automaton] = []
-        self.shapes: Any = None  # of the stack
+        self._shapes: ConstraintShapes | None = None
 
-    def pack(self, given: Sequence[Constraint | None]) -> Constraints | None:
-        if not any(given):
-            return None
-        each = [one or _FREE for one in given]
-        self._widths = self._widths.fitting(each)
-        needed = [*dict.fromkeys(one.automaton for one in each if one.automaton)]
-        if not {*needed} <= {*self._loaded}:
-            self._load(stack := Automata.stack(needed, self.shapes.classes.shape[0] if self.shapes else 0))
-            self._loaded, self.shapes = needed, jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), stack)
-        return Constraints.pack(each, self._widths, self._loaded)
+    def shapes_for(self, running: Sequence[Needs]) -> ConstraintShapes | None:
+        """Once those are loaded."""
+        if not (given := [each.widths for each in running if each.widths is not None]):
+            return self._shapes
+        widths, stack = self._shapes or (Widths(), None)
+        if not {*(needed := _automata(running))} <= {*self._loaded}:
+            stack = StackShape.of(needed, stack.slots if stack else 0)
+        return ConstraintShapes(Widths(*map(max, widths, *given)), stack)
+
+    def load(self, running: Sequence[Needs]) -> Automata | None:
+        """The stack, if it is a new one."""
+        shapes, needed, stack = self.shapes_for(running), _automata(running), None
+        if shapes and shapes.stack and not {*needed} <= {*self._loaded}:
+            stack, self._loaded = Automata.stack(needed, shapes.stack.slots), needed
+        self._shapes = shapes
+        return stack
+
+    def pack(self, given: Sequence[Constraint | None], widths: Widths) -> Constraints:
+        return Constraints.pack([one or _FREE for one in given], widths, self._loaded)
+
+
+def _automata(running: Sequence[Needs]) -> list[Automaton]:
+    return [*dict.fromkeys(each.automaton for each in running if each.automaton)]

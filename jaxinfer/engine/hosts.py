@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 from jaxinfer.core.errors import EngineClosed
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.engine.config import EngineConfig
-from jaxinfer.engine.executor import Executor
+from jaxinfer.engine.executor import Call, Executor
 from jaxinfer.engine.weights import Weights
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import spans_hosts
@@ -66,7 +66,7 @@ def _announced(method: Callable[..., Any]) -> Any:
     def call(self: "Leader", *arguments: Any) -> Any:
         with self._together():
             from_the_leader((method.__name__, arguments))
-            return method(self, *arguments)
+            return jax.block_until_ready(method(self, *arguments))  # so that a failure is met here
 
     return call
 
@@ -79,11 +79,14 @@ class Leader(Executor):
         self._lock, self._ended, self._cause = threading.Lock(), threading.Event(), ""
         threading.Thread(target=self._keep_alive, name="jaxinfer-leader", daemon=True).start()
 
-    edit = _announced(Executor.edit)
-    prefill = _announced(Executor.prefill)
-    decode = _announced(Executor.decode)
+    compile = _announced(Executor.compile)
+    run = _announced(Executor.run)
     load_adapters = _announced(Executor.load_adapters)
     load_automata = _announced(Executor.load_automata)
+
+    def send(self, call: Call) -> Call:
+        """The others get its arrays through the host."""
+        return call
 
     def check_alive(self) -> None:
         if self._ended.is_set():
@@ -133,7 +136,7 @@ class Follower(Executor):
         atexit.register(exit_at_once)
         while (message := from_the_leader()) is not None:
             if message:
-                getattr(self, message[0])(*message[1])
+                jax.block_until_ready(getattr(self, message[0])(*message[1]))
         atexit.unregister(exit_at_once)
 
 

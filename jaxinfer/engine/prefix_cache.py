@@ -52,12 +52,12 @@ class PrefixLease:
 
 
 class PrefixCache:
-    def __init__(self, pools: BlockPools, layout: CacheLayout) -> None:
+    def __init__(self, pools: BlockPools, layout: CacheLayout, max_snapshots: int) -> None:
         self._pools = pools
         self._paged = {name: pool for name, pool in pools.items() if pool.spec.block_tokens}
         self._recurrent = {name: pool for name, pool in pools.items() if name not in self._paged}
         self._span = layout.options.page_size * layout.options.mesh.dcp
-        self._max_snapshots = layout.num_snapshots
+        self._max_snapshots, self._num_slots = max_snapshots, layout.num_seqs + layout.num_snapshots
         self.next_tokens = max(spec.next_tokens for spec in layout.layer_specs)
         self._root = Entry({}, (), 0, {})
         self._leases: dict[PrefixLease, None] = {}
@@ -105,6 +105,8 @@ class PrefixCache:
             pool.append(row, pages, dead=len(hit.path) - len(pages))
         if point := hit.resume_point:
             self._touch(point)
+        self._keep_snapshots(self._num_slots - len(self._leases))
+        if point:
             # This may evict the point itself. Its blocks keep their contents until the copies are made.
             self.make_room(dict.fromkeys(point.blocks, 1))
             for name, block in point.blocks.items():
@@ -139,8 +141,7 @@ class PrefixCache:
             blocks = self._pages(lease, column) if filled else {}
             if NO_BLOCK in blocks.values():  # a stop string has cut the row back to before its live range
                 return
-            if self.needs_snapshots and len(self._snapshots) == self._max_snapshots:
-                self._remove(next(iter(self._snapshots)))
+            self._keep_snapshots(min(self._max_snapshots, self._num_slots - len(self._leases)) - 1)
             for name, pool in self._recurrent.items():
                 slot = int(pool.table[lease.row, 0])
                 blocks[name] = slot if leaving else pool.copy_of(slot)
@@ -181,6 +182,10 @@ class PrefixCache:
             for node in {node for lease in self._leases for node in lease.path}:
                 for name in [name for name, block in node.blocks.items() if not self._pools[name].holders[block]]:
                     self._pools[name].pins[node.blocks.pop(name)] -= 1
+
+    def _keep_snapshots(self, count: int) -> None:
+        while len(self._snapshots) > max(0, count):
+            self._remove(next(iter(self._snapshots)))
 
     def _live_pages(self, hit: Hit, name: str) -> list[int]:
         return [node.blocks.get(name, NO_BLOCK) for node in hit.path[self._pools[name].spec.first_live(hit.length) :]]

@@ -1,23 +1,31 @@
-"""Chooses the static sizes of a program. One that is compiled serves until its waste would have paid for a better one.
+"""Chooses the programs that run a plan. One that is compiled serves until its waste would have paid for a better one.
 
 Costs are rough, in units of one token's arithmetic.
 """
 
 import collections
-import logging
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from jaxinfer.cache.tiles import TILE_WIDTH
+from jaxinfer.engine.adapters import AdapterShapes
 from jaxinfer.engine.config import EngineConfig
+from jaxinfer.engine.constraints import ConstraintShapes
+from jaxinfer.engine.plan import Demand
 from jaxinfer.sampling.packing import stop_columns
 from jaxinfer.sampling.params import SamplingParams
 
-logger = logging.getLogger(__name__)
-
 CHUNK_GROWTH = 4
 MIN_TOP = 8
+MAX_COMPILING = 3  # at once, beside running requests: as many as a first request needs
+
+
+class PrefillSize(NamedTuple):
+    chunk: int
+    scoring: bool = False
+    top: int = 0
 
 
 class DecodeSize(NamedTuple):
@@ -26,61 +34,151 @@ class DecodeSize(NamedTuple):
     stops: int  # columns of stop tokens
 
 
-class PrefillSize(NamedTuple):
-    chunk: int
-    scoring: bool
-    top: int = 0
+class Program(NamedTuple):
+    """All that decides a program's shapes. One that prefills and decodes is mixed, and one that does neither edits.
+
+    It also describes a piece of work, whose `chunk` and `rows` are then its real tokens and rows.
+    """
+
+    prefill: PrefillSize | None = None
+    decode: DecodeSize | None = None
+    adapters: AdapterShapes | None = None
+    constraints: ConstraintShapes | None = None
+
+    @property
+    def kind(self) -> str:
+        return ("edit", "prefill", "decode", "mixed")[bool(self.prefill) + 2 * bool(self.decode)]
+
+    def covers(self, work: "Program", loaded: "Program | None" = None) -> bool:
+        """Prefill takes any number of tokens. It may also take what is `loaded`, which the work may not use."""
+        has, needs = ([*(each.prefill or ())[1:], *(each.decode or ())] for each in (self, work))
+        is_large_enough, loaded = self.kind == work.kind and all(map(operator.ge, has, needs)), loaded or work
+        takes_adapters = self.adapters in (work.adapters, loaded.adapters)
+        return is_large_enough and takes_adapters and self.constraints in (work.constraints, loaded.constraints)
 
 
-Size = TypeVar("Size", DecodeSize, PrefillSize)
-
-
-class CompiledSizes:
-    def __init__(self, config: EngineConfig, vocab_size: int) -> None:
-        self.used: set[DecodeSize | PrefillSize] = set()
-        self.row_counts = _ladder(1, 2, config.layout.num_seqs)
-        self.chunks = _ladder(TILE_WIDTH, CHUNK_GROWTH, config.budget - config.budget % config.tile_width)
+class ProgramChoice:
+    def __init__(
+        self,
+        config: EngineConfig,
+        vocab_size: int,
+        started: Callable[[], Mapping[Program, bool]],
+        start: Callable[[Program], object],
+    ) -> None:
+        """`start` compiles a program in the background. `started` gives all so far, and whether each is done."""
+        self._config, self._started, self._start = config, started, start
+        self._row_counts = _ladder(1, 2, config.layout.num_seqs)
+        self._chunks = _ladder(TILE_WIDTH, CHUNK_GROWTH, config.budget - config.budget % config.tile_width)
         self._top_counts = [0, *_ladder(MIN_TOP, CHUNK_GROWTH, vocab_size)]
-        self._pass_cost, self._compile_cost = (16, 2**12) if config.on_cpu else (128, 2**17)
-        self._waste: collections.Counter[DecodeSize | PrefillSize] = collections.Counter()
+        self._pass_cost, self._compile_cost = (16, 2**12) if config.on_cpu else (192, 2**17)
+        self._waste: collections.Counter[Program] = collections.Counter()
+        # Each mixed size compiles, so there are few: a tile of rows beside any chunk, and all rows beside the largest.
+        few = self._rows_for(TILE_WIDTH // (config.num_drafts + 1))
+        pairs = [*((chunk, few) for chunk in self._chunks), (self._chunks[-1], self._row_counts[-1])]
+        self._mixed_sizes = [pair for pair in dict.fromkeys(pairs) if config.mixes and self._can_mix(*pair)]
 
-    def use(self, size: DecodeSize | PrefillSize) -> None:
-        if size not in self.used:
-            logger.info("The engine has run a new program: %s.", size)
-            self.used.add(size)
-
-    def rows_for(self, count: int) -> int:
-        return next((rows for rows in self.row_counts if rows >= count), self.row_counts[-1])
-
-    def for_warm_up(self, row_counts: Iterable[int] | None) -> list[PrefillSize | DecodeSize]:
-        counts = self.row_counts if row_counts is None else dict.fromkeys(map(self.rows_for, row_counts))
+    def for_warm_up(self, row_counts: Iterable[int] | None) -> list[Program]:
+        counts = self._row_counts if row_counts is None else [*dict.fromkeys(map(self._rows_for, row_counts))]
         stops = stop_columns([SamplingParams()])
-        return [*(PrefillSize(chunk, False) for chunk in self.chunks), *(DecodeSize(rows, 0, stops) for rows in counts)]
+        mixed = [(chunk, rows) for chunk, rows in self._mixed_sizes if self._may_need(rows, max(counts, default=0))]
+        return [
+            Program(),
+            *(Program(PrefillSize(chunk), DecodeSize(rows, 0, stops)) for chunk, rows in mixed),
+            *(Program(PrefillSize(chunk)) for chunk in self._chunks),
+            *(Program(None, DecodeSize(rows, 0, stops)) for rows in counts),
+        ]
 
-    def for_decode(self, needed: DecodeSize, steps: int, expected_rows: int) -> DecodeSize:
-        def cost(size: DecodeSize) -> float:
-            suffices = all(has >= needs for has, needs in zip(size, needed, strict=True))
-            return steps * (self._pass_cost + size.rows) * (1.25 if size.top else 1) if suffices else math.inf
+    def is_ready(self, work: Program, loaded: Program, demand: Demand) -> bool:
+        """Whether a program is compiled that `choose` could take. If none is on its way, it starts one."""
+        states = [is_done for each, is_done in self._started().items() if each.covers(work, loaded)]
+        if not states:
+            self._start_if_free(self._first(work, demand), demand)
+        return any(states)
 
-        best = DecodeSize(self.rows_for(needed.rows), min(n for n in self._top_counts if n >= needed.top), needed.stops)
-        return self._choose(cost, best, best._replace(rows=self.rows_for(expected_rows)))
+    def choose(self, work: Program, steps: int, loaded: Program, demand: Demand) -> Program:
+        """For prefill, or for `steps` of decoding.
 
-    def for_prefill(self, num_tokens: int, scoring: bool, expected_tokens: int, top: int = 0) -> PrefillSize:
-        def cost(size: PrefillSize, tokens: int = num_tokens) -> float:
-            suffices = size.scoring >= scoring and size.top >= top
-            return -(-tokens // size.chunk) * (self._pass_cost + size.chunk) if suffices else math.inf
+        While the right one compiles, one that takes the adapters or the constraints that are `loaded` may stand in.
+        """
+        started = self._started()
+        exact = [each for each in started if each.covers(work)]
+        ready = [each for each in exact if started[each] or demand.may_wait]
+        if not ready and not demand.may_wait:
+            ready = [each for each, is_done in started.items() if is_done and each.covers(work, loaded)]
+            if ready and not exact:
+                self._start_if_free(self._first(work, demand), demand)
+        if not (ready or exact):
+            return self._first(work, demand)
+        best, cheapest = self._best(work), min(ready or exact, key=lambda each: (self._cost(each, work), each[:2]))
+        saving = steps * (self._cost(cheapest, work) - self._cost(best, work))
+        return best if saving > 0 and self._is_due(best, saving, demand) else cheapest
 
-        sizes = [PrefillSize(chunk, scoring, min(n for n in self._top_counts if n >= top)) for chunk in self.chunks]
-        return self._choose(cost, min(sizes, key=cost), min(sizes, key=lambda size: cost(size, expected_tokens)))
+    def mix(self, prefill: Program, decode: Program, work: Program, demand: Demand) -> Program | None:
+        """One that takes the place of a step of `decode`, for that `work`, and of the last pass of `prefill`."""
+        assert prefill.prefill and decode.decode and work.decode
+        sizes = [
+            rows for chunk, rows in self._mixed_sizes if chunk == prefill.prefill.chunk and rows >= work.decode.rows
+        ]
+        if not sizes or prefill.prefill.scoring:
+            return None
+        size = decode.decode._replace(rows=min(sizes), top=self._top_for(work.decode.top), stops=work.decode.stops)
+        mixed = decode._replace(prefill=prefill.prefill, decode=size, adapters=prefill.adapters or decode.adapters)
+        saving = self._pass_cost + (self._config.num_drafts + 1) * decode.decode.rows - self._step_tokens(size.rows)
+        return mixed if saving > 0 and self._is_due(mixed, saving, demand) else None
 
-    def _choose(self, cost: Callable[[Size], float], best: Size, first: Size) -> Size:
-        """`first` is compiled if nothing will do: the best for the work that is on its way."""
-        ready = sorted(size for size in self.used if isinstance(size, type(best)) and cost(size) < math.inf)
-        if not ready:
-            return first
-        cheapest = min(ready, key=cost)
-        self._waste[best] += int(cost(cheapest) - cost(best))
-        return best if self._waste[best] > self._compile_cost else cheapest
+    def _is_due(self, better: Program, saving: float, demand: Demand) -> bool:
+        """Whether to run it now. If not, the saving is counted as waste."""
+        if (is_done := self._started().get(better)) is not None:
+            return is_done or demand.may_wait
+        self._waste[better] += int(saving)
+        if self._waste[better] <= self._compile_cost:
+            return False
+        self._start_if_free(better, demand)
+        return demand.may_wait
+
+    def _start_if_free(self, program: Program, demand: Demand) -> None:
+        if demand.may_wait or sum(not is_done for is_done in self._started().values()) < MAX_COMPILING:
+            self._start(program)
+
+    def _first(self, work: Program, demand: Demand) -> Program:
+        """What is compiled if nothing will do: the best for the work that is on its way."""
+        if work.prefill:
+            tokens = min(self._config.budget, demand.expected_tokens)
+            return self._best(work._replace(prefill=work.prefill._replace(chunk=tokens)))
+        assert work.decode
+        return self._best(work._replace(decode=work.decode._replace(rows=max(work.decode.rows, demand.expected_rows))))
+
+    def _best(self, work: Program) -> Program:
+        if size := work.prefill:
+            sizes = [PrefillSize(chunk, size.scoring, self._top_for(size.top)) for chunk in self._chunks]
+            return min((work._replace(prefill=each) for each in sizes), key=lambda each: self._cost(each, work))
+        assert work.decode
+        rows, top, stops = work.decode
+        return work._replace(decode=DecodeSize(self._rows_for(rows), self._top_for(top), stops))
+
+    def _cost(self, program: Program, work: Program) -> float:
+        """Of all the prefill, or of one step."""
+        if program.prefill and work.prefill:
+            return math.ceil(work.prefill.chunk / program.prefill.chunk) * (self._pass_cost + program.prefill.chunk)
+        assert program.decode
+        return (self._pass_cost + program.decode.rows) * (1.25 if program.decode.top else 1)
+
+    def _can_mix(self, chunk: int, rows: int) -> bool:
+        return chunk + self._step_tokens(rows) <= (self._config.max_pass or math.inf)
+
+    def _may_need(self, mixed_rows: int, most_rows: int) -> bool:
+        fewer = [rows for _, rows in self._mixed_sizes if rows < mixed_rows]
+        return most_rows > max(fewer, default=1)
+
+    def _step_tokens(self, rows: int) -> int:
+        """That so many rows add to a mixed pass."""
+        return self._config.tile_width * self._config.tiles_for(rows * (self._config.num_drafts + 1))
+
+    def _rows_for(self, count: int) -> int:
+        return next((rows for rows in self._row_counts if rows >= count), self._row_counts[-1])
+
+    def _top_for(self, count: int) -> int:
+        return min(top for top in self._top_counts if top >= count)
 
 
 def _ladder(size: int, factor: int, largest: int) -> list[int]:

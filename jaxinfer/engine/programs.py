@@ -1,23 +1,28 @@
-"""The engine's three compiled programs. They donate the cache and the rows.
+"""The engine's compiled programs. They donate the cache and the rows.
 
 The rows stay on the device between calls, but for their sampling settings, whose shapes depend on who is running.
+Between calls the cache is only its pools, and each call brings the tables of its own sequences.
 """
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
+import inspect
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxinfer.cache.allocator import BlockTable
 from jaxinfer.cache.groups import Cache, Pool
 from jaxinfer.cache.tiles import Chunk
 from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.decoding import loop
 from jaxinfer.decoding.config import Plugins
+from jaxinfer.decoding.mixed import mixed_step
 from jaxinfer.decoding.passes import Runs, prefill_runs
+from jaxinfer.engine.config import MAX_STEPS
+from jaxinfer.engine.transfer import Bundle
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.spmd import on_mesh
@@ -36,6 +41,24 @@ class Edits(NamedTuple):
     sample_indices: Int[Array, " rows"]
 
 
+class Prompts(NamedTuple):
+    """Each row caches its next `counts` tokens, and scores the last `num_scored` of those."""
+
+    tables: dict[str, BlockTable]
+    cached: Int[Array, " rows"]
+    counts: Int[Array, " rows"]
+    num_scored: Int[Array, " rows"] | None
+
+
+class Steps(NamedTuple):
+    """The `chosen` rows, which are padded with one past the end, take so many steps. The device knows their lengths."""
+
+    tables: dict[str, BlockTable]
+    chosen: Int[Array, " chosen"]
+    sampling: PackedSampling
+    number: Int[Array, ""]
+
+
 class Scores(NamedTuple):
     """Of the token after each scored position, row after row."""
 
@@ -44,7 +67,12 @@ class Scores(NamedTuple):
     top: tuple[Float[Array, "budget top"], Int[Array, "budget top"]] | None  # of the likeliest, and their ids
 
 
-_Notes = tuple[Scores | None, Int[Array, " rows"]]  # and the tokens whose hidden state is not finite
+class Notes(NamedTuple):
+    """Of a prefill."""
+
+    scores: Scores | None
+    non_finite: Int[Array, " rows"]  # tokens whose hidden state is not finite
+    status: Int[Array, " rows"]
 
 
 class Outcome(NamedTuple):
@@ -55,8 +83,29 @@ class Outcome(NamedTuple):
     status: Int[Array, " rows"]
 
 
-@functools.partial(jax.jit, donate_argnums=(1, 2))
-@on_mesh
+def only_pools(cache: Cache) -> Cache:
+    return _with_tables(cache, dict.fromkeys(cache.groups), None)
+
+
+def _with_tables(cache: Cache, tables: dict[str, Any], lengths: Any) -> Cache:
+    return dataclasses.replace(cache._with_blocks(lambda name, _: tables[name]), lengths=lengths)
+
+
+def _program(function: Any) -> Any:
+    """`function(model, cache, rows, plugins, *inputs, **sizes)` returns the cache, the rows, and its results.
+
+    The program takes those inputs as a Bundle, and returns the results as one.
+    """
+
+    def run(model: Model, cache: Cache, rows: RowState, plugins: Plugins, inputs: Bundle, **sizes: Any) -> Any:
+        cache, rows, *results = function(model, cache, rows, plugins, *inputs.open(), **sizes)
+        return cache, rows, Bundle.of(results, jnp)
+
+    run.__name__ = function.__name__
+    return jax.jit(on_mesh(run), static_argnames=inspect.getfullargspec(function).kwonlyargs, donate_argnums=(1, 2))
+
+
+@_program
 def edit(model: Model, cache: Cache, rows: RowState, plugins: Plugins, edits: Edits) -> tuple[Cache, RowState]:
     groups = {
         name: dataclasses.replace(group, pools=_copy_blocks(group.pools, edits.copies[name]))
@@ -84,38 +133,46 @@ def _copy_blocks(pools: dict[int, Pool], copies: jax.Array) -> dict[int, Pool]:
     return lax.fori_loop(0, (copies[:, 0] >= 0).sum(), copy, (pools, read(pools, 0)))[0]
 
 
-@functools.partial(jax.jit, static_argnames=("chunk", "tile_width", "top", "budget", "kernels"), donate_argnums=1)
-@on_mesh
+@_program
 def prefill(
     model: Model,
     cache: Cache,
-    tokens: Int[Array, "rows max_model_len"],
+    rows: RowState,
     plugins: Plugins,
-    counts: Int[Array, " rows"],
-    num_scored: Int[Array, " rows"] | None,
+    prompts: Prompts,
     *,
     chunk: int,
     tile_width: int,
     top: int,
     budget: int,
     kernels: KernelReport,
-) -> tuple[Cache, _Notes, Int[Array, " rows"]]:
-    """Caches the next `counts` tokens of each row, at most `budget` in all, and scores the last `num_scored`."""
-    ends, ctx = cache.lengths + counts, plugins.context(model, kernels)
+) -> tuple[Cache, RowState, Notes]:
+    """At most `budget` tokens in all, in passes of `chunk`."""
+    tables, cached, counts, num_scored = prompts
+    ends, ctx = cached + counts, plugins.context(model, kernels)
 
-    def visit(done: Chunk, notes: _Notes) -> _Notes:
+    def visit(done: Chunk, notes: Any) -> Any:
         (scores, non_finite), row, positions = notes, done.tiles.seq[:, None], done.tiles.positions
         if scores is not None and num_scored is not None:
             scored = (positions >= 0) & (positions >= (ends - num_scored)[row])
             places = jnp.where(scored, (jnp.cumsum(num_scored) - ends)[row] + positions, budget)
             scores = _score(model, done, places, scores)
-        found = (positions >= 0) & ~jnp.isfinite(done.hidden).all(axis=2)
-        return scores, non_finite.at[row].add(found.sum(axis=1, keepdims=True))
+        if scores is None and plugins.drafter is None:
+            # No cache depends on more than the last layer's input. If nothing reads its output, XLA leaves that out.
+            done = done._replace(hidden=cast(jax.Array, done.last_input))
+        return scores, _count_non_finite(done, non_finite)
 
     likeliest = (jnp.zeros((budget, top), jnp.float32), jnp.zeros((budget, top), jnp.int32)) if top else None
     blank = None if num_scored is None else Scores(jnp.zeros(budget, jnp.float32), jnp.zeros(budget, bool), likeliest)
-    runs, start = Runs(tokens, cache.lengths, counts, budget, tile_width), (blank, jnp.zeros(len(counts), int))
-    return prefill_runs(model, cache, runs, chunk, ctx, plugins.drafter, visit, start)[:3]
+    cache, runs = _with_tables(cache, tables, cached), Runs(rows.history.tokens, cached, counts, budget, tile_width)
+    start = blank, jnp.zeros_like(counts)
+    cache, (scores, non_finite), status, _ = prefill_runs(model, cache, runs, chunk, ctx, plugins.drafter, visit, start)
+    return only_pools(cache), rows, Notes(scores, non_finite, status)
+
+
+def _count_non_finite(done: Chunk, counts: Int[Array, " rows"]) -> Int[Array, " rows"]:
+    found = (done.tiles.positions >= 0) & ~jnp.isfinite(done.hidden).all(axis=2)
+    return counts.at[done.tiles.seq].add(found.sum(axis=1, dtype=counts.dtype))
 
 
 def _score(model: Model, done: Chunk, places: Int[Array, "tiles width"], scores: Scores) -> Scores:
@@ -139,25 +196,49 @@ def _score(model: Model, done: Chunk, places: Int[Array, "tiles width"], scores:
     return lax.fori_loop(0, wanted.sum(), score_tile, scores)
 
 
-@functools.partial(jax.jit, static_argnames=("max_steps", "kernels"), donate_argnums=(1, 2))
-@on_mesh
+@_program
 def decode(
+    model: Model, cache: Cache, all_rows: RowState, plugins: Plugins, steps: Steps, *, kernels: KernelReport
+) -> tuple[Cache, RowState, Outcome]:
+    cache, rows = _take_rows(cache, all_rows, steps)
+    emitted, ctx = Emitted.nothing(rows, MAX_STEPS * (rows.drafts.shape[1] + 1)), plugins.context(model, kernels)
+    cache, rows, emitted, _ = loop.decode(model, cache, rows, plugins, emitted, rows.history.lengths, steps.number, ctx)
+    return only_pools(cache), *_put_rows(all_rows, steps, rows, emitted)
+
+
+@_program
+def mixed(
     model: Model,
     cache: Cache,
     all_rows: RowState,
     plugins: Plugins,
-    sampling: PackedSampling,
-    chosen: Int[Array, " rows"],
-    steps: Int[Array, ""],
+    prompts: Prompts,
+    steps: Steps,
     *,
-    max_steps: int,
+    chunk: int,
+    tile_width: int,
     kernels: KernelReport,
-) -> tuple[Cache, RowState, Outcome]:
-    """Steps the `chosen` rows, which are padded with one past the end."""
-    rows = jax.tree.map(lambda array: array.at[chosen].get(mode="clip"), all_rows)
-    rows = dataclasses.replace(rows, sampling=sampling, running=chosen < len(all_rows.running))
-    emitted, ctx = Emitted.nothing(rows, max_steps * (rows.drafts.shape[1] + 1)), plugins.context(model, kernels)
-    cache, rows, emitted, _ = loop.decode(model, cache, rows, plugins, emitted, rows.history.lengths, steps, ctx)
+) -> tuple[Cache, RowState, Notes, Outcome]:
+    """One chunk, which scores nothing, and one step."""
+    runs, ctx = (
+        Runs(all_rows.history.tokens, prompts.cached, prompts.counts, chunk, tile_width),
+        plugins.context(model, kernels),
+    )
+    parts = *_take_rows(cache, all_rows, steps), _with_tables(cache, prompts.tables, prompts.cached)
+    cache, rows, emitted, done, status = mixed_step(model, *parts, runs, plugins, ctx)
+    all_rows, outcome = _put_rows(all_rows, steps, rows, emitted)
+    return only_pools(cache), all_rows, Notes(None, _count_non_finite(done, jnp.zeros_like(status)), status), outcome
+
+
+def _take_rows(cache: Cache, all_rows: RowState, steps: Steps) -> tuple[Cache, RowState]:
+    """A row may have ended in the call before, which the host had not heard when it chose it."""
+    rows = jax.tree.map(lambda array: array.at[steps.chosen].get(mode="clip"), all_rows)
+    running = rows.running & (steps.chosen < len(all_rows.running))
+    cache = _with_tables(cache, steps.tables, jnp.where(running, rows.history.lengths - 1, 0))
+    return cache, dataclasses.replace(rows, sampling=steps.sampling, running=running)
+
+
+def _put_rows(all_rows: RowState, steps: Steps, rows: RowState, emitted: Emitted) -> tuple[RowState, Outcome]:
     kept = dataclasses.replace(rows, sampling=all_rows.sampling)  # which is None
-    all_rows = jax.tree.map(lambda array, new: array.at[chosen].set(new, mode="drop"), all_rows, kept)
-    return cache, all_rows, Outcome(emitted, rows.history.lengths, rows.running, rows.stopped, rows.status)
+    all_rows = jax.tree.map(lambda array, new: array.at[steps.chosen].set(new, mode="drop"), all_rows, kept)
+    return all_rows, Outcome(emitted, rows.history.lengths, rows.running, rows.stopped, rows.status)

@@ -3,14 +3,16 @@
 import bisect
 import dataclasses
 import enum
+import functools
 import math
 
 from jaxinfer.core.status import Status
 from jaxinfer.engine.adapters import RequestAdapter
 from jaxinfer.engine.config import Counters
-from jaxinfer.engine.plan import Prefilled, Produced
+from jaxinfer.engine.plan import Needs, Prefilled, Produced
 from jaxinfer.engine.results import Completion, FinishReason, Likelihood
 from jaxinfer.sampling.constraints import Constraint
+from jaxinfer.sampling.packing import stop_columns
 from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.structured.compiler import Cursor
 from jaxinfer.text.detokenizer import Detokenizer
@@ -21,9 +23,15 @@ class OutputMode(enum.Enum):
     """How soon the host wants to see a request's tokens."""
 
     STREAM = enum.auto()
+    LISTEN = enum.auto()  # a stream that goes on whether or not its reader waits
     STEP = enum.auto()
     CHECK = enum.auto()  # the caller waits for the end, but the host looks for stop strings
     END = enum.auto()
+
+
+STREAMING = (OutputMode.STREAM, OutputMode.LISTEN)
+PATIENT = (OutputMode.CHECK, OutputMode.END)
+AWAITED = (*PATIENT, OutputMode.LISTEN)  # their next step is sure to be wanted
 
 
 @dataclasses.dataclass(eq=False, kw_only=True, repr=False)
@@ -60,9 +68,18 @@ class Request:
         """How many of the likeliest tokens it wants beside those."""
         return 0
 
+    @functools.cached_property
+    def needs(self) -> Needs:
+        return Needs(self.adapter, self.num_top if self.is_scoring else None)
+
     @property
     def is_guided_by_the_host(self) -> bool:
         return False
+
+    @property
+    def has_grammar(self) -> bool:
+        """If so, the host tells each call of the device where the tokens so far have led."""
+        return self.is_guided_by_the_host or self.needs.automaton is not None
 
     @property
     def label(self) -> str:
@@ -122,6 +139,11 @@ class GenerateRequest(Request):
     @property
     def num_top(self) -> int:
         return self.params.prompt_logprobs or 0
+
+    @functools.cached_property
+    def needs(self) -> Needs:
+        needs = super().needs._replace(top=self.params.logprobs or 0, stops=stop_columns([self.params]))
+        return needs._replace(widths=self.cursor.widths, automaton=self.cursor.automaton) if self.cursor else needs
 
     @property
     def is_guided_by_the_host(self) -> bool:

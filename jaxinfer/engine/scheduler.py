@@ -6,29 +6,23 @@ whatever the prefix cache still has of it.
 
 import collections
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Iterable, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterable
 
 from jaxinfer.cache.allocator import BlockTable
 from jaxinfer.engine.block_pool import BlockPool
 from jaxinfer.engine.config import Counters, EngineConfig
-from jaxinfer.engine.plan import MAX_STEPS, StepPlan, Work
+from jaxinfer.engine.plan import Demand, Needs, StepPlan, StepResults, Work
 from jaxinfer.engine.prefix_cache import Hit, PrefixCache, PrefixLease
-from jaxinfer.engine.request import GenerateRequest, OutputMode, Request, ScoreRequest
+from jaxinfer.engine.request import PATIENT, STREAMING, GenerateRequest, OutputMode, Request, ScoreRequest
+from jaxinfer.engine.rounds import ROUND_STEPS, round_steps
 from jaxinfer.text.pairs import common_length
 
 logger = logging.getLogger(__name__)
 Counts = collections.Counter[str]  # of blocks, by group
-
-PATIENT = (OutputMode.CHECK, OutputMode.END)
-# Decode steps in a round trip to the host, which on an accelerator costs about as much as a step.
-ROUND_STEPS = 16
-CPU_STEPS = dict.fromkeys(OutputMode, ROUND_STEPS) | {OutputMode.STREAM: 1}
-ACCELERATOR_STEPS = CPU_STEPS | {OutputMode.STREAM: 4, OutputMode.END: MAX_STEPS}
+IsReady = Callable[[Demand], bool]  # whether the programs for it are compiled
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,6 +32,9 @@ class RunningRequest:
     cached: int
     resume_points: set[int]  # lengths still ahead that others are likely to resume from
     shares: bool  # whether what it computes goes into the prefix cache
+    # Its part in the plans whose results have not come.
+    tokens_in_flight: int = 0
+    steps_in_flight: int = 0
 
     @property
     def row(self) -> int:
@@ -47,19 +44,30 @@ class RunningRequest:
     def to_prefill(self) -> int:
         return len(self.request.tokens) - 1 - self.cached  # the last token enters through a decode step
 
+    @property
+    def planned(self) -> int:
+        return self.cached + self.tokens_in_flight
+
+    @property
+    def is_in_flight(self) -> bool:
+        return bool(self.tokens_in_flight or self.steps_in_flight)
+
     def work(self, count: int = 0) -> Work:
-        return Work(self.request, self.row, self.cached, count)
+        return Work(self.request, self.row, self.planned, count)
 
 
 class Scheduler:
-    """A **round** is a plan that prefills, if there are prompts to prefill, and then one that decodes."""
+    """A plan may be made while the one before it is in flight. It then holds only what no result of that can undo.
+
+    When no plan is made ahead, a **round** is a plan that decodes, after one that only prefills if there is such.
+    """
 
     def __init__(self, config: EngineConfig, counters: Counters, requests: Iterable[Request] = ()) -> None:
         self.pools = {name: BlockPool(spec, config.layout) for spec, name in config.layout.group_names.items()}
         self.waiting = collections.OrderedDict.fromkeys(requests)
         self.running: dict[Request, RunningRequest] = {}  # oldest first
-        self.mid_round = False  # whether the last plan prefilled
-        self._prefix_cache = PrefixCache(self.pools, config.layout)
+        self.mid_round = False
+        self._prefix_cache = PrefixCache(self.pools, config.layout, config.max_snapshots)
         self._config, self._counters = config, counters
         self._free_rows = list(reversed(range(config.layout.num_seqs)))
         self._awaited: dict[Request, tuple[RunningRequest, int]] = {}  # whose prefill it waits for, and up to where
@@ -67,49 +75,63 @@ class Scheduler:
 
     @property
     def tables(self) -> dict[str, BlockTable]:
-        fields: Any = {name: (pool.table, pool.num_held, np.int32(0)) for name, pool in self.pools.items()}
-        return {name: BlockTable(*each) for name, each in fields.items()}
+        return {name: pool.blocks for name, pool in self.pools.items()}
 
-    def plan(self) -> StepPlan:
-        """Assigns every block that the step may write, drafts and lookahead included."""
-        tiles = 0 if self.mid_round else self._prefill_tiles()
-        arrivals, runs = ([], {}) if self.mid_round else (self._admit(tiles), self._choose_prefill(tiles))
-        decoding, steps = ([], 0) if runs else self._choose_decode()
-        self.mid_round = bool(runs)
+    def plan(self, is_ready: IsReady = lambda demand: True, *, overlaps: bool = False) -> StepPlan:
+        """Assigns every block that the step may write, drafts and lookahead included.
+
+        `overlaps` says that plans are made ahead, and not in rounds.
+        """
+        if self._needs_results():
+            return StepPlan(self.tables)
+        tiles = 0 if self.mid_round and not overlaps else self._prefill_tiles()
+        arrivals, runs = (self._admit(tiles, is_ready), self._choose_prefill(tiles)) if tiles else ([], {})
+        # A prompt that ends in a round also gets its first tokens in it, so the others' step waits for that.
+        ends_a_prompt = not overlaps and any(count == each.to_prefill for each, count in runs.items())
+        decoding, steps = ([], 0) if ends_a_prompt else self._choose_decode(overlaps)
+        self.mid_round = bool(runs) and not decoding and not overlaps
         if not (arrivals or runs or decoding):
             return StepPlan(self.tables)
-        lengths = {each.row: each.cached + count for each, count in runs.items()} or self._reaches(decoding, steps)
+        lengths = {each.row: each.planned + count for each, count in runs.items()} | self._reaches(decoding, steps)
         self._prefix_cache.make_room(self._missing(lengths))
         for pool in self.pools.values():
             pool.grow(lengths)
-        expected = [each.to_prefill for each in runs]
-        expected += [len(each.tokens) for each in itertools.islice(self.waiting, self._config.layout.num_seqs)]
-        return StepPlan(
+        plan = StepPlan(
             tables=self.tables,
             copies={name: pool.take_copies() for name, pool in self.pools.items()},
             arrivals=[each.work() for each in arrivals],
             prefill=[each.work(count) for each, count in runs.items()],
             decode=[each.work() for each in decoding],
             steps=steps,
-            adapters=[*dict.fromkeys(request.adapter for request in self.running if request.adapter)],
-            expected_tokens=self._config.tile_width * sum(map(self._config.tiles_for, expected)),
-            expected_rows=len(self.running) + len(self.waiting),
+            demand=self._demand(),
         )
+        for each, count in runs.items():
+            each.tokens_in_flight += count
+        for each in decoding:
+            each.steps_in_flight += steps
+        return plan
 
-    def apply(self, plan: StepPlan, results: Sequence[Any]) -> list[Request]:
-        """Takes in a result for each of the plan's rows. Returns the requests that have something new."""
+    def apply(self, plan: StepPlan, results: StepResults) -> list[Request]:
+        """Takes in the results of the oldest plan in flight. Returns the requests that have something new."""
         changed = []
-        for work, result in zip(plan.prefill or plan.decode, results, strict=True):
-            running, request = self.running[work.request], work.request
-            if plan.prefill:
+        for work, prefilled in zip(plan.prefill, results.prefilled, strict=True):
+            if running := self.running.get(request := work.request):  # unless it has ended since
+                running.tokens_in_flight -= work.to_prefill
                 # A NaN may have spread to the earlier tokens of its chunk, and other prompts must not inherit it.
-                running.shares = running.shares and not result.non_finite
-            if plan.prefill and isinstance(request, GenerateRequest):
-                request.extend_prompt_logprobs(result)
-            elif plan.decode or result.logprobs:
-                request.extend(result, self._counters)
+                running.shares = running.shares and not prefilled.non_finite
+                if isinstance(request, GenerateRequest):
+                    request.extend_prompt_logprobs(prefilled)
+                elif prefilled.logprobs:
+                    request.extend(prefilled, self._counters)
+                    changed.append(request)
+                self._settle(running, running.cached + work.to_prefill)
+        for work, produced in zip(plan.decode, results.produced, strict=True):
+            if running := self.running.get(request := work.request):
+                # The device leaves a row alone once it has ended there.
+                running.steps_in_flight = 0 if produced.ended else running.steps_in_flight - plan.steps
+                request.extend(produced, self._counters)
                 changed.append(request)
-            self._settle(running, work.cached + (work.to_prefill or len(result.tokens)))
+                self._settle(running, running.cached + len(produced.tokens))
         return changed
 
     def remove(self, request: Request) -> None:
@@ -118,9 +140,9 @@ class Scheduler:
         self._awaited.pop(request, None)
         if running := self.running.pop(request, None):
             length = min(running.cached, len(request.tokens) - 1)  # a stop string may have cut the tokens short
-            resumable = length == running.cached or not self._prefix_cache.needs_snapshots
+            has_moved_on = length < running.cached or running.is_in_flight
             dead_end = request.ended == "error" or (request.ended and isinstance(request, ScoreRequest))
-            if running.shares and resumable and not dead_end:
+            if running.shares and not (has_moved_on and self._prefix_cache.needs_snapshots) and not dead_end:
                 self._prefix_cache.add_resume_point(running.lease, request.cache_key, length, leaving=True)
             self._prefix_cache.release(running.lease)
             self._free_rows.append(running.row)
@@ -133,28 +155,61 @@ class Scheduler:
         self.waiting.move_to_end(request, last=False)
         self._counters.preemptions += 1
 
+    def _needs_results(self) -> bool:
+        """Whether the next plan must wait for the one in flight: to follow a grammar, or to preempt."""
+        in_flight = [each for each in self.running.values() if each.is_in_flight]
+        has_grammar = any(each.steps_in_flight and each.request.has_grammar for each in in_flight)
+        return bool(in_flight) and (has_grammar or not self._fits(self._needs(self.running.values(), 1)))
+
+    def _demand(self) -> Demand:
+        config, running = self._config, self.running.values()
+        expected = [each.to_prefill - each.tokens_in_flight for each in running]
+        expected += [len(each.tokens) for each in itertools.islice(self.waiting, config.layout.num_seqs)]
+        callers = {(request.call_id, request.output_mode in STREAMING) for request in self.running}
+        return Demand(
+            needs=tuple(dict.fromkeys(request.needs for request in self.running)),
+            rows=len(running),
+            expected_tokens=config.tile_width * sum(map(config.tiles_for, expected)),
+            expected_rows=len(running) + len(self.waiting),
+            may_wait=len(callers) == 1 and not any(streams for _, streams in callers),
+        )
+
     def _prefill_tiles(self) -> int:
         """One pass's, or several passes' if they all serve one call that returns its answers at once."""
         requests = [*self.running, *itertools.islice(self.waiting, len(self._free_rows))]
         is_patient = all(each.call_id == requests[0].call_id and each.output_mode in PATIENT for each in requests)
         return (self._config.max_prefill if is_patient else self._config.budget) // self._config.tile_width
 
-    def _admit(self, most_tiles: int) -> list[RunningRequest]:
+    def _admit(self, most_tiles: int, is_ready: IsReady) -> list[RunningRequest]:
         """Preempts until all can take a step, then starts those that fit."""
         while not self._fits(self._needs(self.running.values(), 1)):  # one request always fits
             self.preempt_newest()
+        admitted: list[RunningRequest] = []
+        self._held_back = []
+        if not (self.waiting and self._free_rows):
+            return admitted
 
         # Those that run are promised a whole round, or a newcomer would be preempted as soon as it was prefilled.
         promised = self._needs(self.running.values(), ROUND_STEPS)
         prefilling = [each for each in self.running.values() if each.to_prefill]
-        admitted: list[RunningRequest] = []
-        self._held_back = []
+        calls, demand = {request.call_id for request in self.running}, self._demand()
+
+        @functools.cache
+        def is_compiled(needs: Needs, num_admitted: int) -> bool:
+            kinds = dict.fromkeys([*demand.needs, *(each.request.needs for each in admitted), needs])
+            rows, with_room = demand.rows + num_admitted + 1, 2 * demand.expected_rows
+            return is_ready(Demand(tuple(kinds), rows, demand.expected_tokens, with_room, may_wait=False))
+
         for request in itertools.islice(self.waiting, len(self._free_rows)):
             leader, shared = self._awaited.get(request, (None, 0))
             if leader and leader in prefilling and leader.cached < shared:
                 self._held_back.append(request)
                 continue
             self._awaited.pop(request, None)
+            # Other callers, whom a listener must always expect, never wait for its programs. They pass it meanwhile.
+            has_company = request.output_mode == OutputMode.LISTEN or any(each != request.call_id for each in calls)
+            if has_company and not is_compiled(request.needs, len(admitted)):
+                continue
             hit = self._prefix_cache.match(request.cache_key, request.reusable)
             if self._follows_another(request, hit, prefilling):
                 self._held_back.append(request)
@@ -181,19 +236,23 @@ class Scheduler:
                 tiles -= self._config.tiles_for(count)
         return runs
 
-    def _choose_decode(self) -> tuple[list[RunningRequest], int]:
+    def _choose_decode(self, overlaps: bool) -> tuple[list[RunningRequest], int]:
         """Who decodes, and for how many steps."""
         ready = [each for each in self.running.values() if not each.to_prefill]
+        ready = [each for each in ready if len(each.request.tokens) + each.steps_in_flight < each.request.max_length]
         prefilling = self._held_back + [each.request for each in self.running.values() if each.to_prefill]
         # A call that returns all its answers at once is done sooner if it first fills the batch with its own prompts.
         calls = {request.call_id for request in prefilling}
         if all(each.request.call_id in calls and each.request.output_mode in PATIENT for each in ready):
             return [], 0
-        steps = 1 if prefilling else ROUND_STEPS if self.waiting else MAX_STEPS
-        by_mode = CPU_STEPS if self._config.on_cpu else ACCELERATOR_STEPS
-        for request in (each.request for each in ready):
-            awaits_first = request.output_mode == OutputMode.STREAM and not request.logprobs
-            steps = min(steps, 1 if awaits_first or request.is_guided_by_the_host else by_mode[request.output_mode])
+        streams = (each for each in ready if each.request.output_mode in STREAMING)
+        awaits_first = any(not each.request.logprobs and not each.steps_in_flight for each in streams)
+        if prefilling or awaits_first or any(each.request.is_guided_by_the_host for each in ready):
+            return ready, 1
+        modes = {each.request.output_mode for each in ready}
+        steps = min(round_steps(self._config, mode, len(ready)) for mode in modes)
+        if self.waiting:  # a row that has ended is idle until the host hears of it, a plan later if they overlap
+            steps = min(steps, ROUND_STEPS // (1 + overlaps))
         while steps > 1 and not self._fits(self._needs(ready, steps)):
             steps -= 1
         return ready, steps
@@ -208,7 +267,7 @@ class Scheduler:
             for length in passed:
                 self._prefix_cache.add_resume_point(running.lease, request.cache_key, length)
         for name, pool in self.pools.items():
-            reach = cached + self._config.lookahead.get(name, 0)
+            reach = request.max_length if running.is_in_flight else cached + self._config.lookahead.get(name, 0)
             pool.shrink(running.row, pool.spec.first_live(cached), pool.spec.blocks_for(reach))
 
     def _start(self, request: Request, hit: Hit) -> RunningRequest:
@@ -239,7 +298,8 @@ class Scheduler:
                 )
                 shared = request.reusable if shared >= request.reusable else self._whole_pages(shared)
                 if shared > max(hit.length, running.cached):
-                    running.resume_points.add(shared)
+                    if shared >= running.planned or not self._prefix_cache.needs_snapshots:
+                        running.resume_points.add(shared)
                     self._awaited[request] = running, shared
                     return True
         return False
@@ -249,12 +309,10 @@ class Scheduler:
         return length - length % self._config.layout.options.page_size
 
     def _next_run(self, running: RunningRequest) -> int:
-        """A snapshot is taken between programs, so a run ends at the next resume point."""
-        return (
-            min(running.resume_points) - running.cached
-            if running.resume_points and self._prefix_cache.needs_snapshots
-            else running.to_prefill
-        )
+        """A snapshot is taken between plans, so a run ends at the next resume point, and waits there for its result."""
+        if running.resume_points and self._prefix_cache.needs_snapshots:
+            return min(running.resume_points) - running.planned
+        return running.to_prefill - running.tokens_in_flight
 
     def _reach(self, request: Request, steps: int) -> int:
         """The length that its writes may reach in so many steps after prefill, whatever is cached or accepted."""
@@ -262,7 +320,7 @@ class Scheduler:
         return min(len(request.tokens) + growth, request.max_length) - 1
 
     def _reaches(self, running: Iterable[RunningRequest], steps: int) -> dict[int, int]:
-        return {each.row: self._reach(each.request, steps) for each in running}
+        return {each.row: self._reach(each.request, each.steps_in_flight + steps) for each in running}
 
     def _needs(self, running: Iterable[RunningRequest], steps: int) -> Counts:
         return self._missing(self._reaches(running, steps))

@@ -3,12 +3,14 @@
 import bisect
 import dataclasses
 import warnings
-from typing import NamedTuple
+from numbers import Real
+from typing import Any, NamedTuple
 
 from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.cache.options import StepOptions
-from jaxinfer.core.devices import free_memory
+from jaxinfer.core.devices import default_device, free_memory
 from jaxinfer.core.limits import MAX_ROWS
+from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count
 from jaxinfer.decoding.cache_setup import cache_layout, check_cache_fits
 from jaxinfer.models.decoder import Model
@@ -17,8 +19,13 @@ from jaxinfer.models.weights import device_bytes
 from jaxinfer.speculation.drafter import Drafter
 
 MEMORY_SHARE = 0.35  # of what is free once the weights are loaded
+SERVER_FRACTION = 0.75  # in its place, for a process that does nothing else
 CPU_BUDGET = 2**30  # a larger pool takes seconds to clear, and a CPU is slow to fill it
 CPU_MIN_TOKENS = 8192
+CPU_ROWS, ACCELERATOR_ROWS = 16, 64
+DECODE_TOKENS = 256  # in a step. With more, its products are bound by arithmetic, and a larger batch gains little
+ROW_TOKENS, ROW_MULTIPLE = 1024, 16  # rows are added in such multiples, while each can have so many tokens
+MIN_SNAPSHOTS = 8  # that added rows leave
 CACHED_SEQS = 4  # the prefix cache has pages for so many, however few may run
 
 
@@ -31,14 +38,44 @@ class SizeRequest(NamedTuple):
     num_snapshots: int | None = None  # 0 with no prefix cache
 
 
+def check_fraction(fraction: Any) -> None:
+    if fraction is not None and (
+        isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 < float(fraction) < 1
+    ):
+        raise ValueError(f"cache_memory_fraction={quoted(fraction)} must be a number above 0 and below 1.")
+
+
+def server_fraction() -> float | None:
+    """A CPU's memory is not the server's alone."""
+    return None if default_device().platform == "cpu" else SERVER_FRACTION
+
+
+def most_rows(num_drafts: int, max_pass: int | None) -> int:
+    """That an accelerator gets by default."""
+    return max(ACCELERATOR_ROWS, min(DECODE_TOKENS, max_pass or DECODE_TOKENS) // (num_drafts + 1))
+
+
+def weight_bytes(model: Model) -> int:
+    """On one device."""
+    return device_bytes(placed_specs(model.config, model.mesh), model.dtype)
+
+
 def engine_layout(
-    model: Model, options: StepOptions, drafter: Drafter | None, request: SizeRequest, *, owns_weights: bool = False
+    model: Model,
+    options: StepOptions,
+    drafter: Drafter | None,
+    request: SizeRequest,
+    *,
+    owns_weights: bool = False,
+    fraction: float | None = None,
+    max_rows: int = ACCELERATOR_ROWS,
 ) -> CacheLayout:
-    """The result holds at least one sequence of the maximum length."""
+    """The result holds at least one sequence of the maximum length. A `fraction` leaves no room for a second engine."""
     max_model_len, max_num_seqs, num_pages, num_snapshots = request
     devices, on_cpu = model_devices(model), options.platform == "cpu"
     block_tokens = options.page_size * options.mesh.dcp
-    num_seqs = 16 if on_cpu else 64
+    num_seqs = CPU_ROWS if on_cpu else max_rows if fraction else ACCELERATOR_ROWS
+    may_add_rows = max_num_seqs is None and not on_cpu
     if max_num_seqs is not None:
         num_seqs = check_count("max_num_seqs", max_num_seqs, maximum=MAX_ROWS)
     length = model.config.max_model_len if max_model_len is None else max_model_len
@@ -50,11 +87,11 @@ def engine_layout(
 
     known = free_memory(devices)
     free = CPU_BUDGET if known is None else known
-    budget = int(MEMORY_SHARE * free)
+    budget = int((fraction or MEMORY_SHARE) * free)
     # A second engine from the same checkpoint loads the weights again. They get room wherever they could fit at all.
-    if owns_weights and (spare := free - device_bytes(placed_specs(model.config, model.mesh), model.dtype)) > free // 8:
+    if owns_weights and not fraction and (spare := free - weight_bytes(model)) > free // 8:
         budget = min(budget, spare // 2)
-    if on_cpu:
+    if on_cpu and not fraction:
         budget = min(budget, max(CPU_BUDGET // len(devices), size(num_pages=-(-CPU_MIN_TOKENS // block_tokens))))
     state_bytes = size(num_seqs=1, num_pages=0)
     while max_num_seqs is None and num_seqs > 1 and num_seqs * state_bytes > budget // 2:
@@ -65,7 +102,9 @@ def engine_layout(
         num_snapshots = max(2, min(max(2 * num_seqs, 16), affordable))
     layout = dataclasses.replace(layout, num_snapshots=num_snapshots)
     if num_pages is None:
-        counts = range(1, (num_seqs + CACHED_SEQS * bool(num_snapshots)) * pages_each + 1)
+        counts = range(
+            1, ((max_rows if may_add_rows else num_seqs) + CACHED_SEQS * bool(num_snapshots)) * pages_each + 1
+        )
         affordable = bisect.bisect_right(counts, budget, key=lambda count: size(num_seqs=num_seqs, num_pages=count))
         needs = [need for need in (pages_each, num_seqs * pages_each) if need <= affordable]
         num_pages = max(_rounded_down(affordable), *needs, 1 if max_model_len is None else pages_each)
@@ -75,6 +114,8 @@ def engine_layout(
         raise ValueError(f"max_model_len={length} needs {pages_each} pages, and num_pages={num_pages}.")
 
     layout = dataclasses.replace(layout, num_seqs=num_seqs, max_model_len=length, num_pages=num_pages)
+    if may_add_rows:
+        layout = _with_more_rows(layout, max_rows, lends_slots=request.num_snapshots is None)
     if known is None and request.num_pages is None:
         warnings.warn(
             f"{devices[0].device_kind} does not say how much memory is free, so the cache has room for only "
@@ -83,6 +124,19 @@ def engine_layout(
         )
     check_cache_fits(model, layout, "Lower max_model_len, max_num_seqs, num_pages or num_snapshots.")
     return layout
+
+
+def _with_more_rows(layout: CacheLayout, most: int, *, lends_slots: bool) -> CacheLayout:
+    """As many as the same pools can serve. A row's recurrent state takes a slot that holds a snapshot until then."""
+    for spec in layout.group_names:
+        if spec.block_tokens:
+            most = min(most, layout.pool_size(spec) // spec.blocks_for(min(ROW_TOKENS, layout.max_model_len)))
+        else:
+            most = min(most, layout.pool_size(spec) - MIN_SNAPSHOTS if lends_slots else 0)
+    if (added := most // ROW_MULTIPLE * ROW_MULTIPLE - layout.num_seqs) <= 0:
+        return layout
+    lent = 0 if all(spec.block_tokens for spec in layout.group_names) else added
+    return dataclasses.replace(layout, num_seqs=layout.num_seqs + added, num_snapshots=layout.num_snapshots - lent)
 
 
 def _rounded_down(count: int) -> int:

@@ -3,54 +3,29 @@
 It starts a step only while a caller waits: between calls, users may donate the weights that it shares with them.
 """
 
-import atexit
 import contextlib
 import copy
 import logging
-import os
-import queue
-import sys
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
-from jaxinfer.core.interrupts import interruptible
 from jaxinfer.engine.core import EngineCore
 from jaxinfer.engine.request import Request
+from jaxinfer.engine.worker import Result, Worker
 
 logger = logging.getLogger(__name__)
-Result = TypeVar("Result")
-SIGNAL_CHECK_SECONDS = 0.1
-_queues: weakref.WeakKeyDictionary[threading.Thread, Any] = weakref.WeakKeyDictionary()  # of jobs
 
 
-class EngineThread:
+class EngineThread(Worker):
     def __init__(self, core: EngineCore) -> None:
+        super().__init__("jaxinfer-engine")
         self.core = core
         self.num_failures = 0
         self._failure: BaseException | None = None
         self._changed: dict[int, dict[Request, None]] = {}  # by call, since it last looked
-        self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()  # whose `put` is safe in a finaliser
-        self._thread = threading.Thread(target=_work, args=(self._jobs,), name="jaxinfer-engine", daemon=True)
-        self._thread.start()
-        _queues[self._thread] = self._jobs
-        weakref.finalize(self, self._jobs.put, None).atexit = False
 
-    @interruptible
     def run(self, job: Callable[[EngineCore], Result]) -> Result:
-        """Jobs run one at a time, in order."""
-        if not self._thread.is_alive():  # at exit, or after a fork
-            return job(self.core)
-        reply: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._jobs.put((lambda: job(self.core), reply))
-        result, error = _receive(reply)
-        try:
-            if error is not None:
-                raise error
-            return result
-        finally:
-            del error  # or its traceback and this frame would keep each other, and the caller's arrays, alive
+        return self.start(lambda: job(self.core))()
 
     def submit(self, requests: Sequence[Request]) -> None:
         def add(core: EngineCore) -> None:
@@ -93,10 +68,6 @@ class EngineThread:
 
         self.post(abort)
 
-    def post(self, job: Callable[[], Any]) -> None:
-        """A job that nobody waits for."""
-        self._jobs.put((job, None))
-
     def failure_since(self, num_failures: int) -> BaseException | None:
         return copy.copy(self._failure) if self.num_failures > num_failures else None
 
@@ -123,38 +94,3 @@ class EngineThread:
             self.note_changes(request for request in self.core.unfinished if request.ended)
             self.core.reset()
             raise
-
-
-def _receive(reply: queue.SimpleQueue[Any]) -> Any:
-    """A Ctrl-C does not wake a wait if it lands just before that starts, or on another thread."""
-    while True:
-        with contextlib.suppress(queue.Empty):
-            return reply.get(timeout=SIGNAL_CHECK_SECONDS)
-
-
-def _work(jobs: queue.SimpleQueue[Any]) -> None:
-    """It holds nothing between jobs, so that an LLM that is dropped frees its memory and ends its thread."""
-    while message := jobs.get():
-        job, reply = message
-        try:
-            outcome: Any = job(), None
-        except BaseException as error:
-            outcome = None, error
-            if reply is None:
-                logger.exception("A job that nobody waits for failed.")
-        del message, job
-        if reply is not None:
-            reply.put(outcome)
-        del outcome, reply
-
-
-@atexit.register
-def _end_threads() -> None:
-    """Python would kill one that still runs or frees an array inside XLA, and that aborts the process."""
-    try:
-        for thread, jobs in list(_queues.items()):
-            jobs.put(None)
-            thread.join()
-    except KeyboardInterrupt:  # the user will not wait
-        sys.stdout.flush()
-        os._exit(130)

@@ -5,8 +5,8 @@ The first states are the same in all of them. They let a thinking model reason b
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,27 @@ class Automaton:
 FREE = Automaton(np.zeros(1, np.int16), np.full((START + 1, 1), START, np.int16), np.ones(START + 1, bool))
 
 
+class StackShape(NamedTuple):
+    slots: int
+    states: int
+    classes: int
+    tokens: int
+
+    @staticmethod
+    def of(each: Sequence[Automaton], min_slots: int = 0) -> "StackShape":
+        each = [FREE, *each]
+        states, classes = (
+            max(_SMALLEST, power_of_two(size)) for size in np.max([one.transitions.shape for one in each], axis=0)
+        )
+        return StackShape(
+            max(min_slots, power_of_two(len(each))), states, classes, max(len(one.classes) for one in each)
+        )
+
+    def arrays(self, make: Callable[[Any, Any], Any]) -> tuple[Any, Any, Any]:
+        """The fields of an Automata, from their shapes and dtypes. Zeros lead to DEAD."""
+        return make((self.slots, self.tokens), np.int16), make(self[:3], np.int16), make(self[:2], bool)
+
+
 @struct.dataclass
 class Automata:
     """Several, padded to one shape. Slot 0 allows everything."""
@@ -41,18 +62,10 @@ class Automata:
 
     @staticmethod
     def stack(each: Sequence[Automaton], min_slots: int = 0) -> "Automata":
-        each = [FREE, *each]
-        needed = len(each), *np.max([one.transitions.shape for one in each], axis=0)
-        shape = [
-            max(least, power_of_two(size))
-            for least, size in zip((min_slots, _SMALLEST, _SMALLEST), needed, strict=True)
-        ]
-        advice = "Run fewer grammars at once, or smaller ones."
-        check_fits(f"A table of {len(each) - 1} grammars", 2 * math.prod(shape), [default_device()], advice)
-        classes: Any = np.zeros((shape[0], max(len(one.classes) for one in each)), np.int16)
-        transitions: Any = np.full(shape, DEAD, np.int16)
-        is_final: Any = np.zeros(shape[:2], bool)
-        for slot, one in enumerate(each):
+        shape, advice = StackShape.of(each, min_slots), "Run fewer grammars at once, or smaller ones."
+        check_fits(f"A table of {len(each)} grammars", 2 * math.prod(shape[:3]), [default_device()], advice)
+        classes, transitions, is_final = shape.arrays(np.zeros)
+        for slot, one in enumerate([FREE, *each]):
             states, kinds = one.transitions.shape
             classes[slot] = np.pad(one.classes, (0, classes.shape[1] - len(one.classes)), "edge")
             transitions[slot, :states, :kinds], is_final[slot, :states] = one.transitions, one.is_final

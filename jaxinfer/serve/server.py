@@ -1,7 +1,9 @@
 """`Server`: listens in a thread of its own, so that a notebook or a program goes on beside it."""
 
+import gc
 import os
 import socket
+import sys
 import threading
 from collections.abc import Mapping
 from typing import Self
@@ -19,6 +21,7 @@ from jaxinfer.serve.app import make_app
 from jaxinfer.serve.service import Service
 
 SHUTDOWN_SECONDS = 30
+SWITCH_SECONDS = 0.0005  # that the engine waits for Python's lock while the server holds it. The default is a step's
 BACKLOG = 2048  # of connections
 
 
@@ -89,6 +92,13 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server({self._url}{'' if self._thread.is_alive() else ', closed'})"
+
+
+def dedicate_the_process() -> None:
+    """For a process that only serves, once it has compiled. Both settings are Python's, and hold for all of it."""
+    gc.collect()
+    gc.freeze()  # or a full collection would walk all that tracing has left behind, while every stream waits
+    sys.setswitchinterval(SWITCH_SECONDS)
 
 
 def check_settings(host: str, port: int, api_key: str | None) -> None:

@@ -105,7 +105,7 @@ class Service:
     def _samples(self, body: TextBody | ChatBody, adapter: Any) -> list[GenerateRequest]:
         params, builder = body.params(self.llm), self.llm._builder
         prompts = builder.chats(body.turns, body.chat) if isinstance(body, ChatBody) else builder.prompts(body.prompts)
-        return self.llm._samples(prompts, params, adapter, OutputMode.STREAM)
+        return self.llm._samples(prompts, params, adapter, OutputMode.LISTEN)
 
     async def _events(
         self,

@@ -14,7 +14,7 @@ from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_BAD_WORD_TOKENS, check_limit, too_deep
 from jaxinfer.core.quoting import quoted
 from jaxinfer.sampling.automata import DEAD, THINKING, Automaton, first_state
-from jaxinfer.sampling.constraints import Constraint, bit_mask
+from jaxinfer.sampling.constraints import Constraint, Widths, bit_mask
 from jaxinfer.sampling.packing import NO_LIMIT
 from jaxinfer.sampling.params import SamplingParams
 from jaxinfer.structured import guided
@@ -79,6 +79,18 @@ class Cursor:
         self._matcher: Any = None  # it can take megabytes, so a sample that waits has none
         if self.on_host:
             _first_matcher(self.on_host, self._state)
+
+    @property
+    def automaton(self) -> Automaton | None:
+        return self._constraint.automaton
+
+    @property
+    def widths(self) -> Widths:
+        """Which hold all that `after` gives."""
+        each = [self._constraint]
+        if self.on_host:
+            each.append(Constraint(mask=bit_mask([max([self.on_host.vocabulary.size, *self._stop_tokens])])))
+        return Widths().fitting(each)
 
     def after(self, tokens: Sequence[int]) -> Constraint:
         """For the next token. Each call must bring the tokens of the last, and perhaps more."""

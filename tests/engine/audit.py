@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 import jaxinfer as ji
+from jaxinfer.engine.executor import Executor
 from jaxinfer.engine.plan import StepPlan
 from tests.speculation.contents import assert_same_contents, contents
 
@@ -29,6 +30,23 @@ def solo(model, prompt, params):
 
 def ids(completions):
     return [completion.token_ids for completion in completions]
+
+
+def around_decoding(monkeypatch, wrapper):
+    """Each program that decodes becomes `wrapper(run)`, where `run()` is the program."""
+    run = Executor.run
+
+    def patched(executor, call):
+        return wrapper(lambda: run(executor, call)) if call.program.decode else run(executor, call)
+
+    monkeypatch.setattr(Executor, "run", patched)
+
+
+def programs_run(monkeypatch):
+    """A list that gains each program as it runs."""
+    run, programs = Executor.run, []
+    monkeypatch.setattr(Executor, "run", lambda self, call: (programs.append(call.program), run(self, call))[1])
+    return programs
 
 
 def drain(llm):
@@ -82,8 +100,8 @@ def assert_snapshots_are_states(llm, model):
     """Every snapshot equals the state of a fresh prefill of its tokens. Returns their lengths."""
     core, lengths = llm._engine.core, []
     copies = {name: pool.take_copies() for name, pool in core.scheduler.pools.items()}
-    core.runner.run(StepPlan(core.scheduler.tables, copies))
-    pools = core.executor.cache.groups["recurrent"].pools
+    core.runner.start(StepPlan(core.scheduler.tables, copies))()
+    pools = core.executor.arrays.cache.groups["recurrent"].pools
     for tokens, entry in entries(llm):
         if "recurrent" in entry.blocks:
             padded = np.pad(tokens, (0, LENGTH - len(tokens)))[None]

@@ -4,7 +4,7 @@ import collections
 import itertools
 import zlib
 
-from jaxinfer.engine.plan import Prefilled, Produced
+from jaxinfer.engine.plan import Prefilled, Produced, StepResults
 
 
 def digests(tokens):
@@ -26,21 +26,22 @@ class FakeRunner:
         self.config, self.rng = config, rng
         self.specs = {name: spec for spec, name in config.layout.group_names.items()}
         self.blocks = {name: collections.defaultdict(dict) for name in self.specs}
-        self.rows = {}
+        self.rows, self.ended = {}, set()
 
     def run(self, plan):
         for name, copies in plan.copies.items():
             for source, target in copies:
                 self.blocks[name][target] = dict(self.blocks[name][source])
         self.rows |= {work.row: list(work.request.tokens) for work in plan.arrivals}
+        self.ended -= {work.row for work in plan.arrivals}
         self.tables = {name: each.table.tolist() for name, each in plan.tables.items()}
         self.holders = {name: collections.Counter(itertools.chain(*table)) for name, table in self.tables.items()}
-        assert not (plan.prefill and plan.decode)
+        assert not plan.prefill or plan.steps <= 1
         assert (
             sum(self.config.tiles_for(each.to_prefill) for each in plan.prefill) * self.config.tile_width
             <= self.config.max_prefill
         )
-        return [*map(self.prefill, plan.prefill), *(self.decode(work, plan.steps) for work in plan.decode)]
+        return StepResults([*map(self.prefill, plan.prefill)], [self.decode(work, plan.steps) for work in plan.decode])
 
     def prefill(self, work):
         end = work.cached + work.to_prefill
@@ -51,7 +52,9 @@ class FakeRunner:
     def decode(self, work, steps):
         """Each step accepts some of its drafts, and writes as far as all of them and the lookahead would."""
         tokens, config, limit = self.rows[work.row], self.config, work.request.max_length
-        assert work.cached == len(tokens) - 1
+        if work.row in self.ended:
+            return Produced([], [], [], "length", [])
+        work = work._replace(cached=len(tokens) - 1)  # which the host does not know while a plan is in flight
         rest, count = continuation(tokens, limit), 0
         for _ in range(steps):
             if count < len(rest):
@@ -63,6 +66,7 @@ class FakeRunner:
         reach = {name: min(verified + config.lookahead.get(name, 0), limit - 1) for name in self.specs}
         self.append(work, work.cached + len(new), reach)
         ended = None if len(new) < len(rest) else "stop" if new[-1] == 0 else "length"
+        self.ended |= {work.row} if ended else set()
         return Produced(new, [0.0] * len(new), [], ended, [])
 
     def append(self, work, end, reach):

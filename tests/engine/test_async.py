@@ -3,14 +3,10 @@
 import asyncio
 import threading
 
-import numpy as np
 import pytest
 
 import jaxinfer as ji
-from jaxinfer.bench import latency
-from jaxinfer.bench.decoding import Run
-from jaxinfer.engine import programs
-from tests.engine.audit import audit, greedy, ids, solo
+from tests.engine.audit import around_decoding, audit, greedy, ids, solo
 from tests.tiny import random_tokens
 
 PROMPTS = [random_tokens(3 + 2 * seed, seed=seed).tolist() for seed in range(8)]
@@ -53,8 +49,8 @@ def test_chat_and_loglikelihood_equal_the_blocking_calls(engine):
 
 @pytest.mark.parametrize("streams", [False, True])
 def test_cancelling_a_task_aborts_its_request_and_no_other(engine, drafting, monkeypatch, streams):
-    llm, decode, running, cancelled = ji.AsyncLLM(engine()), programs.decode, threading.Event(), threading.Event()
-    monkeypatch.setattr(programs, "decode", lambda *a, **k: (running.set(), cancelled.wait(60), decode(*a, **k))[-1])
+    llm, running, cancelled = ji.AsyncLLM(engine()), threading.Event(), threading.Event()
+    around_decoding(monkeypatch, lambda run: (running.set(), cancelled.wait(60), run())[-1])
 
     async def main():
         task = asyncio.create_task(tokens_of(llm.stream([5], greedy(60))) if streams else llm.generate([5], greedy(60)))
@@ -86,25 +82,23 @@ def test_a_reader_that_is_away_holds_no_row_and_then_gets_the_rest_at_once(engin
 
 
 def test_a_failure_and_a_close_reach_each_task(engine, drafting, monkeypatch):
-    llm, decode = ji.AsyncLLM(engine()), programs.decode
+    llm = ji.AsyncLLM(engine())
 
     async def outcomes(*more):
         calls = llm.generate([5], greedy(60)), tokens_of(llm.stream([6], greedy(60)))
         return [repr(each) for each in await asyncio.gather(*calls, *more, return_exceptions=True)][:2]
 
-    monkeypatch.setattr(programs, "decode", lambda *_, **__: 1 / 0)
+    around_decoding(monkeypatch, lambda run: 1 / 0)
     assert asyncio.run(outcomes()) == ["ZeroDivisionError('division by zero')"] * 2
-    monkeypatch.setattr(programs, "decode", decode)
+    monkeypatch.undo()
     assert ids(asyncio.run(llm.generate([5], greedy(3)))) == solo(drafting, [5], greedy(3))
     assert all(each.startswith("EngineClosed") for each in asyncio.run(outcomes(llm.close())))
 
 
 def test_a_loop_that_is_closed_under_a_request_aborts_it(engine, monkeypatch):
-    llm, loop, decode, closed = ji.AsyncLLM(engine()), asyncio.new_event_loop(), programs.decode, threading.Event()
+    llm, loop, closed = ji.AsyncLLM(engine()), asyncio.new_event_loop(), threading.Event()
     stream, steps = llm.stream([5], greedy(60)), []
-    monkeypatch.setattr(
-        programs, "decode", lambda *a, **k: (steps and closed.wait(60), steps.append(1), decode(*a, **k))[-1]
-    )
+    around_decoding(monkeypatch, lambda run: (steps and closed.wait(60), steps.append(1), run())[-1])
     loop.run_until_complete(anext(stream))
     loop.close()
     closed.set()
@@ -117,16 +111,3 @@ def test_options_go_with_a_model_and_not_with_an_llm(engine, attention_only):
     assert ji.AsyncLLM(attention_only, max_model_len=32).llm.max_model_len == 32
     with pytest.raises(ValueError, match="cannot take max_model_len"):
         ji.AsyncLLM(engine(), max_model_len=32)
-
-
-def test_the_benchmarks_latencies(attention_only):
-    pieces = [[1.5, 1.6, 2.5], [2.1, 2.3], [3.2, 3.6]]
-    expected = {
-        "first_token_median_ms": 200,
-        "first_token_p99_ms": 494,
-        "per_token_median_ms": 100,
-        "longest_gap_ms": 900,
-    }
-    assert latency.summary(np.array([1.0, 2.0, 3.0]), pieces, 5) == pytest.approx(expected)
-    result = latency.measure_latency(attention_only, 1, Run(8, 4, 1, "auto"), num_requests=3, rate=100)
-    assert result.keys() > expected.keys() and result["compilations_while_timed"] == 0

@@ -33,11 +33,11 @@ def test_choices_equal_transformers_and_share_their_context(engine, drafting, wi
 def test_it_resumes_after_a_preemption(engine, drafting, monkeypatch, caching):
     llm, tokens, admit, steps = engine(enable_prefix_caching=caching), random_tokens(3, 30), Scheduler._admit, []
 
-    def preempt_twice(scheduler, tiles):
+    def preempt_twice(scheduler, *arguments):
         steps.append(None)
         if len(steps) in (3, 10):
             scheduler.preempt_newest()
-        return admit(scheduler, tiles)
+        return admit(scheduler, *arguments)
 
     monkeypatch.setattr(Scheduler, "_admit", preempt_twice)
     logprobs = [each.logprobs for each in llm.loglikelihood(tokens[:, :1], tokens[:, 1:])]

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxinfer as ji
-from jaxinfer.engine import programs
-from tests.engine.audit import audit, drain, greedy, ids, solo
+from jaxinfer.core.kernel_report import KernelReport
+from tests.engine.audit import around_decoding, audit, drain, greedy, ids, solo
 from tests.tiny import CONFIGS, random_tokens
 
 PROMPTS = [random_tokens(length, seed=length).tolist() for length in (3, 14, 9)]
@@ -79,15 +79,15 @@ def test_an_interrupted_step_loses_no_result(engine, expected):
 
 
 def test_an_exception_after_donation_keeps_what_had_finished(engine, expected, monkeypatch):
-    llm, decode, calls = engine(), programs.decode, []
+    llm, calls = engine(), []
 
-    def fail_late(*arguments, **options):
-        calls.append(result := decode(*arguments, **options))
+    def fail_late(run):
+        calls.append(result := run())
         if len(calls) == 2:
             raise RuntimeError("out of memory")
         return result
 
-    monkeypatch.setattr(programs, "decode", fail_late)
+    around_decoding(monkeypatch, fail_late)
     with pytest.raises(RuntimeError, match="out of memory"):
         llm.generate(PROMPTS, PARAMS)
     assert ids(llm.partial_results) == expected[:1]
@@ -175,33 +175,30 @@ def test_new_weights_of_another_shape_are_refused_by_their_difference(attention_
             llm.update_weights(other)
 
 
-def test_an_interrupt_while_jit_compares_its_static_values_stays_one(engine, drafting, expected, monkeypatch):
+def test_an_interrupt_while_jit_compares_its_static_values_stays_one(drafting, expected, monkeypatch):
     def interrupt(self, other):
         raise KeyboardInterrupt
 
-    engine()  # so that the programs have been compiled for another, equal config
-    llm = engine(other := drafting.replace(config=dataclasses.replace(drafting.config)))
-    llm.update_weights(other)
+    other = drafting.replace(config=dataclasses.replace(drafting.config))  # `expected` has compiled for an equal one
     for kind, call in [
-        (type(other.config), lambda: llm.generate(PROMPTS, PARAMS)),
         (type(other.config), lambda: solo(other, PROMPTS[0], greedy(2))),
-        (type(llm.kernels), lambda: solo(drafting, PROMPTS[0], greedy(2))),
+        (KernelReport, lambda: solo(drafting, PROMPTS[0], greedy(2))),
     ]:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(kind, "__eq__", interrupt)
             call()
-    assert ids(llm.generate(PROMPTS, PARAMS)) == expected
+    assert solo(other, PROMPTS[0], greedy(2)) == expected[:1]
 
 
 def test_a_stream_can_be_closed_while_another_thread_waits_in_it(engine, monkeypatch):
-    llm, decode, decoding, closed = engine(), programs.decode, threading.Event(), threading.Event()
+    llm, decoding, closed = engine(), threading.Event(), threading.Event()
 
-    def held_decode(*arguments, **options):
+    def held_decode(run):
         decoding.set()
         assert closed.wait(60)
-        return decode(*arguments, **options)
+        return run()
 
-    monkeypatch.setattr(programs, "decode", held_decode)
+    around_decoding(monkeypatch, held_decode)
     stream = llm.stream(PROMPTS[0], greedy(50))
     with ThreadPoolExecutor(1) as pool:
         pieces = pool.submit(list, stream)

@@ -34,7 +34,7 @@ KINDS = {
 }
 
 
-def engine_config(kinds, *, dcp=1, num_pages=14, budget=8, num_drafts=0, caching=True, platform="cpu"):
+def engine_config(kinds, *, dcp=1, num_pages=14, budget=8, num_drafts=0, caching=True, platform="cpu", max_snapshots=3):
     mesh = MeshShape(dcp=dcp)
     options, heads = StepOptions(8, jnp.dtype("float32"), platform, mesh, 4), mesh.split_heads("cached heads", 1, 1)
     paged = {"full": PagedAttentionSpec, "window": WindowSpec, "draft": DraftAttentionSpec}
@@ -42,7 +42,9 @@ def engine_config(kinds, *, dcp=1, num_pages=14, budget=8, num_drafts=0, caching
     specs |= {"wide": PagedAttentionSpec(heads, 4, options, dcp), "recurrent": RecurrentSpec(heads.heads, (2,), (1, 2))}
     layout = CacheLayout(tuple(specs[kind] for kind in kinds), 4, LENGTH, options, num_pages, 3 * caching)
     plugins = Plugins(MTPDrafter() if "draft" in kinds else None)
-    return EngineConfig(layout, None, budget, max(num_drafts, "draft" in kinds), plugins, caching, 12)
+    return EngineConfig(
+        layout, None, budget, max(num_drafts, "draft" in kinds), plugins, caching, 12, max_snapshots, 18 * 10**9
+    )
 
 
 def new_request(tokens, count, mode=OutputMode.END, call_id=0):
@@ -57,6 +59,7 @@ class Simulation:
     def __init__(self, config, seed=0):
         self.rng, self.counters, self.open = random.Random(seed), Counters(), []
         self.scheduler, self.runner = Scheduler(config, self.counters), FakeRunner(config, self.rng)
+        self.in_flight, self.overlapped = collections.deque(), 0
         self.texts = [[self.rng.randint(1, 40) for _ in range(LENGTH)] for _ in range(2)]
 
     def add(self, request):
@@ -78,12 +81,30 @@ class Simulation:
         """One round, as the engine runs it."""
         plans = []
         while not plans or self.scheduler.mid_round:
-            plans.append(plan := self.scheduler.plan())
-            for request in self.scheduler.apply(plan, self.runner.run(plan)):
-                if request.ended:
-                    self.finish(request)
-        assert not self.open or plans[0].prefill or plans[0].decode
+            if not self.in_flight:
+                self.start(overlaps=False)
+            plans.append(self.take_results())
         return plans
+
+    def overlap(self):
+        """Takes in one plan's results, after it has started the next."""
+        for _ in range(2 - len(self.in_flight)):
+            self.start(overlaps=True)
+        self.take_results()
+
+    def start(self, overlaps):
+        ends_a_round, plan = self.scheduler.mid_round, self.scheduler.plan(overlaps=overlaps)
+        assert plan.prefill or plan.decode or self.in_flight or ends_a_round or not self.open
+        self.overlapped += bool(plan and self.in_flight)
+        if plan or not self.in_flight:
+            self.in_flight.append((plan, self.runner.run(plan)))
+
+    def take_results(self):
+        plan, results = self.in_flight.popleft()
+        for request in self.scheduler.apply(plan, results):
+            if request.ended:
+                self.finish(request)
+        return plan
 
     def finish(self, request):
         self.scheduler.remove(request)
@@ -104,7 +125,7 @@ class Simulation:
             self.scheduler.remove(request)
 
     def preempt(self):
-        if self.scheduler.running:
+        if self.scheduler.running and not self.in_flight:
             self.scheduler.preempt_newest()
 
     def evict(self):
@@ -146,19 +167,21 @@ def test_random_operations_lose_no_block_and_always_make_progress(kinds, no_comp
         for seed in range(OPERATIONS // len(KINDS) // 200):
             rng = random.Random(seed)
             dcp, sizes = rng.choice([1, 2]), {"budget": rng.choice([3, 8, 128]), "num_drafts": rng.choice([0, 1, 4])}
-            sizes["platform"] = rng.choice(["cpu", "gpu"])
+            sizes |= {"platform": rng.choice(["cpu", "gpu"]), "max_snapshots": rng.choice([3, 7])}
             config = engine_config(
                 kinds, dcp=dcp, num_pages=rng.choice([10, 14, 24]) // dcp, caching=seed % 5 > 0, **sizes
             )
             run = Simulation(config, seed)
             for operation in rng.choices(
-                [run.arrive, run.step, run.abort, run.preempt, run.evict], [6, 20, 1, 1, 1], k=200
+                [run.arrive, run.step, run.overlap, run.abort, run.preempt, run.evict], [6, 8, 16, 1, 1, 1], k=200
             ):
                 operation()
                 run.audit()
             run.drain()
-            totals.update(hits=run.counters.cached_tokens, preemptions=run.counters.preemptions)
-    assert totals["hits"] and totals["preemptions"]
+            totals.update(
+                hits=run.counters.cached_tokens, preemptions=run.counters.preemptions, overlapped=run.overlapped
+            )
+    assert totals["hits"] and totals["preemptions"] and totals["overlapped"]
 
 
 def test_a_full_hit_has_its_lookahead_in_the_plan():

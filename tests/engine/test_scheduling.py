@@ -7,9 +7,10 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxinfer as ji
-from jaxinfer.engine import runner
-from jaxinfer.engine.compiled_sizes import CompiledSizes, DecodeSize
+from jaxinfer.engine import packer
+from jaxinfer.engine.plan import Demand
 from jaxinfer.engine.prefix_cache import PrefixCache
+from jaxinfer.engine.program_choice import DecodeSize, Program, ProgramChoice
 from tests.engine.audit import LENGTH, SIZES, audit, drain, greedy, ids, solo
 from tests.speculation.scripted import scripted
 from tests.tiny import random_tokens
@@ -121,8 +122,8 @@ def test_a_drafters_state_and_drafts_last_across_rounds_and_start_afresh_in_a_us
 
 @pytest.mark.slow
 def test_edits_larger_than_one_call(engine, drafting, monkeypatch):
-    monkeypatch.setattr(runner, "EDIT_TOKENS", 7)
-    monkeypatch.setattr(runner, "EDIT_COPIES", 1)
+    monkeypatch.setattr(packer, "EDIT_TOKENS", 7)
+    monkeypatch.setattr(packer, "EDIT_COPIES", 1)
     params = dataclasses.replace(HOT, n=3, max_tokens=5)
     assert ids(engine().generate(X[:18], params)) == solo(drafting, X[:18], params)
 
@@ -145,24 +146,29 @@ def test_nothing_compiles_after_warm_up(engine, drafting, no_compilation, axes):
     assert ids(completions[:3]) == solo(drafting, X[:7], long)
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU compiles side by side")
 @pytest.mark.parametrize("under_set_mesh", [False, True])
 def test_the_first_decode_compiles_once_and_beside_the_prefill(attention_only, compilations, under_set_mesh):
     mesh = ji.make_mesh(dcp=2) if under_set_mesh else None
     llm = ji.LLM(attention_only, mesh=mesh, max_model_len=13)  # a size of its own
     with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
         completions = llm.generate([X[:3], Y[:5]], [greedy(4), greedy(2, logprobs=1)])
-    for program, in_its_thread in (("jit(prefill)", [True]), ("jit(decode)", [False])):
-        assert [each is llm._engine._thread for name, each in compilations if name == program] == in_its_thread
+    threads = [each for name, each in compilations if name in ("jit(prefill)", "jit(decode)")]
+    assert len(threads) == len({*threads} - {llm._engine._thread}) == 2
     assert [len(each.token_ids) for each in completions] == [4, 2] and llm.stats().num_compilations == 3
 
 
 def test_a_batch_shrinks_once_that_is_worth_a_compilation(drafting):
-    sizes = CompiledSizes(ji.LLM(drafting, **SIZES | {"max_num_seqs": 24})._config, 211)
-    sizes.used.add(sizes.for_decode(DecodeSize(2, 0, 16), 16, expected_rows=100))
-    chosen = [sizes.for_decode(DecodeSize(3, 0, 16), 16, 3).rows for _ in range(20)]
-    assert chosen == [24] * 12 + [4] * 8
-    assert sizes.for_decode(DecodeSize(3, 20, 16), 16, 3) == (4, 32, 16)
+    started, config = {}, ji.LLM(drafting, **SIZES | {"max_num_seqs": 24})._config
+    choice = ProgramChoice(config, 211, lambda: started, lambda program: started.setdefault(program, True))
+
+    def choose(size, expected_rows):
+        program = choice.choose(Program(None, size), 16, Program(), Demand(expected_rows=expected_rows))
+        started[program] = True
+        return program.decode
+
+    choose(DecodeSize(2, 0, 16), 100)
+    assert [choose(DecodeSize(3, 0, 16), 3).rows for _ in range(20)] == [24] * 12 + [4] * 8
+    assert choose(DecodeSize(3, 20, 16), 3) == (4, 32, 16)
 
 
 @pytest.mark.slow

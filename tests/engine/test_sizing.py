@@ -44,3 +44,34 @@ def test_rounding_the_pool_never_costs_what_memory_allows(hybrid, monkeypatch, n
     just_enough = dataclasses.replace(layout(max_num_seqs=2), num_pages=44).device_bytes
     monkeypatch.setattr(sizing, "free_memory", lambda devices: int(just_enough / sizing.MEMORY_SHARE))
     assert (layout(max_num_seqs=2).max_model_len, layout(max_num_seqs=2).num_pages) == (512, 43)
+
+
+@pytest.mark.parametrize(
+    ("free", "options", "rows"),
+    [
+        (46e9, {}, 128),
+        (46e9, {"owns_weights": True}, 112),
+        (46e9, {"fraction": sizing.SERVER_FRACTION, "owns_weights": True}, 256),
+        (46e9, {"max_rows": sizing.most_rows(3, None)}, 64),
+        (46e9, {"max_rows": sizing.most_rows(0, 100)}, 96),
+        (6e9, {}, 16),
+    ],
+)
+def test_an_accelerator_gets_the_rows_that_its_pools_can_serve(monkeypatch, free, options, rows):
+    """Qwen3.5-9B, as on an 80 GB and on a 32 GB card."""
+    model = jax.eval_shape(lambda: ji.random_model("Qwen3.5-9B", dtype="bfloat16"))
+    monkeypatch.setattr(sizing, "free_memory", lambda devices: int(free))
+    monkeypatch.setattr(sizing, "check_cache_fits", lambda *_: None)
+    arguments = model, dataclasses.replace(step_options(model), platform="gpu"), None, sizing.SizeRequest()
+    layout = sizing.engine_layout(*arguments, **{"max_rows": 256} | options)
+    assert layout.num_seqs == rows and layout.num_snapshots >= 2
+    assert layout.device_bytes <= options.get("fraction", sizing.MEMORY_SHARE) * free
+    if "fraction" not in options:  # the added rows cost no memory and no length
+        few = sizing.engine_layout(*arguments, **options | {"max_rows": 64})
+        assert (layout.device_bytes, layout.max_model_len) == (few.device_bytes, few.max_model_len)
+
+
+@pytest.mark.parametrize("fraction", [0, 1, -0.5, float("nan"), True, "0.5"])
+def test_a_fraction_must_lie_between_0_and_1(attention_only, fraction):
+    with pytest.raises(ValueError, match="cache_memory_fraction"):
+        ji.LLM(attention_only, cache_memory_fraction=fraction)

@@ -11,9 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxinfer.engine import programs
 from jaxinfer.engine.scheduler import Scheduler
-from tests.engine.audit import audit, drain, greedy, ids, solo
+from tests.engine.audit import around_decoding, audit, drain, greedy, ids, solo
 from tests.tiny import random_tokens
 
 X, Y = (random_tokens(20, seed=seed).tolist() for seed in (1, 2))
@@ -22,18 +21,18 @@ X, Y = (random_tokens(20, seed=seed).tolist() for seed in (1, 2))
 @pytest.mark.parametrize("receiver", [threading.main_thread, threading.current_thread])
 def test_a_ctrl_c_leaves_the_others_their_rows_and_their_prefix_cache(engine, drafting, monkeypatch, receiver):
     """The system may hand the signal to any thread, and then nothing wakes the caller."""
-    llm, decode, noticed = engine(), programs.decode, threading.Event()
+    llm, noticed = engine(), threading.Event()
     llm.generate(X, greedy(2))
     stream = llm.stream(Y[:3], greedy(9))
     first = next(stream).token_ids
 
-    def press_ctrl_c(*arguments, **options):
+    def press_ctrl_c(run):
         if not noticed.is_set():
             signal.pthread_kill(receiver().ident, signal.SIGINT)
             assert noticed.wait(60)  # so the caller is back while the step still runs
-        return decode(*arguments, **options)
+        return run()
 
-    monkeypatch.setattr(programs, "decode", press_ctrl_c)
+    around_decoding(monkeypatch, press_ctrl_c)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     try:
         with pytest.raises(KeyboardInterrupt):
@@ -48,16 +47,16 @@ def test_a_ctrl_c_leaves_the_others_their_rows_and_their_prefix_cache(engine, dr
 
 
 def test_an_exception_reaches_each_waiting_caller_and_no_other(engine, drafting, monkeypatch):
-    llm, decode, failed = engine(), programs.decode, threading.Event()
+    llm, failed = engine(), threading.Event()
     idle = llm.add_request(X[:3], greedy(30))
 
-    def fail_once_all_run(*arguments, **options):
+    def fail_once_all_run(run):
         if len(llm._engine.core.scheduler.running) == 3 and not failed.is_set():
             failed.set()
             raise RuntimeError("out of memory")
-        return decode(*arguments, **options)
+        return run()
 
-    monkeypatch.setattr(programs, "decode", fail_once_all_run)
+    around_decoding(monkeypatch, fail_once_all_run)
     held, gate = threading.Event(), threading.Event()
     llm._engine._jobs.put((lambda: held.set() or gate.wait(), None))  # so that both callers wait before any step
     held.wait()
@@ -89,7 +88,7 @@ def test_a_failure_after_a_request_has_ended_still_reports_that_end(engine, draf
 
 def test_a_failure_keeps_nothing_of_its_caller_alive(engine, monkeypatch):
     llm, alive = engine(), weakref.WeakSet()
-    monkeypatch.setattr(programs, "decode", lambda *arguments, **options: 1 / 0)
+    around_decoding(monkeypatch, lambda run: 1 / 0)
 
     def train():
         alive.add(optimiser_state := threading.Event())

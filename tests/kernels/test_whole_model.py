@@ -15,6 +15,7 @@ from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.parallel.rules import MeshShape
 from kernels_pallas.quantized.weight import is_quantized
+from tests.engine.audit import programs_run
 from tests.kernels.backends import BACKENDS, relative_error
 from tests.tiny import CONFIGS, random_tokens
 
@@ -145,6 +146,37 @@ def test_the_engine_drafts_and_resumes_through_the_kernels(backend, budget):
     assert sum(each.num_accepted for each in completions) > 20  # the head shares the sampler's noise
     expected = ji.token_logprobs(model, [each.prompt_token_ids + each.token_ids for each in completions])[:, 130:]
     assert relative_error(np.array([each.logprobs for each in completions]), np.asarray(expected)) < 1e-2
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+@pytest.mark.parametrize(("drafts", "quantization"), [(0, None), (3, None), (0, "fp8")])
+def test_mixed_steps_run_through_the_kernels(backend, drafts, quantization, monkeypatch):
+    model = ji.random_model(CONFIG | {"mtp_num_hidden_layers": 1})
+    model = ji.quantize(jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, model), quantization or "none")
+    llm = ji.LLM(model, num_speculative_tokens=drafts, max_num_seqs=2, max_num_batched_tokens=64, max_model_len=512)
+    llm.warm_up([2])
+    programs, params = programs_run(monkeypatch), ji.SamplingParams(temperature=2, seed=0, max_tokens=70)
+    short, long = llm.stream(random_tokens(9), params), random_tokens(400, seed=1)
+    pieces = [next(short), *llm.generate(long, params), *short]
+    assert sum(program.kind == "mixed" for program in programs) == 7
+    for prompt, own in ((random_tokens(9), [pieces[0], *pieces[2:]]), (long, pieces[1:2])):
+        expected = ji.token_logprobs(model, [[*prompt, *(token for each in own for token in each.token_ids)]])
+        logprobs = np.concatenate([each.logprobs for each in own])
+        assert relative_error(logprobs, np.asarray(expected)[0, len(prompt) :]) < 1e-2
+
+
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="a CPU does not mix steps")
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_a_mixed_step_copies_no_pool(kernels):
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "max_model_len": 512}
+    llm = ji.LLM(ji.random_model(CONFIG), kernels=kernels, num_pages=4096, num_snapshots=512, **sizes)
+    core = llm._engine.core
+    (program,) = (each for each in core.runner.choice.for_warm_up(None) if each.kind == "mixed")
+    temporaries = core.runner.compile(program).get().memory_analysis().temp_size_in_bytes
+    largest = [
+        max(pool.nbytes for pool in jax.tree.leaves(group)) for group in core.executor.arrays.cache.groups.values()
+    ]
+    assert temporaries < min(largest)
 
 
 def test_a_head_size_with_no_prefill_kernel_is_reported():

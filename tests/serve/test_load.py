@@ -6,11 +6,14 @@ import gc
 import json
 import socket
 
+import numpy as np
 import openai
 import psutil
 import pytest
 
 import jaxinfer as ji
+from jaxinfer.bench import serving
+from jaxinfer.bench.decoding import Run
 from tests.serve.clients import KEY, client_of, metric, send, wait_until
 from tests.tiny import random_tokens
 
@@ -78,3 +81,24 @@ def test_memory_stays_flat_over_5000_requests(server):
 
     (objects, size), (more_objects, later_size) = run(range(1000)), run(range(1000, 6000))
     assert more_objects - objects < 2500 and later_size - size < 10e6
+
+
+def test_the_benchmarks_latencies():
+    pieces = [[1.5, 1.6, 2.5], [2.1, 2.3], [3.2, 3.6]]
+    expected = {
+        "first_token_median_ms": 200,
+        "first_token_p99_ms": 494,
+        "per_token_median_ms": 100,
+        "longest_gap_ms": 900,
+    }
+    assert serving.summary(np.array([1.0, 2.0, 3.0]), pieces, 5) == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_the_benchmark_streams_from_a_server(checkpoint, monkeypatch):
+    monkeypatch.setattr("jaxinfer.serve.server.dedicate_the_process", lambda: None)
+    model, run = ji.load(checkpoint("llama"), dtype="float32"), Run(8, 4, 1, "auto")
+    direct, *streamed = serving.measure_serving(model, 1, run, num_requests=3, rates=[100])
+    assert direct["total_tokens_per_s"] * direct["time_s"] == pytest.approx(36) and direct["first_batch_share"] > 0
+    assert [each["arrivals"] for each in streamed] == ["at once", "100 a second"]
+    assert all(each["first_token_median_ms"] > 0 == each["compilations_while_timed"] for each in streamed)

@@ -12,10 +12,10 @@ import pytest
 import jaxinfer as ji
 from jaxinfer.api import request_builder
 from jaxinfer.core.limits import MAX_BODY_BYTES
-from jaxinfer.engine import programs
 from jaxinfer.serve import app
 from jaxinfer.serve.bodies import ChatBody, TextBody, TokenizeBody
 from jaxinfer.serve.service import Service
+from tests.engine.audit import around_decoding
 from tests.serve.clients import events, send, start, wait_until
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -137,8 +137,8 @@ def test_every_route_but_health_needs_the_key(server, key):
 
 
 def test_a_full_queue_and_a_client_that_leaves_it(llm, monkeypatch):
-    decode, running, gate = programs.decode, threading.Event(), threading.Event()
-    monkeypatch.setattr(programs, "decode", lambda *a, **k: (running.set(), gate.wait(60), decode(*a, **k))[-1])
+    running, gate = threading.Event(), threading.Event()
+    around_decoding(monkeypatch, lambda run: (running.set(), gate.wait(60), run())[-1])
     before = llm.stats().num_generated_tokens
     with ji.serve.Server(llm, port=0, max_queue=3, warm_up=False) as server:
         with contextlib.closing(
@@ -154,7 +154,7 @@ def test_a_full_queue_and_a_client_that_leaves_it(llm, monkeypatch):
 
 def test_a_step_that_fails_is_a_500_that_tells_nothing_and_the_server_goes_on(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(programs, "decode", lambda *_, **__: {}["private"])
+        around_decoding(patch, lambda run: {}["private"])
         assert refusal(*send(server.url, TEXT, {"prompt": "a"})) == (500, "The server failed. Its log has the cause.")
         (event,) = events(send(server.url, TEXT, {"prompt": "a", "stream": True})[1])
         assert event["error"]["type"] == "server_error"
@@ -220,8 +220,8 @@ def test_slow_grammars_hold_no_other_request_up(server, monkeypatch):
 
 
 def test_requests_that_outlast_the_shutdown_get_an_error(llm, monkeypatch):
-    decode, gate, running = programs.decode, threading.Event(), threading.Event()
-    monkeypatch.setattr(programs, "decode", lambda *a, **k: (running.set(), gate.wait(60), decode(*a, **k))[-1])
+    gate, running = threading.Event(), threading.Event()
+    around_decoding(monkeypatch, lambda run: (running.set(), gate.wait(60), run())[-1])
     monkeypatch.setattr(ji.serve.server, "SHUTDOWN_SECONDS", 1)
     with ji.serve.Server(llm, port=0, warm_up=False) as server:
         whole = start(server.url, TEXT, {"prompt": "a"})

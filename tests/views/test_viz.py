@@ -167,7 +167,8 @@ def test_pool_use_over_a_run(engine):
     below, above = (area.get_paths()[0].vertices[:, 1] for area in drawn["Blocks of full_attention"].collections)
     assert set(below) == set(in_use) and above.max() == 24
     running, waiting, preemptions = drawn["Requests"].lines
-    assert running.get_ydata().tolist() == [each.num_running for each in history] and waiting.get_ydata().max() == 5
+    assert running.get_ydata().tolist() == [each.num_running for each in history]
+    assert waiting.get_ydata().tolist() == [each.num_waiting for each in history] and waiting.get_ydata().any()
     assert 0 < len(preemptions.get_xdata()) <= history[-1].num_preemptions
 
     with llm.record() as short:  # it ends within one step, and its blocks still show
