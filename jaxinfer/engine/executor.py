@@ -18,6 +18,7 @@ from jaxinfer.engine.config import EngineConfig
 from jaxinfer.engine.program_choice import Program
 from jaxinfer.engine.transfer import Bundle
 from jaxinfer.engine.weights import Weights
+from jaxinfer.engine.worker import Worker
 from jaxinfer.models.adapter_layout import Factors, Updates
 from jaxinfer.models.hooks import Hooks
 from jaxinfer.models.spmd import model_sharding
@@ -51,6 +52,7 @@ class Executor:
         self.arrays = _Arrays()  # allocated at first use
         self._shapes: _Arrays | None = None  # of those
         self._by_structure: dict[Any, dict[Program, Compilation]] = {}  # of the hooks, and of the model's own adapter
+        self._janitor = Worker("jaxinfer-janitor")
         self._restructure()
 
     @property
@@ -78,7 +80,9 @@ class Executor:
         if self.arrays.cache is None:
             self._allocate()
         cache, rows, results = self.compilations[call.program].get()(*self._arguments(call, self.arrays))
-        self.arrays = self.arrays._replace(cache=cache, rows=rows)
+        donated, self.arrays = [self.arrays[:2]], self.arrays._replace(cache=cache, rows=rows)
+        # Freeing an array lets go of Python's lock. Beside a busy server, freeing all these takes longer than a step.
+        self._janitor.post(donated.clear)
         return results
 
     def load_adapters(self, factors: dict[str, Factors]) -> None:

@@ -1,30 +1,39 @@
 """Runs the engine for callers that do not wait in a thread of their own, and hands their results to an event loop."""
 
 import asyncio
+import collections
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+import functools
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.thread import EngineThread
+
+# Between pieces, at least. The host spends half of that on a piece, and must be free to keep the device busy.
+SECONDS_PER_STREAM, MAX_DELAY_SECONDS = 0.0008, 0.03
+Letter = Callable[[], None]  # for a mailbox's loop to call
 
 
 class Mailbox:
     """The latest result of each of a call's requests, so a reader that falls behind costs no memory and no time."""
 
     def __init__(self, requests: Sequence[Request], *, only_ends: bool) -> None:
-        self.requests, self.only_ends = requests, only_ends
-        self._loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
+        self.requests, self._only_ends, self._has_begun = requests, only_ends, False
+        self._unsent: dict[Request, None] = {}
+        self.loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
         self._results: dict[Request, tuple[Any, bool]] = {}
         self._error: BaseException | None = None
 
-    def put(self, requests: Sequence[Request], error: BaseException | None = None) -> bool:
-        """From the engine's thread. Returns whether the loop is still there."""
-        results = {each: (each.result(), bool(each.ended)) for each in requests if each.ended or not self.only_ends}
-        if results or error:
-            with contextlib.suppress(RuntimeError):  # which a closed loop raises
-                self._loop.call_soon_threadsafe(self._receive, results, error)
-        return not self._loop.is_closed()
+    def pack(self, changed: Sequence[Request], is_due: bool, error: BaseException | None = None) -> Letter | None:
+        """In the engine's thread. Unless it `is_due`, only first tokens, an end or an error cannot wait."""
+        self._unsent.update(dict.fromkeys(each for each in changed if each.ended or not self._only_ends))
+        is_urgent = not self._has_begun or any(each.ended for each in changed)
+        if not error and not (self._unsent and (is_due or is_urgent)):
+            return None
+        unsent, self._unsent, self._has_begun = self._unsent, {}, True
+        return functools.partial(self._receive, {each: (each.result(), bool(each.ended)) for each in unsent}, error)
 
     async def __aiter__(self) -> AsyncIterator[tuple[Request, Any]]:
         remaining = len(self.requests)
@@ -50,7 +59,7 @@ class Listeners:
     def __init__(self, engine: EngineThread) -> None:
         self._engine = engine
         self._open: dict[int, tuple[Mailbox, int]] = {}  # by call, with the engine's failures before it began
-        self._is_queued = False
+        self._is_queued, self._delivered_at = False, 0.0
 
     def open(self, mailbox: Mailbox) -> None:
         def add() -> None:
@@ -61,7 +70,7 @@ class Listeners:
                 self._open[mailbox.requests[0].call_id] = mailbox, self._engine.num_failures
                 self._queue_round()
             except Exception as error:
-                mailbox.put((), error)
+                _send(mailbox.loop, [mailbox.pack((), True, error)])
 
         self._engine.post(add)
 
@@ -80,18 +89,31 @@ class Listeners:
         try:
             with engine.computing():
                 engine.note_changes(engine.core.run_round(lambda: bool(self._open)))
-        except Exception as error:  # also that of an engine that is closed
-            failure = error.with_traceback(None)  # which would hold the step's arrays
+        except Exception as raised:  # also that of an engine that is closed
+            failure = raised.with_traceback(None)  # which would hold the step's arrays
+        now, letters = time.perf_counter(), collections.defaultdict(list)
+        if is_due := now - self._delivered_at >= min(SECONDS_PER_STREAM * len(self._open), MAX_DELAY_SECONDS):
+            self._delivered_at = now
         for call_id, (mailbox, since) in list(self._open.items()):
-            if not self._deliver(mailbox, engine.take_changes(call_id), engine.failure_since(since) or failure):
+            changed, error = engine.take_changes(call_id), engine.failure_since(since) or failure
+            try:
+                letters[mailbox.loop].append(mailbox.pack(changed, is_due, error))
+            except Exception as unreadable:
+                letters[mailbox.loop].append(mailbox.pack((), True, error := unreadable))
+            if (
+                error
+                or mailbox.loop.is_closed()
+                or (changed and all(each.ended for each in reversed(mailbox.requests)))
+            ):
                 del self._open[call_id]
                 engine.abandon(mailbox.requests)
+        for loop, own in letters.items():
+            _send(loop, own)
         self._queue_round()
 
-    def _deliver(self, mailbox: Mailbox, changed: list[Request], error: BaseException | None) -> bool:
-        """Returns whether there is more to come."""
-        try:
-            is_heard = mailbox.put(changed, error)
-        except Exception as unreadable:
-            is_heard = mailbox.put((), error := unreadable)
-        return is_heard and not error and not (changed and all(each.ended for each in reversed(mailbox.requests)))
+
+def _send(loop: asyncio.AbstractEventLoop, letters: Sequence[Letter | None]) -> None:
+    """Together, since waking a loop is a call to the system."""
+    if own := list(filter(None, letters)):
+        with contextlib.suppress(RuntimeError):  # which a closed loop raises
+            loop.call_soon_threadsafe(lambda: [letter() for letter in own])

@@ -49,6 +49,7 @@ class PrefixLease:
     row: int
     path: list[Entry]
     resume_points: list[Entry] = dataclasses.field(default_factory=list)
+    snapshot: dict[str, int] = dataclasses.field(default_factory=dict)  # by group: one taken early, and not yet filed
 
 
 class PrefixCache:
@@ -58,6 +59,7 @@ class PrefixCache:
         self._recurrent = {name: pool for name, pool in pools.items() if name not in self._paged}
         self._span = layout.options.page_size * layout.options.mesh.dcp
         self._max_snapshots, self._num_slots = max_snapshots, layout.num_seqs + layout.num_snapshots
+        self._num_early, self._max_early = 0, min(max_snapshots, layout.num_snapshots) - 1
         self.next_tokens = max(spec.next_tokens for spec in layout.layer_specs)
         self._root = Entry({}, (), 0, {})
         self._leases: dict[PrefixLease, None] = {}
@@ -105,7 +107,7 @@ class PrefixCache:
             pool.append(row, pages, dead=len(hit.path) - len(pages))
         if point := hit.resume_point:
             self._touch(point)
-        self._keep_snapshots(self._num_slots - len(self._leases))
+        self._free_slots(0)
         if point:
             # This may evict the point itself. Its blocks keep their contents until the copies are made.
             self.make_room(dict.fromkeys(point.blocks, 1))
@@ -141,15 +143,31 @@ class PrefixCache:
             blocks = self._pages(lease, column) if filled else {}
             if NO_BLOCK in blocks.values():  # a stop string has cut the row back to before its live range
                 return
-            self._keep_snapshots(min(self._max_snapshots, self._num_slots - len(self._leases)) - 1)
+            self._free_slots(0 if lease.snapshot else 1)
             for name, pool in self._recurrent.items():
                 slot = int(pool.table[lease.row, 0])
-                blocks[name] = slot if leaving else pool.copy_of(slot)
+                blocks[name] = lease.snapshot[name] if lease.snapshot else slot if leaving else pool.copy_of(slot)
             self._file(parent.resume_points, key, length, blocks)
         self._touch(parent.resume_points[key])
         lease.resume_points.append(parent.resume_points[key])
 
+    def snapshot_early(self, lease: PrefixLease) -> None:
+        """Copies the row's state for its next resume point, if there is room. The row may then go on at once."""
+        if self._num_early < self._max_early and not lease.snapshot:
+            self._free_slots(1)
+            self._num_early += 1
+            for name, pool in self._recurrent.items():
+                lease.snapshot[name] = pool.copy_of(int(pool.table[lease.row, 0]))
+                pool.pins[lease.snapshot[name]] += 1
+
+    def drop_early_snapshot(self, lease: PrefixLease) -> None:
+        self._num_early -= bool(lease.snapshot)
+        while lease.snapshot:
+            name, slot = lease.snapshot.popitem()
+            self._pools[name].pins[slot] -= 1
+
     def release(self, lease: PrefixLease) -> None:
+        self.drop_early_snapshot(lease)
         for pool in self._pools.values():
             pool.shrink(lease.row, 0, 0)
         del self._leases[lease]
@@ -183,8 +201,10 @@ class PrefixCache:
                 for name in [name for name, block in node.blocks.items() if not self._pools[name].holders[block]]:
                     self._pools[name].pins[node.blocks.pop(name)] -= 1
 
-    def _keep_snapshots(self, count: int) -> None:
-        while len(self._snapshots) > max(0, count):
+    def _free_slots(self, count: int) -> None:
+        """Evicts snapshots until each lease has a slot of recurrent state, and there is room for so many more."""
+        most = min(self._max_snapshots, self._num_slots - len(self._leases)) - self._num_early - count
+        while len(self._snapshots) > max(0, most):
             self._remove(next(iter(self._snapshots)))
 
     def _live_pages(self, hit: Hit, name: str) -> list[int]:

@@ -1,12 +1,23 @@
-"""How many steps of decoding a plan takes. Each plan has a cost of its own, and a new request waits for its end."""
+"""How much one plan does. Each has a cost of its own, but streams and new requests wait for its end."""
+
+from collections.abc import Sequence
 
 from jaxinfer.engine.config import MAX_STEPS, EngineConfig
-from jaxinfer.engine.request import STREAMING, OutputMode
+from jaxinfer.engine.request import PATIENT, STREAMING, OutputMode, Request
 
 ROUND_STEPS = 16
 STREAM_STEPS = 4  # on an accelerator, where a visit to the host costs about as much as a step
 SHORT_BYTES = 40 * 10**9  # of weights that a short plan reads: about 13 ms on an H100
 ROWS_PER_STEP = 16  # the streams that the host can serve in the time of a step
+LONG_BACKLOG = 4  # passes of prefill, from which on throughput matters more than a stream's pace
+
+
+def prefill_tokens(config: EngineConfig, requests: Sequence[Request], backlog: int) -> int:
+    """Several passes' for one call that returns its answers at once, and half a pass's beside a listener."""
+    if all(each.call_id == requests[0].call_id and each.output_mode in PATIENT for each in requests):
+        return config.max_prefill
+    is_heard = any(each.output_mode == OutputMode.LISTEN and each.logprobs for each in requests)
+    return config.budget // 2 if is_heard and backlog < LONG_BACKLOG * config.budget else config.budget
 
 
 def round_steps(config: EngineConfig, mode: OutputMode, num_rows: int) -> int:

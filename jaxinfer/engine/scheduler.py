@@ -5,7 +5,6 @@ whatever the prefix cache still has of it.
 """
 
 import collections
-import dataclasses
 import functools
 import itertools
 import logging
@@ -14,46 +13,16 @@ from collections.abc import Callable, Iterable
 from jaxinfer.cache.allocator import BlockTable
 from jaxinfer.engine.block_pool import BlockPool
 from jaxinfer.engine.config import Counters, EngineConfig
-from jaxinfer.engine.plan import Demand, Needs, StepPlan, StepResults, Work
-from jaxinfer.engine.prefix_cache import Hit, PrefixCache, PrefixLease
+from jaxinfer.engine.plan import Demand, Needs, StepPlan, StepResults
+from jaxinfer.engine.prefix_cache import Hit, PrefixCache
 from jaxinfer.engine.request import PATIENT, STREAMING, GenerateRequest, OutputMode, Request, ScoreRequest
-from jaxinfer.engine.rounds import ROUND_STEPS, round_steps
+from jaxinfer.engine.rounds import ROUND_STEPS, prefill_tokens, round_steps
+from jaxinfer.engine.running import RunningRequest
 from jaxinfer.text.pairs import common_length
 
 logger = logging.getLogger(__name__)
 Counts = collections.Counter[str]  # of blocks, by group
 IsReady = Callable[[Demand], bool]  # whether the programs for it are compiled
-
-
-@dataclasses.dataclass(eq=False)
-class RunningRequest:
-    request: Request
-    lease: PrefixLease
-    cached: int
-    resume_points: set[int]  # lengths still ahead that others are likely to resume from
-    shares: bool  # whether what it computes goes into the prefix cache
-    # Its part in the plans whose results have not come.
-    tokens_in_flight: int = 0
-    steps_in_flight: int = 0
-
-    @property
-    def row(self) -> int:
-        return self.lease.row
-
-    @property
-    def to_prefill(self) -> int:
-        return len(self.request.tokens) - 1 - self.cached  # the last token enters through a decode step
-
-    @property
-    def planned(self) -> int:
-        return self.cached + self.tokens_in_flight
-
-    @property
-    def is_in_flight(self) -> bool:
-        return bool(self.tokens_in_flight or self.steps_in_flight)
-
-    def work(self, count: int = 0) -> Work:
-        return Work(self.request, self.row, self.planned, count)
 
 
 class Scheduler:
@@ -85,7 +54,11 @@ class Scheduler:
         if self._needs_results():
             return StepPlan(self.tables)
         tiles = 0 if self.mid_round and not overlaps else self._prefill_tiles()
-        arrivals, runs = (self._admit(tiles, is_ready), self._choose_prefill(tiles)) if tiles else ([], {})
+        arrivals = self._admit(tiles, is_ready) if tiles else []
+        for each in self.running.values():
+            if each.shares and each.next_snapshot == each.planned:
+                self._prefix_cache.snapshot_early(each.lease)
+        runs = self._choose_prefill(tiles)
         # A prompt that ends in a round also gets its first tokens in it, so the others' step waits for that.
         ends_a_prompt = not overlaps and any(count == each.to_prefill for each, count in runs.items())
         decoding, steps = ([], 0) if ends_a_prompt else self._choose_decode(overlaps)
@@ -175,10 +148,9 @@ class Scheduler:
         )
 
     def _prefill_tiles(self) -> int:
-        """One pass's, or several passes' if they all serve one call that returns its answers at once."""
-        requests = [*self.running, *itertools.islice(self.waiting, len(self._free_rows))]
-        is_patient = all(each.call_id == requests[0].call_id and each.output_mode in PATIENT for each in requests)
-        return (self._config.max_prefill if is_patient else self._config.budget) // self._config.tile_width
+        waiting = list(itertools.islice(self.waiting, len(self._free_rows)))
+        backlog = sum(each.to_prefill for each in self.running.values()) + sum(len(each.tokens) for each in waiting)
+        return max(1, prefill_tokens(self._config, [*self.running, *waiting], backlog) // self._config.tile_width)
 
     def _admit(self, most_tiles: int, is_ready: IsReady) -> list[RunningRequest]:
         """Preempts until all can take a step, then starts those that fit."""
@@ -216,7 +188,7 @@ class Scheduler:
                 continue
             if not self._fits(promised + self._needs_to_start(request, hit)):
                 break
-            tiles = sum(self._config.tiles_for(self._next_run(each)) for each in prefilling)
+            tiles = sum(self._config.tiles_for(each.next_run) for each in prefilling)
             if hit.length < len(request.tokens) - 1 and tiles >= most_tiles:
                 self._held_back.append(request)
                 break
@@ -231,16 +203,19 @@ class Scheduler:
         """How many tokens each prefills now."""
         runs = {}
         for running in self.running.values():
-            if count := min(self._next_run(running), tiles * self._config.tile_width):
+            if count := min(running.next_run, tiles * self._config.tile_width):
                 runs[running] = count
                 tiles -= self._config.tiles_for(count)
         return runs
 
     def _choose_decode(self, overlaps: bool) -> tuple[list[RunningRequest], int]:
         """Who decodes, and for how many steps."""
-        ready = [each for each in self.running.values() if not each.to_prefill]
-        ready = [each for each in ready if len(each.request.tokens) + each.steps_in_flight < each.request.max_length]
-        prefilling = self._held_back + [each.request for each in self.running.values() if each.to_prefill]
+        ready, prefilling = [], self._held_back[:]
+        for each in self.running.values():
+            if each.to_prefill > each.tokens_in_flight or each.next_snapshot is not None:
+                prefilling.append(each.request)
+            elif isinstance(each.request, GenerateRequest) and not each.is_sure_to_end:
+                ready.append(each)
         # A call that returns all its answers at once is done sooner if it first fills the batch with its own prompts.
         calls = {request.call_id for request in prefilling}
         if all(each.request.call_id in calls and each.request.output_mode in PATIENT for each in ready):
@@ -266,6 +241,7 @@ class Scheduler:
             self._prefix_cache.add_pages(running.lease, request.cache_key, min(cached, len(request.tokens) - 1))
             for length in passed:
                 self._prefix_cache.add_resume_point(running.lease, request.cache_key, length)
+        self._prefix_cache.drop_early_snapshot(running.lease)
         for name, pool in self.pools.items():
             reach = request.max_length if running.is_in_flight else cached + self._config.lookahead.get(name, 0)
             pool.shrink(running.row, pool.spec.first_live(cached), pool.spec.blocks_for(reach))
@@ -277,7 +253,7 @@ class Scheduler:
             lengths.update(range(0, request.reusable, self._config.snapshot_interval))
         lengths = {length for length in lengths if hit.length < length < len(request.tokens) and caching}
         lease = cache.lease(self._free_rows.pop(), hit)
-        self.running[request] = RunningRequest(request, lease, hit.length, lengths, caching)
+        self.running[request] = RunningRequest(request, lease, hit.length, lengths, caching, cache.needs_snapshots)
         if request.num_cached_tokens is None:
             request.num_cached_tokens = hit.length
             self._counters.prompt_tokens += request.prompt_length
@@ -307,12 +283,6 @@ class Scheduler:
     def _whole_pages(self, length: int) -> int:
         """In the pages of one rank, so that DCP does not move a snapshot."""
         return length - length % self._config.layout.options.page_size
-
-    def _next_run(self, running: RunningRequest) -> int:
-        """A snapshot is taken between plans, so a run ends at the next resume point, and waits there for its result."""
-        if running.resume_points and self._prefix_cache.needs_snapshots:
-            return min(running.resume_points) - running.planned
-        return running.to_prefill - running.tokens_in_flight
 
     def _reach(self, request: Request, steps: int) -> int:
         """The length that its writes may reach in so many steps after prefill, whatever is cached or accepted."""

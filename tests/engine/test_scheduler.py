@@ -1,6 +1,7 @@
 """The scheduler against a fake runner, so nothing compiles. JAXINFER_OPERATIONS=1000000 makes it a long run."""
 
 import collections
+import dataclasses
 import os
 import random
 
@@ -144,6 +145,7 @@ class Simulation:
                 block for each in self.scheduler.running.values() for block in pool.held(each.row)
             )
             pinned = collections.Counter(entry.blocks[name] for entry in entries if name in entry.blocks)
+            pinned.update(each.lease.snapshot.get(name) for each in self.scheduler.running.values())
             blocks = range(len(pool.holders))
             assert (
                 pool.holders.tolist() == [held[block] for block in blocks]
@@ -240,3 +242,25 @@ def test_short_runs_share_a_pass_on_a_cpu(kinds, choices):
         run.add(ScoreRequest(tokens=[token] * 3, prompt_index=0, call_id=0, prompt_length=2, max_length=3))
     assert len(run.step()[0].prefill) == choices
     run.drain()
+
+
+@pytest.mark.parametrize("kinds", ["attention", "hybrid"])
+def test_a_first_token_is_planned_while_its_prompt_is_in_flight(kinds):
+    run = Simulation(engine_config(KINDS[kinds]))
+    for cached in (0, 6):  # the second has the snapshot that was taken between the two plans
+        request = run.add(new_request([5] * 7, 9, OutputMode.LISTEN))
+        run.overlap()
+        assert request.num_cached_tokens == cached and (cached or run.in_flight[0][0].decode)
+        run.drain()
+
+
+@pytest.mark.parametrize(("length", "tokens"), [(30, 16), (39, 32)])
+def test_a_listener_waits_for_half_a_pass_unless_the_backlog_is_long(length, tokens):
+    config = engine_config(KINDS["attention"], num_pages=60, budget=32)
+    run = Simulation(dataclasses.replace(config, layout=dataclasses.replace(config.layout, num_seqs=5)))
+    listener = run.add(new_request([9], 30, OutputMode.LISTEN))
+    run.step()
+    for token in range(1, 5):
+        run.add(new_request([token] * length, 1, OutputMode.LISTEN, call_id=token))
+    (plan,) = run.step()
+    assert sum(work.to_prefill for work in plan.prefill) == tokens and plan.decode[0].request is listener
