@@ -86,7 +86,8 @@ def _placed_like(old: Model, model: Model) -> Model:
     check_weights(model)
     # With no mesh a weight would go by way of the host, so one device is named as a mesh.
     mesh = old.mesh or make_mesh(devices=model_devices(old))
-    if old.config.quantization or model.config.quantization:
+    is_alike = all(getattr(model.config, name) == getattr(old.config, name) for name in ("schemes", "mtp", "tied_head"))
+    if (old.config.quantization or model.config.quantization) and not (is_alike and model.mesh == old.mesh):
         check_one_host(model.mesh, "update_weights reads a model")
         model = convert(jax.tree.map(_without_explicit_axes, model), old.config, mesh, move=True)
     elif model.mesh != old.mesh:

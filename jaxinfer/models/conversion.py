@@ -122,7 +122,7 @@ def _recode(weight: Weight, spec: WeightSpec, dtype: Any, mesh: Mesh | None) -> 
 def _move(weight: Weight, spec: WeightSpec, dtype: Any, mesh: Mesh | None) -> Weight:
     regroups = is_quantized(weight) and weight.scheme != spec.placed_scheme()
     # Only from the host can an array reach other hosts, or the default device without being committed to it.
-    if mesh is None or mesh.is_multi_process or regroups:
+    if mesh is None or mesh.is_multi_process:
         weight = jax.tree.map(np.asarray, weight)
     return _put(regroup(weight, spec.placed_scheme()) if regroups else weight, spec, dtype, mesh)
 

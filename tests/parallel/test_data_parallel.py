@@ -62,6 +62,7 @@ def test_update_weights_takes_any_sharding_on_the_devices(checkpoint, monkeypatc
     new = jax.tree.map(jax.numpy.asarray, halved(ji.load(path)))
     expected = ji.reshard(ji.quantize(new, quantization or "none"), llm.model.mesh)
     sources = jax.tree.map(fully_sharded, new), ji.reshard(new, ji.make_mesh(dp=2, ep=2))
+    sources += (ji.quantize(new, quantization),) if quantization else ()
     monkeypatch.setattr(conversion, "np", None)  # which is its one way to the host
     for source in sources:
         llm.update_weights(ji.load(path))

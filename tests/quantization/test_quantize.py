@@ -86,6 +86,14 @@ def test_int8_gives_a_tied_model_a_copy_of_its_embedding_as_the_head(wide):
     assert_same_model(ji.random_model(path, quantization="int8"), ji.quantize(ji.random_model(path), "int8"))
 
 
+def test_swapping_an_adapter_copies_no_quantized_weight(wide):
+    model = ji.load(wide("llama"), quantization="int4")
+    llm = ji.LLM(model, max_model_len=32)
+    llm.update_weights(ji.with_adapter(model, ji.init_lora(model)))
+    pairs = zip(jax.tree.leaves(llm.model._bare), jax.tree.leaves(model), strict=True)
+    assert all(new.unsafe_buffer_pointer() == old.unsafe_buffer_pointer() for new, old in pairs)
+
+
 def test_a_tied_model_updates_its_saved_int8_self(wide, tmp_path):
     ji.save(ji.load(wide("llama"), quantization="int8"), tmp_path)
     new = halved(ji.load(wide("llama")))
