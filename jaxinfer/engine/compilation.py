@@ -1,6 +1,5 @@
 """A program that compiles in the background."""
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -31,12 +30,18 @@ class Compilation:
     def __init__(self, lower: Callable[[], Any], options: dict[str, str] | None) -> None:
         self._lower, self._options, self._compiled = lower, options, None
         self._done = threading.Event()
+        self._has_run = self.has_failed = False
         Worker("jaxinfer-compiler").start(self._compile_quietly)
 
     @property
     def is_done(self) -> bool:
         """Also after a failure."""
         return self._done.is_set()
+
+    def note_run(self, *, failed: bool) -> None:
+        """One that has run before is not to blame for a failure."""
+        self._has_run |= not failed
+        self.has_failed = not self._has_run
 
     def wait(self) -> None:
         while not self._done.wait(SIGNAL_CHECK_SECONDS):
@@ -54,6 +59,8 @@ class Compilation:
         return self._compiled
 
     def _compile_quietly(self) -> None:
-        with contextlib.suppress(BaseException):
+        try:
             self._compile()
+        except BaseException:  # which `get` meets again
+            self.has_failed = True
         self._done.set()

@@ -33,7 +33,7 @@ class EngineCore:
         self.scheduler, self.runner = Scheduler(config, self._counters), Runner(self.executor, config)
         self.histories: dict[int, list[Stats]] = {}  # those being recorded
         self.unfinished: dict[Request, None] = {}
-        self._awaited: set[Request] = set()  # those of them whose next step is sure to be wanted
+        self._wanted: set[Request] = set()  # those of them whose next step is sure to be wanted
         self._in_flight: collections.deque[tuple[StepPlan, Callable[[], StepResults]]] = collections.deque()
         self._closed = False
         self._made_at = time.perf_counter()
@@ -48,8 +48,9 @@ class EngineCore:
 
     def _step(self) -> list[Request]:
         """Takes in one plan's results. If more are sure to be wanted, it first starts the plan after that."""
-        while len(self._in_flight) <= (overlaps := bool(self._awaited)):
-            if not (plan := self.scheduler.plan(self.runner.is_ready, overlaps=overlaps)):
+        overlaps = bool(self._wanted)
+        while len(self._in_flight) < (2 if overlaps else 1):
+            if not (plan := self.scheduler.plan(self.runner.prepare, overlaps=overlaps)):
                 break
             self._in_flight.append((plan, self.runner.start(plan)))
         if not self._in_flight:
@@ -66,7 +67,7 @@ class EngineCore:
     def add(self, requests: Iterable[Request]) -> None:
         live = dict.fromkeys(request for request in requests if not request.ended)
         self.unfinished |= live
-        self._awaited.update(request for request in live if request.output_mode in AWAITED)
+        self._wanted.update(request for request in live if request.output_mode in AWAITED)
         self.scheduler.waiting.update(live)
 
     def remove(self, requests: Sequence[Request]) -> None:
@@ -76,8 +77,8 @@ class EngineCore:
             self.scheduler.remove(request)
         for request in requests:  # last, so that after a failure `unfinished` still shows whose end is not reported
             self.unfinished.pop(request, None)
-        self._awaited.difference_update(requests)
-        if self._in_flight and not self._awaited:  # the callers may now donate the weights
+        self._wanted.difference_update(requests)
+        if self._in_flight and not self._wanted:  # the callers may now donate the weights
             self.runner.wait()
             if not self.scheduler.running:
                 self._drop_in_flight()
@@ -149,5 +150,5 @@ class EngineCore:
         """Drops all that is cached, and sends the running requests back to wait."""
         self._drop_in_flight()
         self.unfinished = {request: None for request in self.unfinished if not request.ended}
-        self._awaited.intersection_update(self.unfinished)
+        self._wanted.intersection_update(self.unfinished)
         self.scheduler = Scheduler(self.config, self._counters, self.unfinished)

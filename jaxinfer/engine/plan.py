@@ -38,7 +38,7 @@ class Demand(NamedTuple):
     # The work that is on its way, for which a program's size should be good too.
     expected_tokens: int = 0
     expected_rows: int = 0
-    # Whether they serve one call that does not stream. It waits for a compilation, so its numbers are repeatable.
+    # Whether they serve one call that blocks. It waits for a compilation, so its numbers are repeatable.
     may_wait: bool = True
 
 

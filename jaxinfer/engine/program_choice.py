@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from jaxinfer.cache.tiles import TILE_WIDTH
 from jaxinfer.engine.adapters import AdapterShapes
+from jaxinfer.engine.compilation import Compilation
 from jaxinfer.engine.config import EngineConfig
 from jaxinfer.engine.constraints import ConstraintShapes
 from jaxinfer.engine.plan import Demand
@@ -62,11 +63,11 @@ class ProgramChoice:
         self,
         config: EngineConfig,
         vocab_size: int,
-        started: Callable[[], Mapping[Program, bool]],
+        compilations: Callable[[], Mapping[Program, Compilation]],
         start: Callable[[Program], object],
     ) -> None:
-        """`start` compiles a program in the background. `started` gives all so far, and whether each is done."""
-        self._config, self._started, self._start = config, started, start
+        """`start` compiles a program in the background. `compilations` gives all that have been started."""
+        self._config, self._compilations, self._start = config, compilations, start
         self._row_counts = _ladder(1, 2, config.layout.num_seqs)
         self._chunks = _ladder(TILE_WIDTH, CHUNK_GROWTH, config.budget - config.budget % config.tile_width)
         self._top_counts = [0, *_ladder(MIN_TOP, CHUNK_GROWTH, vocab_size)]
@@ -88,12 +89,13 @@ class ProgramChoice:
             *(Program(None, DecodeSize(rows, 0, stops)) for rows in counts),
         ]
 
-    def is_ready(self, work: Program, loaded: Program, demand: Demand) -> bool:
+    def prepare(self, work: Program, loaded: Program, demand: Demand) -> bool:
         """Whether a program is compiled that `choose` could take. If none is on its way, it starts one."""
         states = [is_done for each, is_done in self._started().items() if each.covers(work, loaded)]
-        if not states:
-            self._start_if_free(self._first(work, demand), demand)
-        return any(states)
+        if states:
+            return any(states)
+        self._start_if_free(first := self._first(work, demand), demand)
+        return self._has_failed(first)  # then the request meets that error, and does not wait for ever
 
     def choose(self, work: Program, steps: int, loaded: Program, demand: Demand) -> Program:
         """For prefill, or for `steps` of decoding.
@@ -128,6 +130,8 @@ class ProgramChoice:
 
     def _is_due(self, better: Program, saving: float, demand: Demand) -> bool:
         """Whether to run it now. If not, the saving is counted as waste."""
+        if self._has_failed(better):
+            return False
         if (is_done := self._started().get(better)) is not None:
             return is_done or demand.may_wait
         self._waste[better] += int(saving)
@@ -135,6 +139,13 @@ class ProgramChoice:
             return False
         self._start_if_free(better, demand)
         return demand.may_wait
+
+    def _started(self) -> dict[Program, bool]:
+        """Whether each is done. One that has failed is tried again only by work that has no other."""
+        return {program: each.is_done for program, each in self._compilations().items() if not each.has_failed}
+
+    def _has_failed(self, program: Program) -> bool:
+        return program in self._compilations() and self._compilations()[program].has_failed
 
     def _start_if_free(self, program: Program, demand: Demand) -> None:
         if demand.may_wait or sum(not is_done for is_done in self._started().values()) < MAX_COMPILING:

@@ -26,7 +26,7 @@ class Runner:
         self.choice = ProgramChoice(
             config,
             executor.weights.model.config.vocab_size,
-            lambda: {program: each.is_done for program, each in executor.compilations.items()},
+            lambda: executor.compilations,
             self.compile,
         )
 
@@ -37,11 +37,9 @@ class Runner:
         automata = self._packer.constraints.load(demand.needs)
         num_edits = len(calls := list(self._packer.edits(plan)))
         calls += self._passes(plan, loaded := self._loaded(demand))
-        for call in calls:
-            if call.program not in executor.compilations:
-                executor.compile(call)
+        used = [executor.compilations.get(call.program) or executor.compile(call) for call in calls]
         if plan.arrivals and plan.prefill and (work := _decoding(demand.needs, demand.rows, loaded)):
-            self.choice.is_ready(work, loaded, demand)  # if not, it compiles beside the prefill
+            self.choice.prepare(work, loaded, demand)  # so that it compiles beside the prefill
 
         sent = list(map(executor.send, calls))
 
@@ -52,19 +50,29 @@ class Runner:
                 executor.load_automata(automata)
             return [*map(executor.run, sent)][num_edits:]
 
-        wait = self._device.start(run)
-        return lambda: unpack(plan, calls, [result for each in jax.device_get(wait()) for result in each.open()])
+        def read() -> StepResults:
+            failed = True
+            try:
+                bundles, failed = jax.device_get(wait()), False
+            finally:
+                for each in used:
+                    each.note_run(failed=failed)
+            return unpack(plan, calls, [result for bundle in bundles for result in bundle.open()])
 
-    def is_ready(self, demand: Demand) -> bool:
+        wait = self._device.start(run)
+        return read
+
+    def prepare(self, demand: Demand) -> bool:
         """Whether these requests can run with no compilation. If not, what they lack is compiled in the background."""
         loaded = self._loaded(demand)
         works = _prefilling(demand.needs, 0, loaded), _decoding(demand.needs, demand.rows, loaded)
-        return False not in [self.choice.is_ready(work, loaded, demand) for work in works if work]
+        return False not in [self.choice.prepare(work, loaded, demand) for work in works if work]
 
     def run_idle(self, program: Program) -> None:
         """Twice, since a first run loads the kernels, and a second one records their CUDA graph."""
-        self._executor.compile(call := self._packer.idle(program))
+        compilation = self._executor.compile(call := self._packer.idle(program))
         self._device.start(lambda: jax.block_until_ready([self._executor.run(call) for _ in range(2)]))()
+        compilation.note_run(failed=False)
 
     def wait(self) -> None:
         """Until every plan has had its last use of the weights."""

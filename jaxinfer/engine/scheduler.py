@@ -8,7 +8,7 @@ import collections
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from jaxinfer.cache.allocator import BlockTable
 from jaxinfer.engine.block_pool import BlockPool
@@ -138,13 +138,13 @@ class Scheduler:
         config, running = self._config, self.running.values()
         expected = [each.to_prefill - each.tokens_in_flight for each in running]
         expected += [len(each.tokens) for each in itertools.islice(self.waiting, config.layout.num_seqs)]
-        callers = {(request.call_id, request.output_mode in STREAMING) for request in self.running}
+        callers = {(request.call_id, request.output_mode == OutputMode.LISTEN) for request in self.running}
         return Demand(
             needs=tuple(dict.fromkeys(request.needs for request in self.running)),
             rows=len(running),
             expected_tokens=config.tile_width * sum(map(config.tiles_for, expected)),
             expected_rows=len(running) + len(self.waiting),
-            may_wait=len(callers) == 1 and not any(streams for _, streams in callers),
+            may_wait=len(callers) == 1 and not any(listens for _, listens in callers),
         )
 
     def _prefill_tiles(self) -> int:
@@ -164,24 +164,12 @@ class Scheduler:
         # Those that run are promised a whole round, or a newcomer would be preempted as soon as it was prefilled.
         promised = self._needs(self.running.values(), ROUND_STEPS)
         prefilling = [each for each in self.running.values() if each.to_prefill]
-        calls, demand = {request.call_id for request in self.running}, self._demand()
-
-        @functools.cache
-        def is_compiled(needs: Needs, num_admitted: int) -> bool:
-            kinds = dict.fromkeys([*demand.needs, *(each.request.needs for each in admitted), needs])
-            rows, with_room = demand.rows + num_admitted + 1, 2 * demand.expected_rows
-            return is_ready(Demand(tuple(kinds), rows, demand.expected_tokens, with_room, may_wait=False))
-
-        for request in itertools.islice(self.waiting, len(self._free_rows)):
+        for request in itertools.islice(self._compiled(admitted, is_ready), len(self._free_rows)):
             leader, shared = self._awaited.get(request, (None, 0))
             if leader and leader in prefilling and leader.cached < shared:
                 self._held_back.append(request)
                 continue
             self._awaited.pop(request, None)
-            # Other callers, whom a listener must always expect, never wait for its programs. They pass it meanwhile.
-            has_company = request.output_mode == OutputMode.LISTEN or any(each != request.call_id for each in calls)
-            if has_company and not is_compiled(request.needs, len(admitted)):
-                continue
             hit = self._prefix_cache.match(request.cache_key, request.reusable)
             if self._follows_another(request, hit, prefilling):
                 self._held_back.append(request)
@@ -198,6 +186,23 @@ class Scheduler:
         for running in admitted:
             del self.waiting[running.request]
         return admitted
+
+    def _compiled(self, admitted: list[RunningRequest], is_ready: IsReady) -> Iterator[Request]:
+        """The waiting requests that can join those `admitted`, and keep no other caller waiting for the compiler."""
+        sent_back = itertools.takewhile(lambda request: request.num_cached_tokens is not None, self.waiting)
+        calls, demand = {request.call_id for request in (*self.running, *sent_back)}, self._demand()
+
+        @functools.cache
+        def has_programs(needs: Needs, num_admitted: int) -> bool:
+            kinds = dict.fromkeys([*demand.needs, *(each.request.needs for each in admitted), needs])
+            rows, with_room = demand.rows + num_admitted + 1, 2 * demand.expected_rows
+            return is_ready(Demand(tuple(kinds), rows, demand.expected_tokens, with_room, may_wait=False))
+
+        for request in self.waiting:
+            # A listener must expect others at any time.
+            is_alone = request.output_mode != OutputMode.LISTEN and calls <= {request.call_id}
+            if is_alone or has_programs(request.needs, len(admitted)):
+                yield request
 
     def _choose_prefill(self, tiles: int) -> dict[RunningRequest, int]:
         """How many tokens each prefills now."""

@@ -94,10 +94,15 @@ def engine_layout(
     if on_cpu and not fraction:
         budget = min(budget, max(CPU_BUDGET // len(devices), size(num_pages=-(-CPU_MIN_TOKENS // block_tokens))))
     state_bytes = size(num_seqs=1, num_pages=0)
-    while max_num_seqs is None and num_seqs > 1 and num_seqs * state_bytes > budget // 2:
+    asked_pages = num_pages or (0 if max_model_len is None else pages_each)
+    for_states = budget // 2
+    if fraction:  # what was asked for comes first, though it always leaves the rows what they have by default
+        left = budget - size(num_seqs=0, num_pages=asked_pages, num_snapshots=num_snapshots or 0)
+        for_states = min(for_states, max(left, min(ACCELERATOR_ROWS * state_bytes, int(MEMORY_SHARE * free) // 2)))
+    while max_num_seqs is None and num_seqs > 1 and num_seqs * state_bytes > for_states:
         num_seqs //= 2
     if num_snapshots is None:
-        asked = size(num_seqs=num_seqs, num_pages=num_pages or (0 if max_model_len is None else pages_each))
+        asked = size(num_seqs=num_seqs, num_pages=asked_pages)
         affordable = min(budget, (free - asked) // 2) // 4 // max(1, state_bytes)
         num_snapshots = max(2, min(max(2 * num_seqs, 16), affordable))
     layout = dataclasses.replace(layout, num_snapshots=num_snapshots)

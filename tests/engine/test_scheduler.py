@@ -264,3 +264,10 @@ def test_a_listener_waits_for_half_a_pass_unless_the_backlog_is_long(length, tok
         run.add(new_request([token] * length, 1, OutputMode.LISTEN, call_id=token))
     (plan,) = run.step()
     assert sum(work.to_prefill for work in plan.prefill) == tokens and plan.decode[0].request is listener
+
+
+def test_a_grammar_gets_no_plan_before_its_last_tokens_have_come():
+    run, request = Simulation(engine_config(KINDS["attention"])), new_request([5], 30)
+    request.needs = request.needs._replace(automaton=object())
+    run.add(request)
+    assert run.scheduler.plan(overlaps=True).decode and not run.scheduler.plan(overlaps=True)

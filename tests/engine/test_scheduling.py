@@ -1,5 +1,6 @@
 import contextlib
 import dataclasses
+import types
 
 import jax
 import numpy as np
@@ -159,11 +160,11 @@ def test_the_first_decode_compiles_once_and_beside_the_prefill(attention_only, c
 
 def test_a_batch_shrinks_once_that_is_worth_a_compilation(drafting):
     started, config = {}, ji.LLM(drafting, **SIZES | {"max_num_seqs": 24})._config
-    choice = ProgramChoice(config, 211, lambda: started, lambda program: started.setdefault(program, True))
+    choice = ProgramChoice(config, 211, lambda: started, lambda program: None)
 
     def choose(size, expected_rows):
         program = choice.choose(Program(None, size), 16, Program(), Demand(expected_rows=expected_rows))
-        started[program] = True
+        started[program] = types.SimpleNamespace(is_done=True, has_failed=False)
         return program.decode
 
     choose(DecodeSize(2, 0, 16), 100)

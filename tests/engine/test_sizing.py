@@ -71,6 +71,18 @@ def test_an_accelerator_gets_the_rows_that_its_pools_can_serve(monkeypatch, free
         assert (layout.device_bytes, layout.max_model_len) == (few.device_bytes, few.max_model_len)
 
 
+@pytest.mark.parametrize(
+    ("free", "asked"),
+    [(46e9, {"num_pages": 16384}), (12e9, {"max_model_len": 262144}), (6e9, {"max_model_len": 131072})],
+)
+def test_more_rows_never_crowd_out_the_pages_that_were_asked_for(monkeypatch, free, asked):
+    model = jax.eval_shape(lambda: ji.random_model("Qwen3.5-9B", dtype="bfloat16"))
+    monkeypatch.setattr(sizing, "free_memory", lambda devices: int(free))
+    monkeypatch.setattr(sizing, "check_cache_fits", lambda *_: None)
+    arguments = model, dataclasses.replace(step_options(model), platform="gpu"), None, sizing.SizeRequest(**asked)
+    assert sizing.engine_layout(*arguments, fraction=sizing.SERVER_FRACTION, max_rows=256).device_bytes <= free
+
+
 @pytest.mark.parametrize("fraction", [0, 1, -0.5, float("nan"), True, "0.5"])
 def test_a_fraction_must_lie_between_0_and_1(attention_only, fraction):
     with pytest.raises(ValueError, match="cache_memory_fraction"):
