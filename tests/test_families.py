@@ -1,11 +1,18 @@
-"""Every family against transformers, on tiny random checkpoints."""
+"""Every row of tests/family_table.py against transformers, on tiny random checkpoints."""
 
 import jax
 import numpy as np
+import peft
 import pytest
 import scipy.special
 
 import jaxinfer as ji
+from jaxinfer.models.families import FAMILIES
+from tests.doc_examples import read
+from tests.engine.audit import SIZES, greedy, ids
+from tests.family_table import PAGE, QUICK, TABLE, support_page
+from tests.research.adapters import trained
+from tests.speculation.scripted import scripted
 from tests.tiny import CONFIGS, Reference, assert_close, random_tokens
 
 
@@ -15,6 +22,13 @@ def pair(request, checkpoint):
     return ji.load(folder, dtype="float32"), Reference(folder)
 
 
+def test_every_family_has_a_row_and_the_docs_have_the_table():
+    described = {id(FAMILIES[row.config["model_type"]]) for row in TABLE.values() if row.models}
+    assert [name for name, family in FAMILIES.items() if id(family) not in described] == []
+    assert read(PAGE) == support_page(), "Run python -m tests.family_table."
+
+
+@pytest.mark.slow_except(*QUICK)
 def test_logits_and_logprobs(pair):
     model, reference = pair
     tokens = random_tokens(2, 270)  # past one block of queries, of logits and of the delta rule
@@ -31,6 +45,63 @@ def test_64_greedy_tokens(pair):
     tokens, lengths = random_tokens(3, 100), [100, 1, 37]
     output = ji.generate(model, tokens, lengths, jax.random.key(0), max_new_tokens=64)
     assert output.tokens.tolist() == [reference.greedy(row[:n], 64) for row, n in zip(tokens, lengths, strict=True)]
+    np.testing.assert_allclose(output.logprobs[0], logprobs_after(reference, tokens[0], output.tokens[0]), atol=1e-4)
+
+
+def logprobs_after(reference, prompt, tokens):
+    """A random model may repeat one token whatever its cache holds, and its log-probabilities still tell."""
+    logits = reference.logits([[*prompt, *np.asarray(tokens)]])[0, len(prompt) - 1 : -1]
+    return scipy.special.log_softmax(logits, axis=-1)[np.arange(len(tokens)), np.asarray(tokens)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", ["one", "mesh"])
+def test_drafts_a_prefix_hit_and_preemption(pair, devices):
+    model, reference = pair
+    if devices == "mesh":
+        model = ji.reshard(model, ji.make_mesh(dcp=2, ep=2 if model.config.mixtures else 1))
+    prompts = random_tokens(3, 21).tolist()
+    expected = [reference.greedy(prompt, 100) for prompt in prompts]
+    drafter = scripted([prompt + tokens for prompt, tokens in zip(prompts, expected, strict=True)], [3, 0, 1, -1, 2])
+    sizes = SIZES | {"max_model_len": 128, "num_pages": 16 if devices == "mesh" else 32}  # room for one that long
+    llm = ji.LLM(model, num_speculative_tokens=3, drafter=drafter, **sizes)
+    llm.warm_up([4])
+
+    llm.generate(prompts[0], greedy(1))
+    completions = llm.generate(prompts, greedy(100))
+    assert ids(completions) == expected
+    for prompt, each in zip(prompts, completions, strict=True):
+        np.testing.assert_allclose(each.logprobs, logprobs_after(reference, prompt, each.token_ids), atol=1e-4)
+    assert completions[0].num_cached_tokens == 20
+    assert sum(each.num_drafted for each in completions) > sum(each.num_accepted for each in completions) > 40
+    assert llm.stats().num_preemptions > 0 and not any(use.in_use for use in llm.stats().pools.values())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:compressed-tensors has no form", "ignore:The checkpoint is whole")
+def test_int8(pair, tmp_path):
+    """transformers runs the rounded weights."""
+    model, tokens = ji.quantize(pair[0], "int8"), random_tokens(1, 30)
+    ji.save(ji.quantize(model, "none"), tmp_path / "wide")
+    expected = Reference(tmp_path / "wide").logits(tokens)
+    assert 1e-4 < np.median(np.abs(expected - pair[1].logits(tokens))) / np.abs(expected).max() < 0.02
+    ji.save(model, tmp_path / "int8")
+    for each in (model, ji.load(tmp_path / "int8", dtype="float32")):
+        assert_close(ji.forward(each, tokens), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_on_every_module(pair, tmp_path):
+    model, tokens = pair[0], random_tokens(1, 30)
+    ji.save(model, tmp_path / "base")
+    ji.save_adapter(trained(model), tmp_path / "adapter")
+    theirs = Reference(tmp_path / "base")
+    theirs.model = peft.PeftModel.from_pretrained(theirs.model, tmp_path / "adapter")
+    expected, adapter = theirs.logits(tokens), ji.load_adapter(model, tmp_path / "adapter")
+    assert np.abs(expected - pair[1].logits(tokens)).max() > 0.1
+    for adapted in (ji.with_adapter(model, adapter), ji.merge_adapter(model, adapter)):
+        assert_close(ji.forward(adapted, tokens), expected)
 
 
 @pytest.mark.slow_except("qwen3_5_moe")

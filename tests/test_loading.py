@@ -122,7 +122,7 @@ def test_a_stored_head_is_used_only_if_it_differs(folder):
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"sliding_window": 16}, "sliding_window=16"),
-        ({"model_type": "qwen2", "architectures": None, "use_sliding_window": True}, "use_sliding_window=True"),
+        ({"model_type": "qwen2", "architectures": None, "use_sliding_window": 1}, "use_sliding_window is 1"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
         ({"partial_rotary_factor": 0.5, "rope_scaling": {"rope_type": "linear", "factor": 2}}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),

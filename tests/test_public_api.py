@@ -63,7 +63,11 @@ def flags():
 
 def names_in_results():
     """Strings that programs use as keys, and the members of objects that are returned but not exported."""
-    for config in (CONFIGS["qwen3_5_moe"] | {"mtp_num_hidden_layers": 1}, CONFIGS["granite_hybrid"]):
+    for config in (
+        CONFIGS["qwen3_5_moe"] | {"mtp_num_hidden_layers": 1},
+        CONFIGS["qwen2-window"],
+        CONFIGS["granite_hybrid"],
+    ):
         model = ji.random_model(config)
         report = ji.select_kernels(model)
         yield from (f"kernel op {op}" for op in report)

@@ -10,6 +10,7 @@ import jaxinfer as ji
 from jaxinfer import training
 from jaxinfer.checkpoint import weight_files
 from tests.checkpoint_files import assert_same_model, contents, edit_json, edit_tensors, halved
+from tests.family_table import QUICK
 from tests.tiny import CONFIGS, Reference, assert_close, random_tokens
 from tests.tiny_tokenizer import save_tokenizer
 
@@ -26,6 +27,7 @@ def small_shards(monkeypatch):
     monkeypatch.setattr(weight_files, "SHARD_BYTES", 100_000)
 
 
+@pytest.mark.slow_except(*QUICK)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_family_comes_back_and_runs_in_transformers(checkpoint, tmp_path, small_shards, name):
     model = training.attach_head(ji.load(checkpoint(name), dtype="float32"))
@@ -36,6 +38,7 @@ def test_every_family_comes_back_and_runs_in_transformers(checkpoint, tmp_path, 
     assert_close(Reference(tmp_path).logits(tokens), Reference(checkpoint(name)).logits(tokens), 1e-6)
 
 
+@pytest.mark.slow_except(*QUICK)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_mesh_writes_the_same_files(checkpoint, tmp_path, name):
     if len(jax.devices()) < 4:

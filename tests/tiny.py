@@ -11,83 +11,9 @@ import json
 import numpy as np
 import safetensors.numpy
 
-VOCAB = 211
-_COMMON = {
-    "vocab_size": VOCAB,
-    "hidden_size": 48,
-    "intermediate_size": 88,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "max_position_embeddings": 512,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-_HYBRID = _COMMON | {
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    "head_dim": 32,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 6,
-    "linear_key_head_dim": 12,
-    "linear_value_head_dim": 20,
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 1e3,
-        "partial_rotary_factor": 0.25,
-        "mrope_section": [2, 1, 1],
-    },
-}
-_STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
-_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 28}
-_HYBRID_MOE = _HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 40}
-_MULTIPLIERS = {
-    "embedding_multiplier": 3.0,
-    "residual_multiplier": 0.6,
-    "attention_multiplier": 0.4,
-    "logits_scaling": 0.7,
-}
-_MAMBA = (
-    _COMMON
-    | _MULTIPLIERS
-    | {
-        "model_type": "granitemoehybrid",
-        "num_hidden_layers": 3,
-        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-        "shared_intermediate_size": 40,
-        "mamba_n_heads": 12,
-        "mamba_d_state": 10,
-        "mamba_chunk_size": 32,
-    }
-)
-CONFIGS = {
-    "llama": _COMMON | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
-    "llama3-rope": _COMMON
-    | {
-        "model_type": "llama",
-        "attention_bias": True,
-        "mlp_bias": True,
-        "rope_parameters": _STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0},
-    },
-    "llama-yarn": _COMMON | {"model_type": "llama", "rope_parameters": _STRETCHED | {"rope_type": "yarn"}},
-    "qwen2": _COMMON | {"model_type": "qwen2"},
-    "qwen3": _COMMON | {"model_type": "qwen3"},
-    "qwen3_5": _HYBRID | {"model_type": "qwen3_5_text"},
-    # Heads that divide on every test mesh, with fewer key heads than devices.
-    "qwen3_5_moe": _HYBRID_MOE
-    | {"model_type": "qwen3_5_moe_text", "num_attention_heads": 8, "linear_num_value_heads": 8},
-    "qwen3_next": _HYBRID_MOE | {"model_type": "qwen3_next", "rope_parameters": {"rope_theta": 1e3}},
-    "qwen3_moe": _COMMON | _EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0]},
-    "granitemoe": _COMMON
-    | {"model_type": "granitemoe", "num_local_experts": 8, "num_experts_per_tok": 3}
-    | _MULTIPLIERS,
-    "granite_hybrid": _MAMBA
-    | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}
-    | {"mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_d_conv": 3},
-    "granite_hybrid_moe": _MAMBA
-    | {"num_local_experts": 8, "num_experts_per_tok": 3, "position_embedding_type": "nope"},
-}
+from tests.family_table import HYBRID, TABLE, VOCAB
+
+CONFIGS = {name: row.config for name, row in TABLE.items()}
 _VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
 
 
@@ -98,7 +24,7 @@ def save_checkpoint(name, folder, **changes):
 
     torch.manual_seed(0)
     if name == "qwen3_5" and not changes:
-        config = transformers.Qwen3_5Config(text_config=dict(_HYBRID), vision_config=dict(_VISION))
+        config = transformers.Qwen3_5Config(text_config=dict(HYBRID), vision_config=dict(_VISION))
         model = transformers.Qwen3_5ForConditionalGeneration(config)
     else:
         config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[name] | changes))

@@ -96,6 +96,11 @@ class PagedAttentionSpec(GroupSpec):
         return self.options.page_size * self.dcp_size
 
     @property
+    def page_tokens(self) -> int:
+        """One rank's share of a block."""
+        return self.block_tokens // self.dcp_size
+
+    @property
     def ranks(self) -> Split:
         return self.options.mesh.split("page tokens", self.block_tokens)
 
@@ -112,10 +117,10 @@ class PagedAttentionSpec(GroupSpec):
 
     def fill(self, length: int, num_blocks: int) -> np.ndarray:
         on_rank = np.asarray(self.token_split.count_on_rank(jnp.full(self.dcp_size, length), jnp.arange(self.dcp_size)))
-        return np.clip(on_rank[:, None] / self.options.page_size - np.arange(num_blocks), 0, 1)
+        return np.clip(on_rank[:, None] / self.page_tokens - np.arange(num_blocks), 0, 1)
 
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        shape = (2, self.heads.local_keys, self.options.page_size, self.head_dim)
+        shape = (2, self.heads.local_keys, self.page_tokens, self.head_dim)
         dtype = jnp.float8_e4m3fn if self.options.has_fp8_pages else self.options.dtype
         return {"pages": jax.ShapeDtypeStruct(shape, storage_dtype(dtype, self.options.platform))}
 
@@ -130,7 +135,35 @@ class PagedAttentionSpec(GroupSpec):
         return num_seqs * self.blocks_for(max_model_len) if num_pages is None else num_pages
 
     def bytes_per_step(self, length: int) -> int:
-        return self.block_bytes // self.options.page_size * length // self.dcp_size
+        return self.block_bytes // self.page_tokens * length // self.dcp_size
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SlidingAttentionSpec(PagedAttentionSpec):
+    """Keys and values of the last `window` tokens. They are few, so DCP splits their heads and not their tokens."""
+
+    kind: ClassVar[str] = "sliding_attention"
+    window: int
+
+    def dcp_problem(self, mesh: MeshShape) -> str | None:
+        if self.dcp_size == 1:
+            return None
+        return f"dcp_size={self.dcp_size}, and it must be 1: a window's tokens are not split"
+
+    @property
+    def block_tokens(self) -> int:
+        """As many as in a block of full attention, so that a shared prefix ends at the same column of each table."""
+        return self.options.page_size * self.options.mesh.dcp
+
+    @property
+    def ranks(self) -> Split:
+        return Split("page tokens", self.block_tokens)
+
+    def first_live(self, length: Length) -> Length:
+        return (length >= self.window) * ((length - self.window + 1) // self.block_tokens)
+
+    def bytes_per_step(self, length: int) -> int:
+        return super().bytes_per_step(min(length, self.window))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -52,7 +52,8 @@ class ModelConfig:
         feed_forward = self.feed_forwards[-1]
         if mlp_size is not None:
             feed_forward = MLPConfig(mlp_size, bias=isinstance(feed_forward, MLPConfig) and feed_forward.bias)
-        return dataclasses.replace(self, mtp=MTPConfig(self.attentions[-1], feed_forward))
+        attention = dataclasses.replace(self.attentions[-1], window=None)
+        return dataclasses.replace(self, mtp=MTPConfig(attention, feed_forward))
 
     def with_schemes(self, schemes: Schemes, of_mtp: Schemes = ()) -> "ModelConfig":
         return dataclasses.replace(

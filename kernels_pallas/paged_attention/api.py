@@ -51,6 +51,11 @@ def _select_tpu(request: str, device: Any, dtype: DTypeLike, head_dim: int, page
     return Choice("paged_attention", "mosaic_tpu", "asked for; it has not yet been run on a TPU")
 
 
+def select_sliding(request: str, device: Any) -> Choice:
+    """Layers with a window are an op of their own, so that a model's other layers keep the kernel."""
+    return choose_if_suited("sliding_attention", request, device, "the attention kernels take no window")
+
+
 def select_inputs(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, own_heads: bool) -> Choice:
     """With `own_heads`, a device projects just the heads that it attends with, and holds all of their tokens."""
     obstacle = half_precision_obstacle(dtype)
@@ -91,7 +96,7 @@ def prepare_heads(
     return queries.reshape(*positions.shape, heads, -1), lax.bitcast_convert_type(pool, pages.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "split", "backend"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "split", "backend"))
 def paged_attention(
     queries: Float[Array, "tiles width heads dim"],
     pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
@@ -99,6 +104,7 @@ def paged_attention(
     positions: Int[Array, "tiles width"],
     *,
     scale: float | None = None,
+    window: int | None = None,
     split: TokenSplit = UNSPLIT,
     rank: ArrayLike = 0,
     backend: Backend = "plain",
@@ -107,7 +113,11 @@ def paged_attention(
 
     A tile is a run of queries from one sequence, whose keys and values are already in `pages`. Returns the output
     and the f32 log-sum-exp of the scores. A query that sees nothing, such as padding at position -1, gives (0, -inf).
+
+    With a `window`, a query sees only so many tokens, its own included, and the pages before them may be missing.
     """
+    if window and (backend != "plain" or split.size > 1):
+        raise ValueError("A window needs the plain back end, and all of a sequence's tokens on one rank.")
     tiles, width, heads, dim = queries.shape
     kv_heads = pages.shape[2]
     group = heads // kv_heads
@@ -115,7 +125,7 @@ def paged_attention(
 
     # A rank's tokens are stored in order, so the causal mask is a count per query and no back end knows of DCP.
     visible = split.count_on_rank(positions + 1, rank)
-    attend = plain.attend
+    attend: Any = functools.partial(plain.attend, window=window)
     if backend in ("mosaic_tpu", "tpu_interpret"):
         from kernels_pallas.paged_attention import mosaic_tpu
 

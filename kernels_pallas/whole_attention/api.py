@@ -22,8 +22,11 @@ def whole_attention(
     *,
     scale: float,
     packed: bool,
+    window: int | None = None,
 ) -> Float[Array, "batch length heads dim"]:
     """If a row is `packed`, a sequence starts at each position 0. Otherwise the positions are the columns."""
+    if window and window < keys.shape[1]:
+        positions, packed = plain.within(window, positions), True  # cuDNN then gets a mask
     reference = functools.partial(plain.attend, scale=scale)
     if not suits_cudnn(jax.local_devices()[0], queries.dtype, queries.shape[-1]):
         return reference(queries, keys, values, positions)

@@ -35,6 +35,11 @@ def attention_weights(
     return jax.nn.softmax(jnp.where(is_visible(column, position[:, None, None, None], length), scores, -jnp.inf))
 
 
+def within(window: int | None, positions: Int[Array, "..."]) -> Int[Array, "..."]:
+    """To the mask, a query in a full window is like the last one of a sequence of that length."""
+    return jnp.minimum(positions, window - 1) if window else positions
+
+
 def is_visible(column: Int[Array, "..."], position: Int[Array, "..."], length: int) -> Bool[Array, "... length"]:
     """A query sees itself and the `position` columns before it, which are those of its own sequence."""
     distance = column - jnp.arange(length)

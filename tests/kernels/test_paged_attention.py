@@ -25,6 +25,7 @@ class Problem:
     dim: int
     page_size: int = 64
     dtype: type = jnp.bfloat16
+    window: int | None = None
 
     def __post_init__(self):
         self.rng = np.random.default_rng(0)
@@ -51,13 +52,22 @@ class Problem:
                 if offset == 0:
                     table[tile, column] = free.pop()
                 pages[table[tile, column], :, :, offset] = self.keys[tile, position], self.values[tile, position]
+            if self.window:  # what lies before it has been freed
+                dead = max(0, length - self.counts[tile] - self.window + 1) // self.page_size
+                pages[table[tile, :dead]], table[tile, :dead] = np.nan, -1
         return pages, table
 
     def run(self, backend, split=None, rank=0):
         split = split or TokenSplit()
         queries = self.queries.astype(self.dtype)
         return paged_attention(
-            queries, *self.pool(split, rank), self.positions, split=split, rank=rank, backend=backend
+            queries,
+            *self.pool(split, rank),
+            self.positions,
+            window=self.window,
+            split=split,
+            rank=rank,
+            backend=backend,
         )
 
     def check(self, output, lse):
@@ -66,7 +76,9 @@ class Problem:
         for tile, query in np.argwhere(self.positions >= 0):
             seen = self.positions[tile, query] + 1
             keys, values = (
-                np.repeat(x[tile, :seen].astype(np.float64), self.heads // self.kv_heads, axis=1)
+                np.repeat(
+                    x[tile, :seen][-(self.window or seen) :].astype(np.float64), self.heads // self.kv_heads, axis=1
+                )
                 for x in (self.keys, self.values)
             )
             weights = np.exp(np.einsum("hd,thd->ht", self.queries[tile, query].astype(float), keys) / self.dim**0.5)
@@ -96,6 +108,14 @@ PROBLEMS = {
 def test_matches_dense_attention(name, backend):
     problem = Problem(*PROBLEMS[name])
     problem.check(*problem.run(backend))
+
+
+@pytest.mark.parametrize("accelerator", [False, True])
+@pytest.mark.parametrize(("window", "counts"), [(1, (1, 1, 0, 1)), (130, (1, 4, 0, 3)), (37, (1, 70, 0, 31))])
+def test_a_window_reads_only_its_own_pages(monkeypatch, window, counts, accelerator):
+    monkeypatch.setattr("kernels_pallas.paged_attention.plain.on_accelerator", lambda: accelerator)
+    problem = Problem((1, 700, 0, 259), counts, 2, 1, 8 + 8 * accelerator, 16, window=window)  # a trace of its own
+    problem.check(*problem.run("plain"))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

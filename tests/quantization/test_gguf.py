@@ -16,6 +16,7 @@ import transformers
 import jaxinfer as ji
 from jaxinfer.checkpoint import shards
 from jaxinfer.checkpoint.gguf import blocks
+from jaxinfer.checkpoint.gguf.config import ARCHITECTURES
 from kernels_pallas.quantized.weight import widen
 from tests import tiny
 from tests.checkpoint_files import assert_same_model
@@ -38,6 +39,15 @@ def assert_same_weights(got, expected):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=5e-7)
 
 
+IN_GGUF = [
+    name
+    for name, config in tiny.CONFIGS.items()
+    if config["model_type"] in [each[0] for each in ARCHITECTURES.values()]
+    and name != "llama3-rope"
+    and "sliding_window" not in config
+]
+
+
 @pytest.mark.parametrize("name", blocks.TYPES)
 def test_each_block_type_is_exact(name):
     rng = np.random.default_rng(0)
@@ -47,7 +57,7 @@ def test_each_block_type_is_exact(name):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", [name for name in tiny.CONFIGS if name != "llama3-rope"])
+@pytest.mark.parametrize("name", IN_GGUF)
 def test_a_float32_file_is_the_checkpoint_that_it_was_made_from(wide, tmp_path, monkeypatch, name):
     monkeypatch.setattr(shards, "CHUNK_ENTRIES", 64 * 21)
     renormalised = (

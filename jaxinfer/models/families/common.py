@@ -1,5 +1,6 @@
 """The entries of config.json that every family spells alike."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.layers.norm import NormConfig
 
+FULL, SLIDING = "full_attention", "sliding_attention"  # in layer_types
+
 
 def read_attention(
     reader: ConfigReader,
@@ -22,7 +25,7 @@ def read_attention(
     head_dim: int | None = None,
     partial_rotary: float | None = None,
     scale: float | None = None,
-    **features: bool,
+    **features: Any,
 ) -> tuple[AttentionConfig, int]:
     """Returns the attention and the longest sequence. `head_dim` is the family's default, if it has one."""
     heads = reader.count("num_attention_heads", maximum=MAX_HEADS)
@@ -39,6 +42,19 @@ def read_attention(
     reader.restates("attention_multiplier", attention.scale)
     _refuse_windows(reader, max_model_len)
     return attention, max_model_len
+
+
+def read_window(reader: ConfigReader, default: int | None = None) -> int | None:
+    """Unlike an absent entry, a null one means that there is none. Read it before the attention."""
+    if reader.take("sliding_window") is None and (default is None or "sliding_window" in reader.explicit):
+        return None
+    return reader.count("sliding_window", default)
+
+
+def read_switched_window(reader: ConfigReader, default: int | None = None) -> int | None:
+    """For a family in which it applies only under `use_sliding_window`."""
+    reader.take("sliding_window")
+    return read_window(reader, default) if reader.flag("use_sliding_window") else None
 
 
 def _refuse_windows(reader: ConfigReader, max_model_len: int) -> None:
@@ -76,6 +92,8 @@ def read_mixers(
             f"The config's layer_types has {len(kinds)} entries, and its num_hidden_layers is {count}."
         )
     for kind in kinds:
+        if kind == SLIDING and kind not in mixers:
+            raise CheckpointError(f"The config's layer_types has {SLIDING}, and no sliding_window is in effect.")
         if kind not in mixers:
             raise not_implemented("layer_types", kind, " and ".join(mixers))
     return tuple(mixers[kind] for kind in kinds)
@@ -108,7 +126,7 @@ def read_decoder(
         vocab_size=reader.count("vocab_size"),
         hidden_size=reader.count("hidden_size"),
         max_model_len=max_model_len,
-        mixers=mixers,
+        mixers=tuple(_without_idle_window(mixer, max_model_len) for mixer in mixers),
         feed_forwards=tuple(feed_forwards or [read_mlp(reader)] * len(mixers)),
         norm=NormConfig(reader.number("rms_norm_eps", 1e-6), norm_offset),
         tied_head=reader.flag("tie_word_embeddings"),
@@ -116,5 +134,20 @@ def read_decoder(
     )
 
 
+def _without_idle_window(mixer: MixerConfig, max_model_len: int) -> MixerConfig:
+    """One that holds the longest sequence is full attention, which has kernels and DCP."""
+    is_idle = isinstance(mixer, AttentionConfig) and (mixer.window or 0) >= max_model_len
+    return dataclasses.replace(mixer, window=None) if is_idle else mixer  # type: ignore[type-var]
+
+
 def attention_everywhere(reader: ConfigReader, attention: AttentionConfig) -> tuple[MixerConfig, ...]:
-    return read_mixers(reader, {"full_attention": attention}, ["full_attention"])
+    kind = SLIDING if attention.window else FULL
+    return read_mixers(reader, {kind: attention}, [kind])
+
+
+def some_sliding(reader: ConfigReader, attention: AttentionConfig, slides: Sequence[bool]) -> tuple[MixerConfig, ...]:
+    """The window applies where `layer_types` says so, or else where the repeating pattern `slides` does."""
+    if not attention.window:
+        return attention_everywhere(reader, attention)
+    kinds: dict[str, MixerConfig] = {FULL: dataclasses.replace(attention, window=None), SLIDING: attention}
+    return read_mixers(reader, kinds, [SLIDING if each else FULL for each in slides])

@@ -72,9 +72,13 @@ class ConfigReader:
             if self.take(key) is None:
                 self.explicit.pop(key, None)
 
-    def count(self, key: str, default: int | None = None, *, maximum: int = MAX_INTEGER) -> int:
+    def assume(self, **defaults: Any) -> None:
+        """A family's own defaults, for entries that shared code reads."""
+        self._values = defaults | self._values
+
+    def count(self, key: str, default: int | None = None, *, maximum: int = MAX_INTEGER, zero: bool = False) -> int:
         value = self.take(key, default)
-        self._expect(key, value, is_integer(value) and value > 0, "a positive integer")
+        self._expect(key, value, is_integer(value) and value + zero > 0, "0 or " * zero + "a positive integer")
         self._expect(key, value, value <= maximum, f"at most {maximum:,}, which is the limit")
         self.explicit[key] = int(value)
         return int(value)

@@ -1,4 +1,4 @@
-"""Full attention with grouped queries."""
+"""Attention with grouped queries, over all earlier tokens or over a sliding window."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from jaxinfer.cache.options import StepOptions
-from jaxinfer.cache.specs import PagedAttentionSpec
+from jaxinfer.cache.specs import PagedAttentionSpec, SlidingAttentionSpec
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.core.kernel_report import KernelSelectors
 from jaxinfer.models.layers import fusion
@@ -23,7 +23,7 @@ from jaxinfer.models.scope import WeightScope
 from jaxinfer.parallel.dcp import merge_ranks
 from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas import paged_attention
-from kernels_pallas.whole_attention import attention_weights, whole_attention
+from kernels_pallas.whole_attention import attention_weights, whole_attention, within
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +37,11 @@ class AttentionConfig:
     output_bias: bool = False
     qk_norm: bool = False
     gated: bool = False  # each head's query is followed by a gate on its output
+    window: int | None = None  # the tokens that a query sees, its own included
+
+    @property
+    def op(self) -> str:
+        return "sliding_attention" if self.window else "paged_attention"
 
     @property
     def query_dim(self) -> int:
@@ -61,21 +66,23 @@ class AttentionConfig:
         )
 
     def cache_spec(self, options: StepOptions) -> PagedAttentionSpec:
-        return PagedAttentionSpec(self._cached_heads(options.mesh), self.head_dim, options, options.mesh.dcp)
+        heads = self._cached_heads(options.mesh)
+        if self.window:
+            return SlidingAttentionSpec(heads, self.head_dim, options, 1, self.window)
+        return PagedAttentionSpec(heads, self.head_dim, options, options.mesh.dcp)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
         shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim}
         cached = self._cached_heads(options.mesh)
         own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
+        select = functools.partial(paged_attention.select, page_size=options.page_size, fp8=options.has_fp8_pages)
         return {
             "attention_inputs": functools.partial(paged_attention.select_inputs, own_heads=own_heads, **shapes),
-            "paged_attention": functools.partial(
-                paged_attention.select, page_size=options.page_size, fp8=options.has_fp8_pages, **shapes
-            ),
+            self.op: paged_attention.select_sliding if self.window else functools.partial(select, **shapes),
         }
 
     def _cached_heads(self, mesh: MeshShape) -> HeadSplit:
-        return mesh.split_heads("cached heads", self.heads, self.kv_heads)
+        return mesh.split_heads("attention heads" if self.window else "cached heads", self.heads, self.kv_heads)
 
 
 @struct.dataclass
@@ -91,13 +98,14 @@ class Attention:
     kv_heads: Split = struct.field(pytree_node=False)
 
     def __call__(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[jax.Array, Any]:
+        options: Any = {"scale": self.config.scale, "window": self.config.window}
         if cache is None:
             heads = self.split_heads(projected, ctx.positions)
-            mixed = whole_attention(*heads, ctx.positions, scale=self.config.scale, packed=ctx.packed)
+            mixed = whole_attention(*heads, ctx.positions, packed=ctx.packed, **options)
             return self.join_heads(self.heads.own(mixed, axis=2), projected), None
         spec = cast(PagedAttentionSpec, cache.spec)
         queries, pages = self._write_pages(projected, cache, ctx)  # before they are read, so that XLA does it in place
-        options: Any = spec.place() | {"scale": self.config.scale, "backend": ctx.backend("paged_attention")}
+        options |= spec.place() | {"backend": ctx.backend(self.config.op)}
         mixed, lse = paged_attention.paged_attention(queries, pages, cache.table, ctx.positions, **options)
         return self.join_heads(merge_ranks(mixed, lse, spec.ranks, self.heads), projected), cache.updated(pages=pages)
 
@@ -109,7 +117,8 @@ class Attention:
         """Of all heads, with no cache."""
         queries, keys, _ = self.split_heads(projected, ctx.positions)
         weigh = functools.partial(attention_weights, keys=keys, scale=self.config.scale)
-        weights = jax.vmap(weigh, (1, 0, 1), 1)(queries, jnp.arange(keys.shape[1]), ctx.positions)
+        positions = within(self.config.window, ctx.positions)
+        weights = jax.vmap(weigh, (1, 0, 1), 1)(queries, jnp.arange(keys.shape[1]), positions)
         return self.cached.heads.gather(weights.reshape(*queries.shape[:3], -1), axis=2)
 
     def split_heads(self, projected: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -1,0 +1,148 @@
+"""The families that the tests know. tests/test_families.py puts each row through every check.
+
+`python -m tests.family_table` writes the table of docs/models.md from it.
+"""
+
+from typing import NamedTuple
+
+from tests.doc_examples import ROOT, read
+
+
+class Row(NamedTuple):
+    config: dict  # of a tiny model, in which every dimension differs from the others
+    models: str = ""  # for the docs. A row without it tries other options of a family
+    real: str = ""  # the checkpoints that tests/test_real_checkpoint.py compares with transformers
+    quick: bool = False  # whether the default run checks its logits and its saving
+
+
+VOCAB = 211
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+HYBRID = _COMMON | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e3,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [2, 1, 1],
+    },
+}
+_STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 28}
+_HYBRID_MOE = HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 40}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 0.7,
+}
+_MAMBA = (
+    _COMMON
+    | _MULTIPLIERS
+    | {
+        "model_type": "granitemoehybrid",
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "shared_intermediate_size": 40,
+        "mamba_n_heads": 12,
+        "mamba_d_state": 10,
+        "mamba_chunk_size": 32,
+    }
+)
+_WINDOW = {"sliding_window": 11}  # no multiple of a page
+_WIDE_WINDOW = {"sliding_window": 71}  # where every layer slides, no narrower one could fill a pool
+_SWITCH = {"use_sliding_window": True}
+_GRANITE_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3}
+TABLE = {
+    "llama": Row(
+        _COMMON | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
+        "Llama 2 and 3, SmolLM2",
+        "SmolLM2-135M",
+        quick=True,
+    ),
+    "llama3-rope": Row(
+        _COMMON
+        | {"model_type": "llama", "attention_bias": True, "mlp_bias": True}
+        | {"rope_parameters": _STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+        quick=True,
+    ),
+    "llama-yarn": Row(
+        _COMMON | {"model_type": "llama", "rope_parameters": _STRETCHED | {"rope_type": "yarn"}}, quick=True
+    ),
+    "qwen2": Row(_COMMON | {"model_type": "qwen2"}, "Qwen2 and 2.5", quick=True),
+    "qwen2-window": Row(_COMMON | _WINDOW | _SWITCH | {"model_type": "qwen2", "max_window_layers": 1}),
+    "qwen3": Row(_COMMON | {"model_type": "qwen3"}, "Qwen3", quick=True),
+    "qwen3-window": Row(_COMMON | _WIDE_WINDOW | _SWITCH | {"model_type": "qwen3", "max_window_layers": 0}),
+    "qwen3_moe": Row(_COMMON | _EXPERTS | {"model_type": "qwen3_moe", "mlp_only_layers": [0]}, "Qwen3 MoE", quick=True),
+    "qwen3_moe-window": Row(_COMMON | _EXPERTS | _WIDE_WINDOW | _SWITCH | {"model_type": "qwen3_moe"}),
+    "qwen3_5": Row(HYBRID | {"model_type": "qwen3_5_text"}, "Qwen3.5 and 3.6, dense, text only", quick=True),
+    # Heads that divide on every test mesh, with fewer key heads than devices.
+    "qwen3_5_moe": Row(
+        _HYBRID_MOE | {"model_type": "qwen3_5_moe_text", "num_attention_heads": 8, "linear_num_value_heads": 8},
+        "Qwen3.5 and 3.6 MoE, text only",
+        quick=True,
+    ),
+    "qwen3_next": Row(
+        _HYBRID_MOE | {"model_type": "qwen3_next", "rope_parameters": {"rope_theta": 1e3}}, "Qwen3-Next", quick=True
+    ),
+    "granitemoe": Row(
+        _COMMON | _MULTIPLIERS | _GRANITE_EXPERTS | {"model_type": "granitemoe"},
+        "Granite 3 MoE",
+        "Granite 3.1 1B-A400M",
+        quick=True,
+    ),
+    "granite_hybrid": Row(
+        _MAMBA
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}
+        | {"mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_d_conv": 3},
+        "Granite 4.0 and 4.0-H, dense and MoE",
+        quick=True,
+    ),
+    "granite_hybrid_moe": Row(_MAMBA | _GRANITE_EXPERTS | {"position_embedding_type": "nope"}, quick=True),
+}
+QUICK = [name for name, row in TABLE.items() if row.quick]
+_LAYERS = {
+    "AttentionConfig": "full attention",
+    "window": "sliding window",
+    "GatedDeltaConfig": "Gated DeltaNet",
+    "Mamba2Config": "Mamba2",
+}
+PAGE, HEADER = "docs/models.md", "| `model_type` | Models | Layers | Real weights that have run |\n"
+
+
+def support_page():
+    """The page, with the table that these rows give."""
+    from jaxinfer.models.families import FAMILIES, read_config
+
+    lines = []
+    for row in (row for row in TABLE.values() if row.models):
+        family = FAMILIES[row.config["model_type"]]
+        names = ", ".join(f"`{name}`" for name, each in FAMILIES.items() if each is family)
+        configs = [read_config(each.config) for each in TABLE.values() if FAMILIES[each.config["model_type"]] is family]
+        mixers = {mixer for config in configs for mixer in config.mixers}
+        kinds = {"window" if getattr(mixer, "window", None) else type(mixer).__name__ for mixer in mixers}
+        layers = [words for kind, words in _LAYERS.items() if kind in kinds]
+        layers += ["experts"] * any(config.mixtures for config in configs)
+        lines.append(f"| {names} | {row.models} | {', '.join(layers)} | {row.real or 'none'} |\n")
+    before, _, rest = read(PAGE).partition(HEADER)
+    return before + HEADER + "|---|---|---|---|\n" + "".join(lines) + rest[rest.index("\n\n") + 1 :]
+
+
+if __name__ == "__main__":
+    (ROOT / PAGE).write_text(support_page(), encoding="utf-8")
