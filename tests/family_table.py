@@ -68,7 +68,9 @@ _MAMBA = (
 _WINDOW = {"sliding_window": 11}  # no multiple of a page
 _WIDE_WINDOW = {"sliding_window": 71}  # where every layer slides, no narrower one could fill a pool
 _SWITCH = {"use_sliding_window": True}
-_GRANITE_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3}
+_LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3}
+_SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 4.0], "long_factor": [2.0, 5.0, 9.0]}
 TABLE = {
     "llama": Row(
         _COMMON | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
@@ -101,8 +103,9 @@ TABLE = {
     "qwen3_next": Row(
         _HYBRID_MOE | {"model_type": "qwen3_next", "rope_parameters": {"rope_theta": 1e3}}, "Qwen3-Next", quick=True
     ),
+    "granite": Row(_COMMON | _MULTIPLIERS | {"model_type": "granite", "mlp_bias": True}, "Granite 3, dense"),
     "granitemoe": Row(
-        _COMMON | _MULTIPLIERS | _GRANITE_EXPERTS | {"model_type": "granitemoe"},
+        _COMMON | _MULTIPLIERS | _LOCAL_EXPERTS | {"model_type": "granitemoe"},
         "Granite 3 MoE",
         "Granite 3.1 1B-A400M",
         quick=True,
@@ -114,7 +117,22 @@ TABLE = {
         "Granite 4.0 and 4.0-H, dense and MoE",
         quick=True,
     ),
-    "granite_hybrid_moe": Row(_MAMBA | _GRANITE_EXPERTS | {"position_embedding_type": "nope"}, quick=True),
+    "granite_hybrid_moe": Row(_MAMBA | _LOCAL_EXPERTS | {"position_embedding_type": "nope"}, quick=True),
+    "mistral": Row(_COMMON | _WIDE_WINDOW | {"model_type": "mistral"}, "Mistral 7B and Nemo, Ministral 8B"),
+    "ministral": Row(_COMMON | _WINDOW | {"model_type": "ministral", "layer_types": _SLIDING_THEN_FULL}),
+    "mixtral": Row(_COMMON | _LOCAL_EXPERTS | {"model_type": "mixtral"}, "Mixtral"),
+    "phi3": Row(
+        _COMMON | _WIDE_WINDOW | {"model_type": "phi3", "pad_token_id": None}, "Phi-3, 3.5 and 4, dense", quick=True
+    ),
+    "phi3-longrope": Row(
+        _COMMON
+        | {"model_type": "phi3", "pad_token_id": None, "head_dim": 8, "original_max_position_embeddings": 300}
+        | {"rope_parameters": _LONGROPE | {"partial_rotary_factor": 0.75}}
+    ),
+    "smollm3": Row(
+        _COMMON | _WINDOW | _SWITCH | {"model_type": "smollm3", "pad_token_id": None, "no_rope_layer_interval": 2},
+        "SmolLM3",
+    ),
 }
 QUICK = [name for name, row in TABLE.items() if row.quick]
 _LAYERS = {

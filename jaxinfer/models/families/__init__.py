@@ -9,7 +9,7 @@ from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_TOKENS, check_depth
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.families import granite, llama, qwen, qwen3_5
+from jaxinfer.models.families import granite, llama, mistral, phi3, qwen, qwen3_5, smollm3
 from jaxinfer.models.families.family import Family
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.origin import Origin
@@ -24,8 +24,14 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe": qwen3_5.WITH_EXPERTS,
     "qwen3_5_moe_text": qwen3_5.WITH_EXPERTS,
     "qwen3_next": qwen3_5.NEXT,
+    "granite": granite.DENSE,
     "granitemoe": granite.MOE,
     "granitemoehybrid": granite.HYBRID,
+    "mistral": mistral.MISTRAL,
+    "ministral": mistral.MISTRAL,
+    "mixtral": mistral.MIXTRAL,
+    "phi3": phi3.PHI3,
+    "smollm3": smollm3.SMOLLM3,
 }
 
 
@@ -37,17 +43,18 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
         raise CheckpointError(
             f"The architecture {quoted(model_type)} is not supported. These are: {', '.join(FAMILIES)}."
         )
-    stem = model_type.removesuffix("_text").replace("_", "")
+    family, stem = FAMILIES[model_type], model_type.removesuffix("_text").replace("_", "")
     for name in reader.items("architectures", str):
         spelled = name.lower().replace("_", "").removeprefix("fsdp")  # training with FSDP renames the class
-        if spelled not in (f"{stem}forcausallm", f"{stem}forconditionalgeneration"):
+        if spelled not in (f"{stem}forcausallm", f"{stem}forconditionalgeneration", *map(str.lower, family.classes)):
             raise CheckpointError(
                 f"The architecture {excerpt(name)} is not supported. The causal language models of these types are: "
                 f"{', '.join(FAMILIES)}."
             )
-    if any(name.startswith("AutoModel") for name in reader.section("auto_map")):
+    code = [str(target) for name, target in reader.section("auto_map").items() if name.startswith("AutoModel")]
+    if any(target.rpartition("--")[2].partition(".")[0] != family.own_code for target in code):  # [repo--]module.Class
         raise CheckpointError("The config's auto_map names model code of its own, which jaxinfer does not run.")
-    config = FAMILIES[model_type].read(reader)
+    config = family.read(reader)
     for key in (
         "quantization",
         "quantization_config",

@@ -24,15 +24,16 @@ def read_attention(
     *,
     head_dim: int | None = None,
     partial_rotary: float | None = None,
+    theta: float = 10000.0,
     scale: float | None = None,
     **features: Any,
 ) -> tuple[AttentionConfig, int]:
-    """Returns the attention and the longest sequence. `head_dim` is the family's default, if it has one."""
+    """Returns the attention and the longest sequence. `head_dim` and `theta` are the family's defaults."""
     heads = reader.count("num_attention_heads", maximum=MAX_HEADS)
     kv_heads = reader.count("num_key_value_heads", heads)
     check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)
     head_dim = reader.count("head_dim", head_dim or reader.count("hidden_size") // heads, maximum=MAX_HEADS)
-    rotary, max_model_len = read_rope(reader, head_dim, partial=partial_rotary)
+    rotary, max_model_len = read_rope(reader, head_dim, partial=partial_rotary, theta=theta)
     attention = AttentionConfig(heads, kv_heads, head_dim, rotary, scale or head_dim**-0.5, **features)
     for key in ("use_qk_norm", "qk_norm"):
         reader.restates(key, attention.qk_norm)

@@ -61,6 +61,8 @@ class Family:
     quantized: Names = dataclasses.field(default_factory=lambda: single_experts("mlp"))  # and for a quantised model
     prefixes: Sequence[str] = ("model.", "model.language_model.")  # of all names but the head's
     head: str = "lm_head.weight"
+    classes: Sequence[str] = ()  # for `architectures`, beside those that are named after the model_type
+    own_code: str | None = None  # a module that published configs name in `auto_map`, and that does nothing else
 
     def scopes(self, scope: WeightScope, published: Published) -> tuple[WeightScope, WeightScope]:
         """Those of the model and of its MTP head."""

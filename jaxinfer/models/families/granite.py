@@ -1,4 +1,4 @@
-"""Granite: Llama's attention, with constant multipliers in four places. Granite 3 has experts, and 4.0-H has Mamba2."""
+"""Granite: Llama's attention, with constant multipliers in four places. Some have experts, and 4.0-H has Mamba2."""
 
 import dataclasses
 import math
@@ -14,6 +14,7 @@ from jaxinfer.models.families.common import (
     read_attention,
     read_decoder,
     read_mixers,
+    read_mlp,
     read_moe,
 )
 from jaxinfer.models.families.family import Family, fused_experts, single_experts
@@ -45,6 +46,12 @@ _VARIANTS = [
     {"router": f"{_EXPERTS}.router.weight", **fused_experts(_EXPERTS)},
     {"router": f"{_EXPERTS}.gate.weight", **single_experts(_EXPERTS)},
 ]
+
+
+def read_dense(reader: ConfigReader) -> ModelConfig:
+    attention, max_model_len = _read_attention(reader)
+    mlp = read_mlp(reader, bias=reader.flag("mlp_bias"))
+    return _read_decoder(reader, "granite", attention_everywhere(reader, attention), mlp, max_model_len)
 
 
 def read(reader: ConfigReader) -> ModelConfig:
@@ -128,4 +135,5 @@ def _read_decoder(
     return dataclasses.replace(config, multipliers=multipliers)
 
 
+DENSE = Family(read_dense)
 MOE, HYBRID = (Family(each, _NAMES, _VARIANTS, quantized={}) for each in (read, read_hybrid))

@@ -76,6 +76,10 @@ class ConfigReader:
         """A family's own defaults, for entries that shared code reads."""
         self._values = defaults | self._values
 
+    def put(self, key: str, value: Any) -> None:
+        """Respells an entry, for what reads it later and for `save`."""
+        self._values[key] = self.explicit[key] = value
+
     def count(self, key: str, default: int | None = None, *, maximum: int = MAX_INTEGER, zero: bool = False) -> int:
         value = self.take(key, default)
         self._expect(key, value, is_integer(value) and value + zero > 0, "0 or " * zero + "a positive integer")

@@ -11,7 +11,9 @@ from jaxinfer.models.layers.rotary import Rotary
 _TRAINED_LENGTH = "original_max_position_embeddings"
 
 
-def read_rope(reader: ConfigReader, head_dim: int, *, partial: float | None = None) -> tuple[Rotary, int]:
+def read_rope(
+    reader: ConfigReader, head_dim: int, *, partial: float | None = None, theta: float = 10000.0
+) -> tuple[Rotary, int]:
     """Returns the rotation and the longest sequence. `partial` is the default share of a head that turns, in a family
     that allows one."""
     outer = {key: value for key in ("rope_theta", "partial_rotary_factor") if (value := reader.take(key)) is not None}
@@ -22,7 +24,7 @@ def read_rope(reader: ConfigReader, head_dim: int, *, partial: float | None = No
     kind = rope.explicit["rope_type"] = rope.take("rope_type", rope.take("type", "default"))
     max_model_len = reader.count("max_position_embeddings")
 
-    theta = rope.number("rope_theta", 10000.0)
+    theta = rope.number("rope_theta", theta)
     if theta <= 1:
         raise CheckpointError(f"The config's rope_theta is {theta}; it must be above 1.")
     if partial is None and (kind != "default" or rope.unread().get("partial_rotary_factor") == 1):
@@ -35,7 +37,7 @@ def read_rope(reader: ConfigReader, head_dim: int, *, partial: float | None = No
     frequencies, gain = rotary.base_frequencies(theta, dim), 1.0
     trained = rope.take(_TRAINED_LENGTH, max_model_len)
     trained_length = ConfigReader({_TRAINED_LENGTH: reader.take(_TRAINED_LENGTH, trained)}).count(_TRAINED_LENGTH)
-    if kind in ("llama3", "yarn"):
+    if kind in ("llama3", "yarn", "longrope"):
         rope.explicit[_TRAINED_LENGTH] = trained_length
 
     if kind == "linear":
@@ -52,14 +54,28 @@ def read_rope(reader: ConfigReader, head_dim: int, *, partial: float | None = No
         share = rotary.yarn_share(theta, dim, trained_length, slow, fast, rope.flag("truncate", True))
         frequencies, gain = rotary.stretch(frequencies, factor, share), _yarn_gain(rope, factor)
         max_model_len = max(max_model_len, int(min(trained_length * factor, MAX_INTEGER)))
+    elif kind == "longrope":
+        short, long = (_read_factors(rope, f"{each}_factor", len(frequencies)) for each in ("short", "long"))
+        factor = rope.number("factor", max_model_len / trained_length)
+        gain = math.sqrt(1 + math.log(max(factor, 1), max(trained_length, 2)))
+        frequencies, gain = frequencies / short, rope.number("attention_factor", gain)
+        if short != long:  # a longer sequence takes the long factors for all its tokens, and so another cache
+            max_model_len = min(max_model_len, trained_length)
     elif kind != "default":
-        raise not_implemented("rope_type", kind, "default, linear, llama3 and yarn")
+        raise not_implemented("rope_type", kind, "default, linear, llama3, yarn and longrope")
 
     for key in ("mrope_section", "mrope_interleaved", "finetuned"):
         rope.take(key)  # for text, the three multimodal axes are equal
     warn_of_no_effect([f"rope_parameters.{key}" for key, value in rope.unread().items() if value != 1])
     reader.explicit |= dict.fromkeys(["rope_parameters", *["rope_scaling"] * bool(legacy)], rope.explicit)
     return Rotary(tuple(frequencies.tolist()), gain), max_model_len
+
+
+def _read_factors(rope: ConfigReader, key: str, count: int) -> list[float]:
+    factors = rope.take(key)
+    if not isinstance(factors, list | tuple) or len(factors) != count:
+        raise CheckpointError(f"The config's {key} must be a list of {count} numbers, one for each rotary frequency.")
+    return [ConfigReader({key: factor}).number(key) for factor in factors]
 
 
 def _yarn_gain(rope: ConfigReader, factor: float) -> float:
