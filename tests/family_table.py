@@ -27,6 +27,7 @@ _COMMON = {
     "max_position_embeddings": 512,
     "bos_token_id": None,
     "eos_token_id": None,
+    "pad_token_id": None,
 }
 HYBRID = _COMMON | {
     "num_hidden_layers": 3,
@@ -69,7 +70,7 @@ _WINDOW = {"sliding_window": 11}  # no multiple of a page
 _WIDE_WINDOW = {"sliding_window": 71}  # where every layer slides, no narrower one could fill a pool
 _SWITCH = {"use_sliding_window": True}
 _LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3}
-_SLIDING_THEN_FULL = ["sliding_attention", "full_attention"]
+_BOTH_KINDS = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 4.0], "long_factor": [2.0, 5.0, 9.0]}
 TABLE = {
     "llama": Row(
@@ -119,19 +120,38 @@ TABLE = {
     ),
     "granite_hybrid_moe": Row(_MAMBA | _LOCAL_EXPERTS | {"position_embedding_type": "nope"}, quick=True),
     "mistral": Row(_COMMON | _WIDE_WINDOW | {"model_type": "mistral"}, "Mistral 7B and Nemo, Ministral 8B"),
-    "ministral": Row(_COMMON | _WINDOW | {"model_type": "ministral", "layer_types": _SLIDING_THEN_FULL}),
+    "ministral": Row(_COMMON | _BOTH_KINDS | {"model_type": "ministral"}),
     "mixtral": Row(_COMMON | _LOCAL_EXPERTS | {"model_type": "mixtral"}, "Mixtral"),
-    "phi3": Row(
-        _COMMON | _WIDE_WINDOW | {"model_type": "phi3", "pad_token_id": None}, "Phi-3, 3.5 and 4, dense", quick=True
-    ),
+    "phi3": Row(_COMMON | _WIDE_WINDOW | {"model_type": "phi3"}, "Phi-3, 3.5 and 4, dense", quick=True),
     "phi3-longrope": Row(
         _COMMON
-        | {"model_type": "phi3", "pad_token_id": None, "head_dim": 8, "original_max_position_embeddings": 300}
+        | {"model_type": "phi3", "head_dim": 8, "original_max_position_embeddings": 300}
         | {"rope_parameters": _LONGROPE | {"partial_rotary_factor": 0.75}}
     ),
     "smollm3": Row(
-        _COMMON | _WINDOW | _SWITCH | {"model_type": "smollm3", "pad_token_id": None, "no_rope_layer_interval": 2},
+        _COMMON | _WINDOW | _SWITCH | {"model_type": "smollm3", "no_rope_layer_interval": 2},
         "SmolLM3",
+    ),
+    "olmo3": Row(
+        _COMMON | _BOTH_KINDS | {"model_type": "olmo3", "rope_scaling": _STRETCHED | {"rope_type": "yarn"}},
+        "OLMo 3",
+        quick=True,
+    ),
+    "gpt2": Row(
+        {key: value for key, value in _COMMON.items() if key in ("vocab_size", "bos_token_id", "eos_token_id")}
+        | {"model_type": "gpt2", "n_embd": 48, "n_head": 6, "n_layer": 2, "n_inner": 88, "n_positions": 300}
+        | {"scale_attn_by_inverse_layer_idx": True},
+        "GPT-2, DistilGPT2",
+        "GPT-2, DistilGPT2",
+        quick=True,
+    ),
+    "gemma3": Row(
+        _COMMON
+        | _BOTH_KINDS
+        | {"model_type": "gemma3_text", "query_pre_attn_scalar": 7, "final_logit_softcapping": 2.5}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 300.0},
+        "Gemma 3, text only",
+        quick=True,
     ),
 }
 QUICK = [name for name, row in TABLE.items() if row.quick]

@@ -7,6 +7,7 @@ axis or a missed `1 + weight` changes the logits.
 import copy
 import functools
 import json
+import re
 
 import numpy as np
 import safetensors.numpy
@@ -32,7 +33,9 @@ def save_checkpoint(name, folder, **changes):
     with torch.no_grad():
         for tensor_name, weight in model.named_parameters():
             weight.normal_(std=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3)
-            if "norm" in tensor_name and ("linear_key_head_dim" not in CONFIGS[name] or "linear_attn" in tensor_name):
+            if re.search(r"norm|ln_.\.weight", tensor_name) and (
+                "linear_key_head_dim" not in CONFIGS[name] or "linear_attn" in tensor_name
+            ):
                 weight += 1
             if "A_log" in tensor_name:
                 weight -= 2.5  # a long memory, or a lost state would soon stop mattering

@@ -129,8 +129,9 @@ def save_adapter(
     for name, tensor in adapter.saved.items():
         module, _, kind = name.rpartition(".")
         tensors[f"{module}.base_layer.{kind}" if module in adapter.factors else name] = tensor
+    embeddings = {name for family in FAMILIES.values() for name in family.tensor_names("embedding")}
     for module, factors in adapter.factors.items():
-        suffix = "lora_embedding_{}" if module.endswith("embed_tokens") else "lora_{}.weight"
+        suffix = "lora_embedding_{}" if f"{module}.weight" in embeddings else "lora_{}.weight"
         tensors |= {f"{module}.{suffix.format(letter)}": each for letter, each in zip("AB", factors, strict=True)}
     arrays = {PREFIX + name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
     try:

@@ -9,6 +9,7 @@ from jaxinfer.models.origin import Origin
 # Entries about what a saved folder does not hold: an image encoder, quantised weights, code and other files.
 _DROPPED = {
     *("text_config", "vision_config", "image_token_id", "video_token_id", "language_model_only"),
+    *("boi_token_index", "eoi_token_index", "image_token_index", "mm_tokens_per_image"),
     *("vision_start_token_id", "vision_end_token_id", "quantization_config", "auto_map", "transformers_weights"),
 }
 

@@ -56,7 +56,7 @@ def as_tensors(
                 values, scheme = widen(values), None
             if piece.tensor not in tensors:
                 tensors[piece.tensor] = _empty(piece.tensor_shape, array.dtype, scheme)
-            _copy(values.T if piece.transposed else values, _view(tensors[piece.tensor], piece.source))
+            _copy(piece.transposed(values), _view(tensors[piece.tensor], piece.source))
     return tensors
 
 
@@ -72,7 +72,7 @@ def _read_shard(spec: WeightSpec, tensors: Tensors, dtype: jnp.dtype, box: Box) 
         else:
             values = tensors[piece.tensor].read(piece.source)
         target = _view(cut(weight, -len(shard.shape), *rows), piece.target)
-        _copy(values.T if piece.transposed else values, target)
+        _copy(piece.transposed(values), target)
     return weight
 
 

@@ -67,8 +67,7 @@ def _tensors_to_widen(specs: Model) -> set[str]:
     schemes: dict[str, set[Any]] = collections.defaultdict(set)  # of a tensor's parts, by tensor
     for spec in jax.tree.leaves(specs):
         for piece in spec.pieces:
-            suits = not spec.scheme or (
-                piece.role != "embedding" and has_a_form(piece.tensor, piece.tensor_shape, spec.scheme)
-            )
+            is_linear = not piece.role.endswith("embedding") and not piece.axes  # as transformers builds it
+            suits = not spec.scheme or (is_linear and has_a_form(piece.tensor, piece.tensor_shape, spec.scheme))
             schemes[piece.tensor] |= {spec.scheme} if suits else {spec.scheme, None}
     return {name for name, own in schemes.items() if len(own) > 1}

@@ -12,6 +12,7 @@ from jaxinfer.core.kernel_report import KernelReport, KernelRequest, KernelSelec
 from jaxinfer.core.quoting import quoted
 from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.models.decoder import Model
+from jaxinfer.models.layers.norm import LayerNormConfig
 from jaxinfer.models.spmd import model_devices
 from kernels_pallas import add_norm, projection, truncation
 from kernels_pallas.backend import Choice, is_hopper, setup_remedy
@@ -34,7 +35,9 @@ def select_kernels(
     shapes: Any = {"dtype": options.dtype, "hidden_size": options.hidden_size}
     selectors: KernelSelectors = {
         "projection": functools.partial(projection.select, **shapes),
-        "add_norm": functools.partial(add_norm.select, **shapes),
+        "add_norm": functools.partial(
+            add_norm.select, rms=not isinstance(model.config.norm, LayerNormConfig), **shapes
+        ),
     }
     for part in dict.fromkeys((*model.config.mixers, *model.config.feed_forwards)):
         for op, select in part.kernel_selectors(options).items():

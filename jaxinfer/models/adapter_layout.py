@@ -66,7 +66,9 @@ def _low_rank(matrices: list[WeightSpec], updates: Updates) -> LowRank | None:
         runs = []
         for piece in sorted(spec.pieces, key=lambda piece: piece.start):
             blocks = [
-                b[:, piece.source[0]] if module == module_of(piece.tensor) else _zeros(b, piece.shape[0])
+                b[:, piece.tensor_start[0] :][:, : piece.shape[0]]
+                if module == module_of(piece.tensor)
+                else _zeros(b, piece.shape[0])
                 for module, (_, b) in own.items()
             ]
             runs.append(jnp.concatenate(blocks, axis=2))

@@ -2,6 +2,9 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
+
 from jaxinfer.models.layers.attention import AttentionConfig
 from jaxinfer.models.layers.decoder_layer import LayerConfig, MixerConfig
 from jaxinfer.models.layers.mlp import MLPConfig
@@ -15,11 +18,16 @@ from kernels_pallas.quantized.weight import Scheme
 
 @dataclasses.dataclass(frozen=True)
 class Multipliers:
-    """Granite's constant factors."""
+    """Constant factors, such as Granite's."""
 
     embedding: float = 1.0
     residual: float = 1.0
     logits: float = 1.0
+    logit_cap: float | None = None  # the bound that a tanh then gives them
+
+    def of_logits(self, logits: jax.Array) -> jax.Array:
+        logits *= self.logits
+        return jnp.tanh(logits / self.logit_cap) * self.logit_cap if self.logit_cap else logits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +42,8 @@ class ModelConfig:
     tied_head: bool
     multipliers: Multipliers = dataclasses.field(default_factory=Multipliers)
     post_norms: bool = False
+    pre_norms: bool = True
+    learned_positions: bool = False  # whether a table with a row for each position adds to the embeddings
     stop_token_ids: tuple[int, ...] = ()
     # The sampling entries of generation_config.json, with each value as JSON text. None if there is no such file.
     generation_config: tuple[tuple[str, str], ...] | None = None
@@ -43,7 +53,7 @@ class ModelConfig:
     origin: Origin = dataclasses.field(default_factory=Origin, repr=False)
 
     def layer(self, index: int) -> LayerConfig:
-        return LayerConfig(self.mixers[index], self.feed_forwards[index], self.norm, self.post_norms)
+        return LayerConfig(self.mixers[index], self.feed_forwards[index], self.norm, self.post_norms, self.pre_norms)
 
     def with_mtp(self, mlp_size: int | None = None) -> "ModelConfig":
         """With an MTP head shaped like the model's last layers, or with a dense MLP of `mlp_size` in it."""

@@ -58,6 +58,7 @@ class Model:
     _adapter: Any = None  # its Updates. A program begins by moving them to the Linears, and to these two
     _embedding_lora: LowRank | None = None
     _head_lora: LowRank | None = None
+    _positions: Any = None  # [max_model_len, hidden], where they are learned
 
     def __post_init__(self) -> None:
         if is_traced(self.embedding):
@@ -155,6 +156,9 @@ def model_specs(
         mtp=config.mtp.specs(mtp_scope, norm, config.multipliers.residual) if config.mtp else None,
         config=config,
         vocab=vocab,
+        _positions=scope.tensor("position_embedding", config.max_model_len, hidden)
+        if config.learned_positions
+        else None,
     )
 
 
@@ -184,7 +188,10 @@ def run_decoder(
         embeddings = embed(model.embedding, tokens := jnp.where(ctx.positions >= 0, tokens, -1), model.vocab)
         if model._embedding_lora:
             embeddings += model._embedding_lora.of_tokens(tokens, ctx.seqs)
-    x = Residual.start(embeddings.astype(model.dtype) * multipliers.embedding, multipliers.residual)
+    embeddings = embeddings.astype(model.dtype) * multipliers.embedding
+    if model._positions is not None:
+        embeddings += embed(model._positions, ctx.positions, Split("positions", len(model._positions)))
+    x = Residual.start(embeddings, multipliers.residual)
     x, updated, loads = run_layers(layers, entering(0, x), caches, ctx, after)
     return ctx.norm(x, model.final_norm)[1], updated, jnp.stack(loads) if loads else no_load(model)
 
@@ -196,4 +203,4 @@ def no_load(model: Model) -> ExpertLoad:
 
 def compute_logits(model: Model, hidden: Float[Array, "... hidden"], ctx: StepContext) -> Float[Array, "... vocab"]:
     logits = ctx.linear(hidden, model._lm_head, jnp.float32)
-    return model.vocab.gather(logits * model.config.multipliers.logits, axis=-1)
+    return model.vocab.gather(model.config.multipliers.of_logits(logits), axis=-1)

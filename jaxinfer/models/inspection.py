@@ -23,7 +23,7 @@ from jaxinfer.models.hooks import Hooks
 from jaxinfer.models.layers.attention import AttentionConfig
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.moe import MoEConfig
-from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.layers.norm import Norm, Residual
 from jaxinfer.models.sequences import Sequences, by_dp_rank, checked_sequences
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.parallel.experts import NO_EXPERT
@@ -142,7 +142,7 @@ def _attention(layer: Any, x: Residual, ctx: StepContext) -> Float[Array, "batch
 
 
 def _experts(layer: Any, x: Residual, ctx: StepContext) -> ExpertChoices:
-    def route(x: Residual, norm: RMSNorm, ctx: StepContext) -> tuple[Residual, jax.Array, ExpertChoices]:
+    def route(x: Residual, norm: Norm, ctx: StepContext) -> tuple[Residual, jax.Array, ExpertChoices]:
         x, normed = ctx.norm(x, norm)
         weights, ids = layer.feed_forward.route(normed.reshape(-1, normed.shape[2]), ctx)
         return x, normed, ExpertChoices(*(each.reshape(*normed.shape[:2], -1) for each in (ids, weights)))

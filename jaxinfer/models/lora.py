@@ -32,6 +32,7 @@ from jaxinfer.models.named_weights import (
     state_dict,
 )
 from jaxinfer.models.spmd import beside_model
+from jaxinfer.models.weights import TensorSlice
 
 ALL_LINEAR = "all-linear"
 NOT_ADAPTED = "Routers, routed experts, convolutions and MTP heads cannot be adapted."
@@ -83,9 +84,10 @@ def merge_adapter(model: Model, adapter: Adapter) -> Model:
     check_adapter(model, adapter)
     model = overwrite_exactly(model, adapter.saved)
     factors = updates_of(beside_model(model, adapter), jnp.float32).factors
+    transposed = {embedding_name(model.config), *(each.tensor for each in _adaptable_pieces(model.config) if each.axes)}
     for _, modules in itertools.groupby(factors, key=lambda module: re.findall(r"\d+", module)):  # a layer at a time
         merged = {
-            name: _merged(weight, factors[module_of(name)], name == embedding_name(model.config))
+            name: _merged(weight, factors[module_of(name)], name in transposed)
             for name, weight in state_dict(model, [f"{module}.weight" for module in modules]).items()
         }
         model = overwrite_exactly(model, merged)
@@ -147,11 +149,15 @@ def check_is_adapter(adapter: Any) -> None:
 
 def adaptable(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """The outputs and the inputs of each module that can take an adapter."""
-    matrices = (spec for spec in jax.tree.leaves(named_specs(config).layers) if len(spec.shape) == 2)
-    pieces = (piece for spec in matrices for piece in spec.pieces if not piece.role.endswith("router"))
+    layers = {piece.tensor: piece.tensor_shape[:: -1 if piece.axes else 1] for piece in _adaptable_pieces(config)}
     table = config.vocab_size, config.hidden_size
     ends = {embedding_name(config): table[::-1], head_name(config): table}
-    return {module_of(name): shape for name, shape in ({p.tensor: p.tensor_shape for p in pieces} | ends).items()}
+    return {module_of(name): shape for name, shape in (layers | ends).items()}
+
+
+def _adaptable_pieces(config: ModelConfig) -> list[TensorSlice]:
+    matrices = (spec for spec in jax.tree.leaves(named_specs(config).layers) if len(spec.shape) == 2)
+    return [piece for spec in matrices for piece in spec.pieces if piece.role and not piece.role.endswith("router")]
 
 
 def _targeted(config: ModelConfig, targets: str | Sequence[str]) -> list[str]:

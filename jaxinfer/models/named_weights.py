@@ -43,7 +43,7 @@ def state_dict(model: Model, names: Iterable[str] | None = None) -> dict[str, ja
         if pieces := _pieces_of(spec, wanted):
             values = _widen(_whole(weight, model.mesh))
             for piece in pieces:
-                part = values[piece.target].T if piece.transposed else values[piece.target]
+                part = piece.transposed(values[piece.target])
                 tensors[piece.tensor] = _put(tensors.get(piece.tensor), part, piece)
     return {name: tensors[known] for name, known in own.items()}
 
@@ -107,8 +107,9 @@ def embedding_name(config: ModelConfig) -> str:
 
 def usual_name(config: ModelConfig, name: str) -> str:
     """A checkpoint that has an image encoder too puts the language model's names one level down."""
-    usual, *others = FAMILIES[config.family].prefixes
-    return next((usual + name.removeprefix(other) for other in others if name.startswith(other)), name)
+    family = FAMILIES[config.family]
+    own = [prefix for prefix in family.prefixes if name.startswith(prefix) and not family.head.startswith(name)]
+    return family.prefixes[0] + name.removeprefix(max(own, key=len)) if own else name
 
 
 def tensor_shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -173,7 +174,7 @@ def _put(tensor: jax.Array | None, part: jax.Array, piece: TensorSlice) -> jax.A
 @functools.partial(jax.jit, static_argnums=2)
 def _write(weight: Weight, tensors: list[jax.Array], spec: WeightSpec) -> Weight:
     for piece, tensor in zip(spec.pieces, tensors, strict=True):
-        part: Weight = (tensor[piece.source].T if piece.transposed else tensor[piece.source]).reshape(piece.shape)
+        part: Weight = piece.transposed(tensor[piece.source]).reshape(piece.shape)
         box = list(piece.target)
         if spec.scheme:  # only these rows are rounded. A piece of a matrix has all its inputs
             part = regroup(rounding.quantize(part, spec.scheme, weight.dtype), spec.placed_scheme())

@@ -4,17 +4,22 @@ import dataclasses
 from collections.abc import Collection, Container, Mapping, Sequence
 from typing import Any
 
-from jaxinfer.models.weights import WeightSpec, concatenate, stacked, tensor
+from jaxinfer.models.weights import WeightSpec, concatenate, stacked, tensor, transposed
 from jaxinfer.parallel.rules import MeshShape
 from kernels_pallas.quantized.weight import Scheme
 
 Names = Mapping[str, str]
 """By role. Roles with the same name lie side by side in that tensor, in the order of the table. A bias has the name of
-its weight, with ".bias" for ".weight". A name with `{}` stands for one tensor for each expert, or for each layer."""
+its weight, with ".bias" for ".weight", or else with "_bias" after it. A name with `{}` stands for one tensor for each
+expert, or for each layer."""
 
 
 class Interleaved(str):
     """Names a tensor that has a run of each of its roles for the first group of heads, then for the second, and on."""
+
+
+class Transposed(str):
+    """Names a matrix that is stored as `[inputs, outputs]`. No quantised format stores it so."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +55,12 @@ class WeightScope:
         names, axis, found = self._layout(sizes), int(experts > 0), dict[str, Any]()
         for name in {names[role] for role in sizes}:
             roles = [role for role in names if role in sizes and names[role] == name]
-            path = self.prefix + (name.removesuffix("weight") + "bias" if bias else name)
+            path = self.prefix + (_bias_of(name) if bias else name)
             size = sum(sizes[role] for role in roles)
             if "{}" in name:
                 whole = stacked([path.format(expert) for expert in range(experts)], size, *shape)
+            elif isinstance(name, Transposed) and shape and not self._is_quantized(path):
+                whole = transposed(path, *[experts] * axis, *shape, size, axis=axis, **options)
             else:
                 whole = tensor(path, *[experts] * axis, size, *shape, **options)
             turns = groups if isinstance(name, Interleaved) else 1
@@ -64,8 +71,15 @@ class WeightScope:
     def matrix(self, role: str, spec: WeightSpec) -> Any:
         return spec.as_matrix(self.place + role, self.schemes.get(self.place + role))
 
+    def _is_quantized(self, path: str) -> bool:
+        return isinstance(self.stored, Mapping) and path in self.stored and self.stored[path].scheme is not None
+
     def _layout(self, roles: Collection[str]) -> Names:
         def hits(names: Names) -> int:  # of two experts, since a damaged checkpoint may lack one
             return sum(self.prefix + names[role].format(index) in self.stored for role in roles for index in (0, 1))
 
         return max(self.layouts, key=hits)
+
+
+def _bias_of(name: str) -> str:
+    return name.removesuffix("weight") + "bias" if name.endswith("weight") else f"{name}_bias"

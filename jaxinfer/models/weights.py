@@ -30,16 +30,21 @@ class TensorSlice(NamedTuple):
     tensor_start: Shape
     start: Shape
     shape: Shape
-    transposed: bool = False  # if so, `tensor_start` too is in the order of the weight's axes
+    axes: Shape = ()  # the weight's axis that each of the tensor's is, if they differ. `tensor_start` has the weight's
     role: str = ""  # of a matrix that can be quantised; unlike the tensor's name, it is the same in every checkpoint
 
     @property
     def source(self) -> tuple[slice, ...]:
-        return _box(self.tensor_start, self.shape)[:: -1 if self.transposed else 1][-len(self.tensor_shape) :]
+        box = _box(self.tensor_start, self.shape)
+        return tuple(box[axis] for axis in self.axes) or box[-len(self.tensor_shape) :]
 
     @property
     def target(self) -> tuple[slice, ...]:
         return _box(self.start, self.shape)
+
+    def transposed(self, values: Any) -> Any:
+        """From the order of the tensor's axes to that of the weight's, or back: they are only ever exchanged."""
+        return values.transpose(self.axes) if self.axes else values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,9 +122,7 @@ class WeightSpec:
             if low < high:
                 tensor_start = _with(piece.tensor_start, axis, piece.tensor_start[axis] + low - piece.start[axis])
                 box = _with(piece.start, axis, low - start), _with(piece.shape, axis, high - low)
-                pieces.append(
-                    TensorSlice(piece.tensor, piece.tensor_shape, tensor_start, *box, piece.transposed, piece.role)
-                )
+                pieces.append(TensorSlice(piece.tensor, piece.tensor_shape, tensor_start, *box, piece.axes, piece.role))
         return dataclasses.replace(self, shape=_with(self.shape, axis, size), pieces=tuple(pieces))
 
     def cut(self, axis: int, sizes: Sequence[int]) -> list[Any]:
@@ -138,10 +141,11 @@ def tensor(name: str, *shape: int, float32: bool = False, random_mean: float = 0
     )
 
 
-def transposed(name: str, *shape: int, **options: Any) -> Any:
-    """A tensor of that shape, with its axes reversed."""
-    spec = tensor(name, *shape[::-1], **options)
-    return dataclasses.replace(spec, pieces=(spec.pieces[0]._replace(tensor_shape=shape, transposed=True),))
+def transposed(name: str, *shape: int, axis: int = 0, **options: Any) -> Any:
+    """A tensor of that shape, with its last axis exchanged for another."""
+    axes = _with(_with(tuple(range(len(shape))), axis, len(shape) - 1), len(shape) - 1, axis)
+    spec = tensor(name, *(shape[each] for each in axes), **options)
+    return dataclasses.replace(spec, pieces=(spec.pieces[0]._replace(tensor_shape=shape, axes=axes),))
 
 
 def concatenate(specs: Sequence[WeightSpec], axis: int = 0) -> Any:

@@ -41,7 +41,7 @@ def distillation_loss(
     output_rows = embed(model._lm_head.matrices[0], candidates, model.vocab)
 
     def log_probabilities(states: jax.Array) -> jax.Array:
-        return jax.nn.log_softmax(project(states, output_rows) * model.config.multipliers.logits)
+        return jax.nn.log_softmax(model.config.multipliers.of_logits(project(states, output_rows)))
 
     targets, states = log_probabilities(hidden), hidden.astype(jnp.float32)
     losses, agreements = [], []

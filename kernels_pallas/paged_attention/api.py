@@ -56,13 +56,20 @@ def select_sliding(request: str, device: Any) -> Choice:
     return choose_if_suited("sliding_attention", request, device, "the attention kernels take no window")
 
 
-def select_inputs(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, own_heads: bool) -> Choice:
-    """With `own_heads`, a device projects just the heads that it attends with, and holds all of their tokens."""
+def select_inputs(
+    request: str, device: Any, *, dtype: DTypeLike, head_dim: int, own_heads: bool, unusual: str | None = None
+) -> Choice:
+    """With `own_heads`, a device projects just the heads that it attends with, and holds all of their tokens.
+
+    `unusual` names a step that the layer takes beside those of `prepare_heads`.
+    """
     obstacle = half_precision_obstacle(dtype)
     if head_dim not in (128, 256):
         obstacle = f"the kernel takes head sizes 128 and 256, not {head_dim}"
     elif not own_heads:
         obstacle = "the kernel needs dcp=1, and a device that uses all the KV heads that it projects"
+    elif unusual:
+        obstacle = f"the kernel does not take {unusual}"
     return choose_if_suited("attention_inputs", request, device, obstacle)
 
 

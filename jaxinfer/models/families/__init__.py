@@ -9,7 +9,7 @@ from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_TOKENS, check_depth
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.families import granite, llama, mistral, phi3, qwen, qwen3_5, smollm3
+from jaxinfer.models.families import gemma3, gpt2, granite, llama, mistral, olmo3, phi3, qwen, qwen3_5, smollm3
 from jaxinfer.models.families.family import Family
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.origin import Origin
@@ -32,6 +32,10 @@ FAMILIES: dict[str, Family] = {
     "mixtral": mistral.MIXTRAL,
     "phi3": phi3.PHI3,
     "smollm3": smollm3.SMOLLM3,
+    "olmo3": olmo3.OLMO3,
+    "gpt2": gpt2.GPT2,
+    "gemma3": gemma3.GEMMA3,
+    "gemma3_text": gemma3.GEMMA3,
 }
 
 

@@ -9,14 +9,12 @@ from jaxinfer.core.limits import MAX_EXPERTS, MAX_HEADS, MAX_LAYERS
 from jaxinfer.core.validation import is_integer
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families.reader import ConfigReader, not_implemented
-from jaxinfer.models.families.rope import read_rope
+from jaxinfer.models.families.rope import FULL, SLIDING, read_rope
 from jaxinfer.models.layers.attention import AttentionConfig
 from jaxinfer.models.layers.decoder_layer import MixerConfig
 from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.layers.norm import NormConfig
-
-FULL, SLIDING = "full_attention", "sliding_attention"  # in layer_types
 
 
 def read_attention(
@@ -25,6 +23,7 @@ def read_attention(
     head_dim: int | None = None,
     partial_rotary: float | None = None,
     theta: float = 10000.0,
+    layer_type: str | None = None,
     scale: float | None = None,
     **features: Any,
 ) -> tuple[AttentionConfig, int]:
@@ -33,7 +32,7 @@ def read_attention(
     kv_heads = reader.count("num_key_value_heads", heads)
     check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)
     head_dim = reader.count("head_dim", head_dim or reader.count("hidden_size") // heads, maximum=MAX_HEADS)
-    rotary, max_model_len = read_rope(reader, head_dim, partial=partial_rotary, theta=theta)
+    rotary, max_model_len = read_rope(reader, head_dim, partial=partial_rotary, theta=theta, layer_type=layer_type)
     attention = AttentionConfig(heads, kv_heads, head_dim, rotary, scale or head_dim**-0.5, **features)
     for key in ("use_qk_norm", "qk_norm"):
         reader.restates(key, attention.qk_norm)
@@ -94,7 +93,7 @@ def read_mixers(
         )
     for kind in kinds:
         if kind == SLIDING and kind not in mixers:
-            raise CheckpointError(f"The config's layer_types has {SLIDING}, and no sliding_window is in effect.")
+            raise CheckpointError(f"The config calls for layers of {SLIDING}, and no sliding_window is in effect.")
         if kind not in mixers:
             raise not_implemented("layer_types", kind, " and ".join(mixers))
     return tuple(mixers[kind] for kind in kinds)
@@ -131,8 +130,12 @@ def read_decoder(
         feed_forwards=tuple(feed_forwards or [read_mlp(reader)] * len(mixers)),
         norm=NormConfig(reader.number("rms_norm_eps", 1e-6), norm_offset),
         tied_head=reader.flag("tie_word_embeddings"),
-        stop_token_ids=tuple(sorted(set(reader.items("eos_token_id", int)))),
+        stop_token_ids=read_stop_tokens(reader),
     )
+
+
+def read_stop_tokens(reader: ConfigReader) -> tuple[int, ...]:
+    return tuple(sorted(set(reader.items("eos_token_id", int))))
 
 
 def _without_idle_window(mixer: MixerConfig, max_model_len: int) -> MixerConfig:
@@ -146,9 +149,15 @@ def attention_everywhere(reader: ConfigReader, attention: AttentionConfig) -> tu
     return read_mixers(reader, {kind: attention}, [kind])
 
 
-def some_sliding(reader: ConfigReader, attention: AttentionConfig, slides: Sequence[bool]) -> tuple[MixerConfig, ...]:
-    """The window applies where `layer_types` says so, or else where the repeating pattern `slides` does."""
-    if not attention.window:
-        return attention_everywhere(reader, attention)
-    kinds: dict[str, MixerConfig] = {FULL: dataclasses.replace(attention, window=None), SLIDING: attention}
+def some_sliding(
+    reader: ConfigReader, attention: AttentionConfig, slides: Sequence[bool], *, own_rope: bool = False
+) -> tuple[MixerConfig, ...]:
+    """The window applies where `layer_types` says so, or else where the repeating pattern `slides` does.
+
+    With `own_rope`, those layers have the rotary settings that `split_rope` gave them.
+    """
+    kinds: dict[str, MixerConfig] = {FULL: dataclasses.replace(attention, window=None)}
+    if attention.window:
+        rotary = read_rope(reader, attention.head_dim, layer_type=SLIDING)[0] if own_rope else attention.rotary
+        kinds[SLIDING] = dataclasses.replace(attention, rotary=rotary)
     return read_mixers(reader, kinds, [SLIDING if each else FULL for each in slides])

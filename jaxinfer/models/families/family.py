@@ -27,6 +27,7 @@ def projections(role: str, module: str) -> Names:
 
 NAMES: Names = {
     "embedding": "embed_tokens.weight",
+    "position_embedding": "embed_positions.weight",
     "layers": "layers.{}",
     "final_norm": "norm.weight",
     "mixer_norm": "input_layernorm.weight",
@@ -40,6 +41,11 @@ NAMES: Names = {
     "shared_gate": "mlp.shared_expert_gate.weight",
 }
 
+POST_NORMS: Names = {
+    "mixer_post_norm": "post_attention_layernorm.weight",
+    "feed_forward_norm": "pre_feedforward_layernorm.weight",
+    "feed_forward_post_norm": "post_feedforward_layernorm.weight",
+}
 QWEN_VARIANTS = (single_experts("mlp"), {"router": "mlp.router.weight"})
 
 # An MTP head is written under Qwen3.5's names in every family, and is also read under the family's own.
@@ -84,5 +90,6 @@ class Family:
 
     def is_of_the_decoder(self, tensor: str) -> bool:
         """Such a tensor changes the logits if it has no place. Any other, such as PPO's value head, only reads them."""
-        names = [name for role in ("embedding", "layers", "final_norm") for name in self.tensor_names(role)]
+        roles = "embedding", "position_embedding", "layers", "final_norm"
+        names = [name for role in roles for name in self.tensor_names(role)]
         return tensor.startswith(tuple(name.rpartition(".")[0] + "." for name in [*names, self.head]))

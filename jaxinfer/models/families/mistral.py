@@ -25,7 +25,7 @@ def read_mistral(reader: ConfigReader) -> ModelConfig:
     attention, max_model_len = read_attention(reader, window=read_window(reader, 4096))
     if not reader.items("layer_types", str):  # even a null one makes transformers choose Ministral
         reader.explicit.pop("layer_types", None)
-    return read_decoder(reader, "mistral", some_sliding(reader, attention, [True]), max_model_len)
+    return read_decoder(reader, "mistral", some_sliding(reader, attention, [bool(attention.window)]), max_model_len)
 
 
 def read_mixtral(reader: ConfigReader) -> ModelConfig:

@@ -56,7 +56,7 @@ def _read_qwen3_attention(reader: ConfigReader, head_dim: int | None) -> tuple[A
 
 def _later_layers_slide(reader: ConfigReader, attention: AttentionConfig) -> tuple[MixerConfig, ...]:
     reader.passes_over("max_window_layers")
-    first = reader.count("max_window_layers", 28, zero=True) if attention.window else 0
+    first = reader.count("max_window_layers", 28, zero=True) if attention.window else count_layers(reader)
     return some_sliding(reader, attention, [layer >= first for layer in range(count_layers(reader))])
 
 

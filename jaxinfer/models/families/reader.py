@@ -45,6 +45,7 @@ _IRRELEVANT = {
         "unsloth_fixed",
         "unsloth_version",
     ),
+    *("boi_token_index", "eoi_token_index", "image_token_index", "mm_tokens_per_image", "cache_implementation"),
     *("use_cache", "video_token_id", "vision_config", "vision_end_token_id", "vision_start_token_id"),
 }
 

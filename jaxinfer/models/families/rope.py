@@ -1,6 +1,7 @@
 """Reads the rotary settings, in the layouts of transformers 4 and 5."""
 
 import math
+from typing import Any
 
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_INTEGER
@@ -8,19 +9,21 @@ from jaxinfer.models.families.reader import ConfigReader, not_implemented, warn_
 from jaxinfer.models.layers import rotary
 from jaxinfer.models.layers.rotary import Rotary
 
+FULL, SLIDING = "full_attention", "sliding_attention"  # in layer_types
 _TRAINED_LENGTH = "original_max_position_embeddings"
 
 
 def read_rope(
-    reader: ConfigReader, head_dim: int, *, partial: float | None = None, theta: float = 10000.0
+    reader: ConfigReader,
+    head_dim: int,
+    *,
+    partial: float | None = None,
+    theta: float = 10000.0,
+    layer_type: str | None = None,
 ) -> tuple[Rotary, int]:
     """Returns the rotation and the longest sequence. `partial` is the default share of a head that turns, in a family
-    that allows one."""
-    outer = {key: value for key in ("rope_theta", "partial_rotary_factor") if (value := reader.take(key)) is not None}
-    current, legacy = reader.section("rope_parameters"), reader.section("rope_scaling")
-    if legacy:  # often added by hand, to extend the context
-        current = {key: value for key, value in current.items() if key in ("rope_theta", "partial_rotary_factor")}
-    rope = ConfigReader(outer | current | legacy)
+    that allows one. With a `layer_type`, the settings are those that `split_rope` has put under it."""
+    rope = ConfigReader(reader.section("rope_parameters")[layer_type] if layer_type else _flat_settings(reader))
     kind = rope.explicit["rope_type"] = rope.take("rope_type", rope.take("type", "default"))
     max_model_len = reader.count("max_position_embeddings")
 
@@ -67,8 +70,30 @@ def read_rope(
     for key in ("mrope_section", "mrope_interleaved", "finetuned"):
         rope.take(key)  # for text, the three multimodal axes are equal
     warn_of_no_effect([f"rope_parameters.{key}" for key, value in rope.unread().items() if value != 1])
-    reader.explicit |= dict.fromkeys(["rope_parameters", *["rope_scaling"] * bool(legacy)], rope.explicit)
+    if layer_type:
+        reader.explicit["rope_parameters"] = reader.explicit["rope_parameters"] | {layer_type: rope.explicit}
+    else:
+        keys = ["rope_parameters", *["rope_scaling"] * bool(reader.section("rope_scaling"))]
+        reader.explicit |= dict.fromkeys(keys, rope.explicit)
     return Rotary(tuple(frequencies.tolist()), gain), max_model_len
+
+
+def split_rope(reader: ConfigReader, full: dict[str, Any], sliding: dict[str, Any]) -> None:
+    """Gives each type of layer settings of its own, with these defaults. `rope_scaling` is only for full attention."""
+    by_type = ConfigReader(reader.section("rope_parameters"))
+    own_full, own_sliding = by_type.section(FULL), by_type.section(SLIDING)
+    reader.put("rope_parameters", by_type.unread() | own_full)
+    reader.put("rope_parameters", {FULL: full | _flat_settings(reader), SLIDING: sliding | own_sliding})
+    for key in ("rope_scaling", "rope_theta"):
+        reader.explicit.pop(key, None)
+
+
+def _flat_settings(reader: ConfigReader) -> dict[str, Any]:
+    outer = {key: value for key in ("rope_theta", "partial_rotary_factor") if (value := reader.take(key)) is not None}
+    current, legacy = reader.section("rope_parameters"), reader.section("rope_scaling")
+    if legacy:  # often added by hand, to extend the context
+        current = {key: value for key, value in current.items() if key in ("rope_theta", "partial_rotary_factor")}
+    return outer | current | legacy
 
 
 def _read_factors(rope: ConfigReader, key: str, count: int) -> list[float]:

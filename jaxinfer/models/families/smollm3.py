@@ -28,10 +28,9 @@ def read(reader: ConfigReader) -> ModelConfig:
         raise CheckpointError(
             f"The config's no_rope_layers has {len(rotates)} entries, and its num_hidden_layers is {count}."
         )
-    bias, slides = reader.flag("attention_bias"), reader.flag("use_sliding_window")
-    attention, max_model_len = read_attention(
-        reader, theta=2e6, qkv_bias=bias, output_bias=bias, window=read_window(reader)
-    )
+    bias, window = reader.flag("attention_bias"), read_window(reader)
+    slides = reader.flag("use_sliding_window") and window is not None
+    attention, max_model_len = read_attention(reader, theta=2e6, qkv_bias=bias, output_bias=bias, window=window)
     rotating: Any = some_sliding(reader, attention, [slides and not each for each in rotates])
     mixers = tuple(
         mixer if rotates[layer] else dataclasses.replace(mixer, rotary=Rotary(()))

@@ -17,7 +17,7 @@ from jaxinfer.models.layers import fusion
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.linear import Linear
-from jaxinfer.models.layers.norm import NormConfig, RMSNorm
+from jaxinfer.models.layers.norm import JointNorm, NormConfig
 from jaxinfer.models.layers.rotary import Rotary
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.parallel.dcp import merge_ranks
@@ -36,6 +36,7 @@ class AttentionConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    joint_norm: bool = False  # whether that spans all the heads, and not each by itself
     gated: bool = False  # each head's query is followed by a gate on its output
     window: int | None = None  # the tokens that a query sees, its own included
 
@@ -52,13 +53,19 @@ class AttentionConfig:
         heads, kv_heads = (scope.mesh.refine(split, "attention heads") for split in (cached.heads, cached.keys))
         sections = {"attention.query": (self.heads * self.query_dim, heads)}
         sections |= dict.fromkeys(["attention.key", "attention.value"], (self.kv_heads * self.head_dim, kv_heads))
+
+        def head_norm(role: str, split: Split) -> Any:
+            if self.joint_norm:
+                return JointNorm.over(split, self.head_dim, scope, role, norm)
+            return norm.specs(scope, role, self.head_dim)
+
         return Attention(
             input=Linear.from_hidden(scope, sections, bias=self.qkv_bias),
             output=Linear.to_hidden(
                 scope, "attention.output", self.heads * self.head_dim, heads, bias=self.output_bias
             ),
-            query_norm=norm.specs(scope, "attention.query_norm", self.head_dim) if self.qk_norm else None,
-            key_norm=norm.specs(scope, "attention.key_norm", self.head_dim) if self.qk_norm else None,
+            query_norm=head_norm("attention.query_norm", heads) if self.qk_norm else None,
+            key_norm=head_norm("attention.key_norm", kv_heads) if self.qk_norm else None,
             config=self,
             cached=cached,
             heads=heads.within(cached.heads),
@@ -77,9 +84,16 @@ class AttentionConfig:
         own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
         select = functools.partial(paged_attention.select, page_size=options.page_size, fp8=options.has_fp8_pages)
         return {
-            "attention_inputs": functools.partial(paged_attention.select_inputs, own_heads=own_heads, **shapes),
+            "attention_inputs": functools.partial(
+                paged_attention.select_inputs, own_heads=own_heads, unusual=self._unusual_inputs, **shapes
+            ),
             self.op: paged_attention.select_sliding if self.window else functools.partial(select, **shapes),
         }
+
+    @property
+    def _unusual_inputs(self) -> str | None:
+        """What it does to its heads that the kernel of `attention_inputs` does not."""
+        return "a norm over all heads together" if self.joint_norm else None
 
     def _cached_heads(self, mesh: MeshShape) -> HeadSplit:
         return mesh.split_heads("attention heads" if self.window else "cached heads", self.heads, self.kv_heads)
@@ -89,8 +103,8 @@ class AttentionConfig:
 class Attention:
     input: Linear  # to the queries, keys and values
     output: Linear
-    query_norm: RMSNorm | None
-    key_norm: RMSNorm | None
+    query_norm: Any  # an RMSNorm, a JointNorm or None
+    key_norm: Any
     config: AttentionConfig = struct.field(pytree_node=False)
     # A group of DCP ranks attends with the `cached` heads. Where they divide, each rank projects a share of them.
     cached: HeadSplit = struct.field(pytree_node=False)

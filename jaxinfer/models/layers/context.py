@@ -14,7 +14,7 @@ from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.models.layers import fusion
 from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.linear import Linear
-from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
 from kernels_pallas.add_norm import add_norm
 from kernels_pallas.backend import Backend
 
@@ -55,15 +55,17 @@ class StepContext:
     def gated_linear(self, x: jax.Array, linear: Linear, activation: str) -> jax.Array:
         return gated(linear(x, self.dtype, self.backend, self.seqs), activation)
 
-    def norm(self, x: Residual, norm: RMSNorm) -> tuple[Residual, jax.Array]:
+    def norm(self, x: Residual, norm: Norm) -> tuple[Residual, jax.Array]:
         """The stream, and its norm."""
+        if not isinstance(norm, RMSNorm):
+            return Residual(stream := x.total(), x.factor), norm(stream) if norm else stream
         options: Any = dataclasses.asdict(norm.config) | {"factor": x.factor, "backend": self.backend("add_norm")}
         stream, normed = add_norm(x.stream, x.update, norm.weight, **options)
         return Residual(stream, x.factor), normed
 
     @or_fused(fusion.norm_linear)
     def norm_linear(
-        self, x: Residual, norm: RMSNorm, linear: Linear, activation: str | None = None
+        self, x: Residual, norm: Norm, linear: Linear, activation: str | None = None
     ) -> tuple[Residual, jax.Array]:
         """The stream, and the projection of its norm, which is gated if there is an activation."""
         x, normed = self.norm(x, norm)

@@ -15,7 +15,7 @@ from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.mlp import MLP, MLPConfig
 from jaxinfer.models.layers.moe import MoE, MoEConfig
-from jaxinfer.models.layers.norm import NormConfig, Residual, RMSNorm
+from jaxinfer.models.layers.norm import Norm, NormConfig, Residual
 from jaxinfer.models.scope import WeightScope
 
 
@@ -55,22 +55,24 @@ class LayerConfig:
     feed_forward: MLPConfig | MoEConfig
     norm: NormConfig
     post_norms: bool = False  # whether each part's result is normalised too, before it is added
+    pre_norms: bool = True  # whether each part's input is
 
     def specs(self, scope: WeightScope) -> "Layer":
         norm = functools.partial(self.norm.specs, scope, size=scope.hidden_size)
         post_norms = [norm("mixer_post_norm"), norm("feed_forward_post_norm")] if self.post_norms else []
         mixer, feed_forward = self.mixer.specs(scope, self.norm), self.feed_forward.specs(scope)
-        return Layer(norm("mixer_norm"), mixer, norm("feed_forward_norm"), feed_forward, *post_norms)
+        first, second = (norm(role) if self.pre_norms else None for role in ("mixer_norm", "feed_forward_norm"))
+        return Layer(first, mixer, second, feed_forward, *post_norms)
 
 
 @struct.dataclass
 class Layer:
-    mixer_norm: RMSNorm
+    mixer_norm: Norm
     mixer: Mixer
-    feed_forward_norm: RMSNorm
+    feed_forward_norm: Norm
     feed_forward: MLP | MoE
-    mixer_post_norm: RMSNorm | None = None
-    feed_forward_post_norm: RMSNorm | None = None
+    mixer_post_norm: Norm = None
+    feed_forward_post_norm: Norm = None
 
     def __repr__(self) -> str:
         return f"{type(self.mixer).__name__} + {type(self.feed_forward).__name__}"

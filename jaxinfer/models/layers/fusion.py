@@ -18,7 +18,7 @@ from jax import lax
 
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.models.layers.linear import Linear
-from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
 from jaxinfer.parallel.experts import NO_EXPERT
 from kernels_pallas import gated_delta, paged_attention, projection
 from kernels_pallas.numerics import on_accelerator
@@ -116,10 +116,10 @@ def gated_linear(ctx: StepContext, x: jax.Array, linear: Linear, activation: str
     return linear(x, ctx.dtype, ctx.backend, gated=True)
 
 
-def norm_linear(ctx: StepContext, x: Residual, norm: RMSNorm, linear: Linear, activation: str | None = None) -> Any:
+def norm_linear(ctx: StepContext, x: Residual, norm: Norm, linear: Linear, activation: str | None = None) -> Any:
     weight, backend, gated = linear.matrices, ctx.backend(linear.op), activation is not None
     suits = linear.is_bare and activation in (None, "silu") and projection.takes_norm(x.stream, weight, gated)
-    if not suits or "plain" in (backend, ctx.backend("add_norm")):
+    if not suits or not isinstance(norm, RMSNorm) or "plain" in (backend, ctx.backend("add_norm")):
         return None
     first = projection.AddNorm(x.update, norm.weight, x.factor, norm.config.eps, norm.config.offset)
     stream, projected = projection.add_norm_linear(
@@ -128,7 +128,7 @@ def norm_linear(ctx: StepContext, x: Residual, norm: RMSNorm, linear: Linear, ac
     return Residual(stream, x.factor), projected
 
 
-def fp8_mlp(mlp: MLP, x: Residual, norm: RMSNorm, ctx: StepContext) -> Any:
+def fp8_mlp(mlp: MLP, x: Residual, norm: Norm, ctx: StepContext) -> Any:
     backend, matrices = ctx.backend("fp8_products"), mlp.gate_up.matrices + mlp.down.matrices
     is_whole = (
         mlp.gate_up.is_bare
@@ -139,7 +139,7 @@ def fp8_mlp(mlp: MLP, x: Residual, norm: RMSNorm, ctx: StepContext) -> Any:
     if (
         backend == "plain"
         or not is_whole
-        or mlp.activation != "silu"
+        or (mlp.activation, mlp.gated) != ("silu", True)
         or not quantized.takes_fp8_mlp(ctx.positions.size, *matrices)
     ):
         return None

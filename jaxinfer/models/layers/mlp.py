@@ -3,15 +3,16 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 
 from jaxinfer.cache.options import StepOptions
 from jaxinfer.core.kernel_report import KernelSelectors
 from jaxinfer.models.layers import fusion
-from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.context import ACTIVATIONS, StepContext
 from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.linear import Linear
-from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.layers.norm import Norm, Residual
 from jaxinfer.models.scope import WeightScope
 
 
@@ -20,13 +21,16 @@ class MLPConfig:
     size: int
     bias: bool = False
     activation: str = "silu"
+    gated: bool = True  # if not, the activation applies to the up projection itself
 
     def specs(self, scope: WeightScope, role: str = "mlp") -> "MLP":
         units = self.size, scope.mesh.split("MLP units", self.size)
+        roles = [f"{role}.gate"] * self.gated + [f"{role}.up"]
         return MLP(
-            gate_up=Linear.from_hidden(scope, {f"{role}.gate": units, f"{role}.up": units}, bias=self.bias),
+            gate_up=Linear.from_hidden(scope, dict.fromkeys(roles, units), bias=self.bias),
             down=Linear.to_hidden(scope, f"{role}.down", *units, bias=self.bias),
             activation=self.activation,
+            gated=self.gated,
         )
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
@@ -38,8 +42,11 @@ class MLP:
     gate_up: Linear
     down: Linear
     activation: str = struct.field(pytree_node=False)
+    gated: bool = struct.field(pytree_node=False, default=True)
 
     @or_fused(fusion.fp8_mlp)
-    def __call__(self, x: Residual, norm: RMSNorm, ctx: StepContext) -> tuple[Residual, jax.Array, None]:
-        x, units = ctx.norm_linear(x, norm, self.gate_up, self.activation)
+    def __call__(self, x: Residual, norm: Norm, ctx: StepContext) -> tuple[Residual, jax.Array, None]:
+        x, units = ctx.norm_linear(x, norm, self.gate_up, self.activation if self.gated else None)
+        if not self.gated:
+            units = ACTIVATIONS[self.activation](units.astype(jnp.float32))
         return x, ctx.linear(units, self.down), None

@@ -18,7 +18,7 @@ from jaxinfer.models.layers.context import StepContext, gated
 from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.mlp import MLP, MLPConfig
-from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.layers.norm import Norm, Residual
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import FusedWeights
 from jaxinfer.parallel.experts import NO_EXPERT, capacity_for, combine, dispatch, experts_per_rank
@@ -81,7 +81,7 @@ class MoE:
     experts: Split = struct.field(pytree_node=False)
     units: Split = struct.field(pytree_node=False)
 
-    def __call__(self, x: Residual, norm: RMSNorm, ctx: StepContext) -> tuple[Residual, jax.Array, jax.Array]:
+    def __call__(self, x: Residual, norm: Norm, ctx: StepContext) -> tuple[Residual, jax.Array, jax.Array]:
         x, normed = ctx.norm(x, norm)
         return x, *self.mix(normed, ctx)
 
