@@ -153,6 +153,15 @@ TABLE = {
         "Gemma 3, text only",
         quick=True,
     ),
+    "gpt_oss": Row(
+        _COMMON
+        | _WINDOW
+        | _LOCAL_EXPERTS
+        | {"model_type": "gpt_oss", "swiglu_limit": 1.5, "swiglu_alpha": 1.3}
+        | {"rope_parameters": _STRETCHED | {"rope_type": "yarn", "truncate": False}},
+        "gpt-oss",
+        quick=True,
+    ),
 }
 QUICK = [name for name, row in TABLE.items() if row.quick]
 _LAYERS = {

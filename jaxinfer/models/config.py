@@ -62,7 +62,7 @@ class ModelConfig:
         feed_forward = self.feed_forwards[-1]
         if mlp_size is not None:
             feed_forward = MLPConfig(mlp_size, bias=isinstance(feed_forward, MLPConfig) and feed_forward.bias)
-        attention = dataclasses.replace(self.attentions[-1], window=None)
+        attention = dataclasses.replace(self.attentions[-1], window=None, sinks=False)
         return dataclasses.replace(self, mtp=MTPConfig(attention, feed_forward))
 
     def with_schemes(self, schemes: Schemes, of_mtp: Schemes = ()) -> "ModelConfig":

@@ -15,6 +15,17 @@ from jaxinfer.text.conversation import REASONING_FIELDS
 
 _THINK = {"open": "<think>", "close": "</think>"}
 _TURNS = ["<|im_start|>assistant\n", "<|end_of_role|>", "<|end_header_id|>\n\n", "<｜Assistant｜>"]
+_TURNS += ["<|start|>assistant"]
+# In gpt-oss's Harmony, a reply is a series of messages. The header of each names its channel, and a call's recipient.
+_START, _CHANNEL, _BODY = r"<\|start\|>assistant", r"<\|channel\|>", r" ?(?:<\|constrain\|>)?\w*<\|message\|>"
+_TO = r" to=(?:functions\.)?(?P<name>[^\s<]+)"
+_TEXTS: dict[str, dict[str, Any]] = {
+    "harmony": {
+        kind: {"open_pattern": f"(?:{_START})?{_CHANNEL}{channel}{_BODY}", "close": "<|end|>"}
+        for kind, channel in {"reasoning": "analysis", "content": "(?:final|commentary)"}.items()
+    },
+}
+_BY_NAME = {"name": "{name}", "arguments": "{content}"}
 _ONE_NEWLINE = r"\n?(?P<value>.*?)\n?</parameter>"
 _LLAMA_CALL = r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?:[^"\\\n]|\\.)*",\s*"(?:parameters|arguments)"'
 _CALLS: dict[str, dict[str, Any]] = {
@@ -24,16 +35,22 @@ _CALLS: dict[str, dict[str, Any]] = {
         "close_pattern": r"</function>\s*</tool_call>",
         "content": "xml-inline",
         "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>" + _ONE_NEWLINE},
-        "transform": {"name": "{name}", "arguments": "{content}"},
+        "transform": _BY_NAME,
     },
     "granite": {"open": ["<|tool_call|>", "<tool_call>"], "content": "json"},  # 3.1 spells out the second
     "llama": {"open_pattern": rf"(?:\A|<\|python_tag\|>)\s*(?={_LLAMA_CALL})", "content": "json"},
+    "harmony": {
+        "open_pattern": rf"(?:(?:\A|{_START}){_TO}{_CHANNEL}\w+|(?:{_START})?{_CHANNEL}\w+{_TO}){_BODY}",
+        "content": "json",
+        "transform": _BY_NAME,
+    },
 }
 _SIGNS = {  # in a chat template. The first family that fits is taken.
     "xml": ("<tool_call>", "<function=", "<parameter="),
     "granite": ("<|tool_call|>", "<|start_of_role|>"),
     "hermes": ("<tool_call>", "arguments"),
     "llama": ("<|start_header_id|>", '"parameters"'),
+    "harmony": ("<|start|>assistant", "<|channel|>"),
 }
 _KEYS = {"open", "open_pattern", "close", "close_pattern", "content", "content_args", "repeats", "join", "optional"}
 _KEYS |= {"transform", "transform_each"}
@@ -99,8 +116,8 @@ def reply_format(response_template: str | None, chat_template: str, has_tools: b
     family = family_of(chat_template)
     if response_template and (own := _of_checkpoint(response_template)):
         return own._replace(family=family)
-    fields = {}
-    if family in ("hermes", "xml") or "think>" in chat_template:
+    fields = dict(_TEXTS.get(family or "", {}))
+    if not fields and (family in ("hermes", "xml") or "think>" in chat_template):
         fields["reasoning"] = _THINK
     if family and (has_tools or family != "llama"):  # nothing tells Llama's call from an answer in JSON
         fields["tool_calls"] = _CALLS[family]

@@ -37,7 +37,11 @@ def forced_grammar(family: str | None, tools: dict[str, Schema], choice: Any, sp
     for name in names:
         try:
             schema = narrowed(tools[name], reads_nullable=True)
-            calls.append(_xml_call(name, schema, rules) if family == "xml" else _json_call(name, schema, family))
+            if family == "harmony":
+                header = f"{_recipient(name)} {marker(' <|constrain|>json<|message|>')}"
+                calls.append(f"{header} {_json_arguments(schema)}")
+            else:
+                calls.append(_xml_call(name, schema, rules) if family == "xml" else _json_call(name, schema, family))
         except (ValueError, TypeError, re.error) as error:
             raise RequestError(
                 f"A call of {quoted(name)} cannot be enforced: {excerpt(str(error)).rstrip('.')}."
@@ -45,6 +49,9 @@ def forced_grammar(family: str | None, tools: dict[str, Schema], choice: Any, sp
     several, call = choice == "required", "tool_function"
     if family == "llama":  # its template takes one call a turn
         answer = call
+    elif family == "harmony":  # a call ends the turn, and reasoning is a message before it
+        reasoning = f"{marker('<|channel|>analysis<|message|>')} /{_ANY}/ {marker('<|end|><|start|>assistant')}"
+        answer = f"({reasoning})? {marker('<|channel|>commentary')} {call}"
     elif family == "granite":
         answer = f'{marker("<|tool_call|>")} "[" {call}' + f' (", " {call})*' * several + ' "]"'
     else:
@@ -68,12 +75,22 @@ def _literal(text: str) -> str:
 
 
 def _json_call(name: str, parameters: Schema, family: str) -> str:
+    key = "parameters" if family == "llama" else "arguments"
+    head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
+    return f'{_literal(head)} {_json_arguments(parameters)} "}}"'
+
+
+def _json_arguments(parameters: Schema) -> str:
     schema = parameters | {"type": "object"}
     if schema.keys() <= _OF_AN_OBJECT and properties_of(schema).keys() >= {*schema.get("required", ())}:
         schema.setdefault("additionalProperties", False)  # a function takes no arguments but its own
-    key = "parameters" if family == "llama" else "arguments"
-    head = f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{key}": '
-    return f'{_literal(head)} {as_lark(schema)} "}}"'
+    return as_lark(schema)
+
+
+def _recipient(name: str) -> str:
+    if not re.fullmatch(r"[^\s<]+", name):
+        raise ValueError(f"this model's format cannot hold the name {quoted(name)}")
+    return _literal(f" to=functions.{name}")
 
 
 def _xml_call(name: str, parameters: Schema, rules: list[str]) -> str:

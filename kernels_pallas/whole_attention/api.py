@@ -23,12 +23,16 @@ def whole_attention(
     scale: float,
     packed: bool,
     window: int | None = None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "batch length heads dim"]:
-    """If a row is `packed`, a sequence starts at each position 0. Otherwise the positions are the columns."""
+    """If a row is `packed`, a sequence starts at each position 0. Otherwise the positions are the columns.
+
+    A head's sink is a score that joins the softmax and has no value.
+    """
     if window and window < keys.shape[1]:
         positions, packed = plain.within(window, positions), True  # cuDNN then gets a mask
-    reference = functools.partial(plain.attend, scale=scale)
-    if not suits_cudnn(jax.local_devices()[0], queries.dtype, queries.shape[-1]):
+    reference = functools.partial(plain.attend, scale=scale, sinks=sinks)
+    if sinks is not None or not suits_cudnn(jax.local_devices()[0], queries.dtype, queries.shape[-1]):
         return reference(queries, keys, values, positions)
     cudnn = functools.partial(_cudnn, scale=scale, packed=packed)
     fast = functools.partial(lax.platform_dependent, cuda=cudnn, default=reference)  # a model may lie on the CPU

@@ -10,12 +10,19 @@ from kernels_pallas.numerics import product
 QUERY_BLOCK = 256  # queries whose scores exist at once
 
 
-def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, positions: jax.Array, scale: float) -> jax.Array:
+def attend(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    positions: jax.Array,
+    scale: float,
+    sinks: jax.Array | None = None,
+) -> jax.Array:
     """See `api.whole_attention`."""
 
     @jax.checkpoint  # or the gradient would keep every score
     def attend_column(column: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
-        weights = attention_weights(*column, keys, scale).astype(values.dtype)
+        weights = attention_weights(*column, keys, scale, sinks).astype(values.dtype)
         return product("bhgt,bthd->bhgd", weights, values).reshape(column[0].shape)
 
     length = keys.shape[1]
@@ -29,10 +36,14 @@ def attention_weights(
     position: Int[Array, " batch"],
     keys: Float[Array, "batch length kv_heads dim"],
     scale: float,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "batch kv_heads group length"]:
     batch, length, kv_heads, dim = keys.shape
     scores = product("bhgd,bthd->bhgt", query.reshape(batch, kv_heads, -1, dim), keys) * scale
-    return jax.nn.softmax(jnp.where(is_visible(column, position[:, None, None, None], length), scores, -jnp.inf))
+    scores = jnp.where(is_visible(column, position[:, None, None, None], length), scores, -jnp.inf)
+    if sinks is None:
+        return jax.nn.softmax(scores)
+    return jnp.exp(scores - jnp.logaddexp(jax.nn.logsumexp(scores, axis=-1), sinks.reshape(kv_heads, -1))[..., None])
 
 
 def within(window: int | None, positions: Int[Array, "..."]) -> Int[Array, "..."]:

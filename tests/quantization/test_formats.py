@@ -54,6 +54,23 @@ def assert_near(got, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=3e-7), got, expected)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:compressed-tensors has no form")
+def test_gpt_oss_keeps_its_mxfp4_experts(wide, tmp_path):
+    """Its wide experts are stored transposed, and these are not. The down projection is square, so only values tell."""
+    stored = writers.gpt_oss_mxfp4(wide("gpt_oss", hidden_size=64, intermediate_size=64), tmp_path)
+    tokens, options = tiny.random_tokens(1, 20), {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+    reference = tiny.Reference(stored, **options)
+    reference.model.float()
+    expected, model = reference.logits(tokens), ji.load(stored, dtype="float32")
+    assert model.config.quantization == "fp4" == ji.plan_placement(stored).dtype.partition(" ")[0]
+    ji.save(model, tmp_path / "saved")
+    on_a_mesh = ji.load(stored, dtype="float32", mesh=ji.make_mesh(ep=2, tp=2))
+    for each in (model, on_a_mesh, ji.load(stored, dtype="float32", quantization="none")):
+        tiny.assert_close(ji.forward(each, tokens), expected)
+    tiny.assert_close(tiny.Reference(tmp_path / "saved").logits(tokens), expected)
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_it_widens_to_the_very_values(wide, tmp_path, monkeypatch, name):
     monkeypatch.setattr(shards, "CHUNK_ENTRIES", 64 * 21)  # so that a run of rows starts inside a word and a block

@@ -176,3 +176,18 @@ def mxfp4(source, folder):
         )
     edit_json(folder / "stored" / "config.json", quantization_config={"quant_method": "mxfp4"})
     return folder / "stored", folder / "exact"
+
+
+def gpt_oss_mxfp4(source, folder):
+    """Random codes in the place of its experts' matrices."""
+    rng, tensors = np.random.default_rng(0), safetensors.torch.load_file(source / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = rng.integers(256, size=(experts, outputs, inputs // 32, 16), dtype=np.uint8)
+        scales = rng.integers(120, 124, blocks.shape[:-1], np.uint8)
+        tensors |= {f"{name}_blocks": torch.as_tensor(blocks), f"{name}_scales": torch.as_tensor(scales)}
+    stored = shutil.copytree(source, folder / "stored")
+    safetensors.torch.save_file(tensors, stored / "model.safetensors", {"format": "pt"})
+    skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    edit_json(stored / "config.json", quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": skipped})
+    return stored

@@ -64,6 +64,35 @@ def test_replies_are_read_as_transformers_reads_them(family, write, from_checkpo
         assert repr(reply) == repr(theirs(THEIRS[family], f"{text}<|im_end|>" if "Cut" not in text else text, begun))
 
 
+THOUGHT = "<|channel|>analysis<|message|>Hm, to=f.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("text", "reply"),
+    [
+        (f"{THOUGHT}<|channel|>final<|message|>1 < 2", Reply("1 < 2", "Hm, to=f.", [])),
+        ('<|channel|>final <|constrain|>json<|message|>{"a": 1}', Reply('{"a": 1}', None, [])),
+        ("<|channel|>analysis<|message|>Cut off", Reply("", "Cut off", [])),
+        (
+            THOUGHT + '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"i": "1"}',
+            Reply("", "Hm, to=f.", [call("f", i=1)]),
+        ),
+        (
+            ' to=functions.f<|channel|>commentary json<|message|>{"s": "<|end|>"}',
+            Reply("", None, [call("f", s="<|end|>")]),
+        ),
+        (
+            "<|channel|>commentary<|message|>Wait.<|end|>"
+            "<|start|>assistant to=functions.g<|channel|>commentary<|message|>{}",
+            Reply("Wait.", None, [call("g")]),
+        ),
+        ('<|channel|>commentary to=functions.f<|message|>{"s', Reply('commentary to=functions.f{"s', None, [])),
+    ],
+)
+def test_harmonys_channels(text, reply):
+    assert streamed(reader_of(tokenizer_of("harmony"), TOOLS), text) == reply
+
+
 def test_text_and_whole_calls_do_not_wait_for_the_end():
     reader = reader_of(tokenizer_of("hermes"), TOOLS)
     assert reader.read("<think>a b </th", final=False) == Reply("", "a b", [])

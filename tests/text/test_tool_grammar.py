@@ -88,6 +88,22 @@ def test_whatever_the_grammar_allows_is_a_valid_call(family):
     assert counts == ({1} if family == "llama" else {1, 2})
 
 
+def test_harmonys_grammar_allows_reasoning_and_then_one_valid_call():
+    tokenizer, tools, rng = tokenizer_of("harmony"), TOOLS[:3], random.Random(0)
+    thought = tokenizer.encode("<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant")
+    for begun in ([], thought):
+        for each in tools:
+            matcher = matcher_of("harmony", tools, each["name"])
+            assert not matcher.deep_copy().consume_tokens(begun + tokenizer.encode("<|channel|>final"))
+            ids = begun + tokenizer.encode("<|channel|>c")
+            assert matcher.consume_tokens(ids)
+            text = tokenizer.decode(ids, skip_special_tokens=False) + walk("harmony", matcher, rng)
+            reply = reader_of(tokenizer, tools).read(text, final=True)
+            ((name, arguments),) = (call["function"].values() for call in reply.tool_calls)
+            assert (reply.content, reply.reasoning, name) == ("", "Hm." if begun else None, each["name"])
+            jsonschema.validate(arguments, each["parameters"])
+
+
 @pytest.mark.parametrize("family", ["hermes", "hermes_special", "xml", "llama"])
 def test_the_grammar_allows_a_call_as_the_template_writes_it(family):
     tokenizer, tools = (
@@ -110,6 +126,7 @@ def test_the_grammar_allows_a_call_as_the_template_writes_it(family):
         ("hermes", None, "required", "needs tools"),
         ("unknown", TOOLS, "required", "does not know this model's format"),
         ("hermes", [tool("f", a={"maximum": float("inf")})], "f", "cannot be enforced"),
+        ("harmony", [tool("a b")], "required", "cannot hold the name"),
         ("xml", [tool("a>b")], "required", "cannot hold the name"),
         ("xml", [tool("f", a={"type": "string", "format": "date"})], "f", "no way to check 'format'"),
         ("xml", [tool("f", a={"type": "string", "pattern": "a)|(.*"})], "f", "unbalanced"),

@@ -23,6 +23,9 @@ _LLAMA = """{{ tools | tojson }}
 _GRANITE = """{{ tools | tojson }} Call with <|tool_call|>.
 {%- for m in messages %}<|start_of_role|>{{ m.role }}<|end_of_role|>{{ m.content }}<|end_of_text|>{% endfor %}
 {%- if add_generation_prompt %}<|start_of_role|>assistant<|end_of_role|>{% endif %}"""
+_HARMONY = """{{ tools | tojson }}
+{%- for m in messages %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>
+  {{- m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"""
 
 _OF_CHATML = ["<|im_end|>", "<|im_start|>"]
 FAMILIES = {  # the template, and the special tokens with EOS first
@@ -34,6 +37,10 @@ FAMILIES = {  # the template, and the special tokens with EOS first
         ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"],
     ),
     "granite": (_GRANITE, ["<|end_of_text|>", "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"]),
+    "harmony": (
+        _HARMONY,
+        [f"<|{each}|>" for each in ["return", "start", "end", "channel", "message", "constrain", "call"]],
+    ),
     "unknown": ("{{ tools }}<|im_start|>assistant\n{{ begun }}", _OF_CHATML),
 }
 

@@ -9,7 +9,7 @@ from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_TOKENS, check_depth
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.families import gemma3, gpt2, granite, llama, mistral, olmo3, phi3, qwen, qwen3_5, smollm3
+from jaxinfer.models.families import gemma3, gpt2, gpt_oss, granite, llama, mistral, olmo3, phi3, qwen, qwen3_5, smollm3
 from jaxinfer.models.families.family import Family
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.origin import Origin
@@ -36,6 +36,7 @@ FAMILIES: dict[str, Family] = {
     "gpt2": gpt2.GPT2,
     "gemma3": gemma3.GEMMA3,
     "gemma3_text": gemma3.GEMMA3,
+    "gpt_oss": gpt_oss.GPT_OSS,
 }
 
 

@@ -39,6 +39,7 @@ class AttentionConfig:
     joint_norm: bool = False  # whether that spans all the heads, and not each by itself
     gated: bool = False  # each head's query is followed by a gate on its output
     window: int | None = None  # the tokens that a query sees, its own included
+    sinks: bool = False  # whether each head has a learned score that joins the softmax, and has no value
 
     @property
     def op(self) -> str:
@@ -66,6 +67,9 @@ class AttentionConfig:
             ),
             query_norm=head_norm("attention.query_norm", heads) if self.qk_norm else None,
             key_norm=head_norm("attention.key_norm", kv_heads) if self.qk_norm else None,
+            sinks=scope.tensor("attention.sinks", self.heads, float32=True).split(0, cached.heads)
+            if self.sinks
+            else None,
             config=self,
             cached=cached,
             heads=heads.within(cached.heads),
@@ -105,6 +109,7 @@ class Attention:
     output: Linear
     query_norm: Any  # an RMSNorm, a JointNorm or None
     key_norm: Any
+    sinks: Float[Array, " heads"] | None
     config: AttentionConfig = struct.field(pytree_node=False)
     # A group of DCP ranks attends with the `cached` heads. Where they divide, each rank projects a share of them.
     cached: HeadSplit = struct.field(pytree_node=False)
@@ -115,13 +120,14 @@ class Attention:
         options: Any = {"scale": self.config.scale, "window": self.config.window}
         if cache is None:
             heads = self.split_heads(projected, ctx.positions)
-            mixed = whole_attention(*heads, ctx.positions, packed=ctx.packed, **options)
+            mixed = whole_attention(*heads, ctx.positions, packed=ctx.packed, sinks=self.sinks, **options)
             return self.join_heads(self.heads.own(mixed, axis=2), projected), None
         spec = cast(PagedAttentionSpec, cache.spec)
         queries, pages = self._write_pages(projected, cache, ctx)  # before they are read, so that XLA does it in place
         options |= spec.place() | {"backend": ctx.backend(self.config.op)}
         mixed, lse = paged_attention.paged_attention(queries, pages, cache.table, ctx.positions, **options)
-        return self.join_heads(merge_ranks(mixed, lse, spec.ranks, self.heads), projected), cache.updated(pages=pages)
+        mixed = merge_ranks(mixed, lse, spec.ranks, self.heads, self.sinks)
+        return self.join_heads(mixed, projected), cache.updated(pages=pages)
 
     def commit(self, cache: LayerCache, ctx: StepContext) -> LayerCache:
         """The rejected tokens lie past the sequence's length, where nothing reads them."""
@@ -130,7 +136,7 @@ class Attention:
     def probabilities(self, projected: jax.Array, ctx: StepContext) -> Float[Array, "batch queries heads keys"]:
         """Of all heads, with no cache."""
         queries, keys, _ = self.split_heads(projected, ctx.positions)
-        weigh = functools.partial(attention_weights, keys=keys, scale=self.config.scale)
+        weigh = functools.partial(attention_weights, keys=keys, scale=self.config.scale, sinks=self.sinks)
         positions = within(self.config.window, ctx.positions)
         weights = jax.vmap(weigh, (1, 0, 1), 1)(queries, jnp.arange(keys.shape[1]), positions)
         return self.cached.heads.gather(weights.reshape(*queries.shape[:3], -1), axis=2)

@@ -98,7 +98,13 @@ class Linear:
             backend = backends("quantized_matmul" if is_quantized(matrices) else "grouped_matmul")
             return grouped_matmul(*ordered, counts, largest_group=most, backend=backend)
 
-        return jnp.concatenate(list(map(multiply, self.matrices)), axis=-1)
+        result = jnp.concatenate(list(map(multiply, self.matrices)), axis=-1)
+        if self.bias is None:
+            return result
+        bias = jnp.concatenate(jax.tree.leaves(self.bias), axis=-1)
+        if self.inputs:  # only one of the devices adds it
+            bias = jnp.where(self.inputs.index() == 0, bias, 0)
+        return result + bias.repeat(counts, 0, total_repeat_length=len(rows))
 
     def _in_order(
         self, x: jax.Array, matrix: Weight, by_row: Callable[[jax.Array], jax.Array]

@@ -37,6 +37,19 @@ class SoftmaxRouter:
 
 
 @dataclasses.dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's. Each unit's gate is followed by its up projection, so a run of a matrix's rows holds whole units."""
+
+    alpha: float
+    limit: float
+
+    def __call__(self, pairs: Float[Array, "rows 2*units"]) -> Float[Array, "rows units"]:
+        gate, up = jnp.unstack(pairs.astype(jnp.float32).reshape(len(pairs), -1, 2), axis=-1)
+        gate = jnp.minimum(gate, self.limit)
+        return gate * jax.nn.sigmoid(self.alpha * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
+
+
+@dataclasses.dataclass(frozen=True)
 class MoEConfig:
     num_experts: int
     top_k: int
@@ -44,19 +57,30 @@ class MoEConfig:
     router: Callable[[jax.Array, int], tuple[jax.Array, jax.Array]] = SoftmaxRouter()
     shared_size: int = 0  # of an expert that every token takes
     shared_gate: bool = False  # whether that has a gate of its own
-    activation: str = "silu"
+    activation: str | ClampedSwiGLU = "silu"
+    bias: bool = False  # in the router and the experts
 
     def specs(self, scope: WeightScope) -> "MoE":
         count, hidden = self.num_experts, scope.hidden_size
         experts_per_rank(count, scope.mesh.ep)
         experts, units = scope.mesh.split("experts", count), scope.mesh.split("expert units", self.size)
-        gate_up = scope.sections({"experts.gate": self.size, "experts.up": self.size}, hidden, experts=count)
+        sizes = {"experts.gate": self.size, "experts.up": self.size}
+        sizes = {"experts.gate_up": 2 * self.size} if isinstance(self.activation, ClampedSwiGLU) else sizes
+
+        def gate_up(*shape: int, bias: bool = False) -> FusedWeights:
+            parts = scope.sections(sizes, *shape, experts=count, bias=bias)
+            return FusedWeights.of([part.split(0, experts).split(1, units) for part in parts], axis=1)
+
+        biases: list[Any] = [None] * 3
+        if self.bias:
+            of_down = scope.tensor("experts.down", hidden, experts=count, bias=True).split(0, experts)
+            biases = [scope.tensor("router", count, bias=True), gate_up(bias=True), of_down]
         down = scope.tensor("experts.down", hidden, self.size, experts=count)
-        shared = MLPConfig(self.shared_size, activation=self.activation)
+        shared = MLPConfig(self.shared_size)
         return MoE(
-            router=Linear(scope.tensor("router", count, hidden)),
-            gate_up=Linear(FusedWeights.of([part.split(0, experts).split(1, units) for part in gate_up], axis=1)),
-            down=Linear(down.split(0, experts).split(2, units), inputs=units),
+            router=Linear(scope.tensor("router", count, hidden), biases[0]),
+            gate_up=Linear(gate_up(hidden), biases[1]),
+            down=Linear(down.split(0, experts).split(2, units), biases[2], inputs=units),
             shared=shared.specs(scope, "shared") if shared.size else None,
             shared_gate=Linear(scope.tensor("shared_gate", 1, hidden)) if self.shared_gate else None,
             config=self,
@@ -121,5 +145,6 @@ class MoE:
         )
         # A token chooses an expert at most once.
         groups = work.tokens_per_expert, len(tokens) * self.experts.ways, ctx.backend
-        units = gated(self.gate_up.by_expert(work.tokens, *groups), self.config.activation)
+        projected, activation = self.gate_up.by_expert(work.tokens, *groups), self.config.activation
+        units = gated(projected, activation) if isinstance(activation, str) else activation(projected)
         return combine(self.down.by_expert(units, *groups), weights, work), work.tokens_per_expert
