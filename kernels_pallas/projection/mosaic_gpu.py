@@ -77,6 +77,7 @@ def multiply(
 
     An expert past the last is skipped, and its result is junk. With a `norm`, the updated `x` is a second result.
     """
+    upcoming = _in_pieces(upcoming)
     groups, halves, rows = len(x if chosen is None else chosen), 1 + gated, x.shape[1]
     width, sizes = pl.cdiv(rows, 8) * 8, [weight.shape[1] // halves for weight in weights]
     # The interpreter cannot store to a peer.
@@ -130,7 +131,7 @@ def multiply(
         [matrix.reader.operand for matrix in matrices],
         x,
         chosen,
-        _in_pieces(upcoming),
+        upcoming,
         norm and (hopper.pad_rows(norm.update.reshape(1, rows, -1), interpret), norm.weight),
     )
     return [result[:, :rows] for result in results]
