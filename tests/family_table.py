@@ -72,6 +72,7 @@ _SWITCH = {"use_sliding_window": True}
 _LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3}
 _BOTH_KINDS = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 4.0], "long_factor": [2.0, 5.0, 9.0]}
+_GEMMA4 = _COMMON | _BOTH_KINDS | {"model_type": "gemma4_text", "global_head_dim": 24, "final_logit_softcapping": 2.5}
 TABLE = {
     "llama": Row(
         _COMMON | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
@@ -151,6 +152,19 @@ TABLE = {
         | {"model_type": "gemma3_text", "query_pre_attn_scalar": 7, "final_logit_softcapping": 2.5}
         | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 300.0},
         "Gemma 3, text only",
+        quick=True,
+    ),
+    "gemma4": Row(
+        _GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": _BOTH_KINDS["layer_types"] * 2, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCAB, "use_double_wide_mlp": True},
+        "Gemma 4, dense and MoE, text only",
+        quick=True,
+    ),
+    "gemma4-moe": Row(
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 28},
         quick=True,
     ),
     "gpt_oss": Row(

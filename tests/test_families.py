@@ -13,7 +13,7 @@ from tests.engine.audit import SIZES, greedy, ids
 from tests.family_table import PAGE, QUICK, TABLE, support_page
 from tests.research.adapters import trained
 from tests.speculation.scripted import scripted
-from tests.tiny import CONFIGS, Reference, assert_close, random_tokens
+from tests.tiny import CONFIGS, Reference, assert_close, random_tokens, stored_buffers
 
 
 @pytest.fixture(scope="module", params=CONFIGS)
@@ -136,7 +136,8 @@ def assert_same_gradients(model, reference, folder, **options):
     ids = reference.torch.tensor(tokens).long()
     reference.model(ids, labels=ids).loss.backward()
     expected = {name: each.grad.numpy() for name, each in reference.model.named_parameters() if each.numel()}
-    assert sum(each.size for each in expected.values()) == model.num_parameters
+    untrained = sum(each.numel() for each in stored_buffers(reference.model).values())
+    assert sum(each.size for each in expected.values()) + untrained == model.num_parameters
     for name, gradient in expected.items():
         error = np.abs(gradients[name].detach().numpy() - gradient).max() / np.abs(gradient).max()
         assert error < 1e-4, name

@@ -31,15 +31,22 @@ def save_checkpoint(name, folder, **changes):
         config = transformers.AutoConfig.for_model(**copy.deepcopy(CONFIGS[name] | changes))
         model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        for tensor_name, weight in model.named_parameters():
+        for tensor_name, weight in (*model.named_parameters(), *stored_buffers(model).items()):
             weight.normal_(std=weight.shape[-1] ** -0.5 if weight.ndim > 1 else 0.3)
             if re.search(r"norm|ln_.\.weight", tensor_name) and (
                 "linear_key_head_dim" not in CONFIGS[name] or "linear_attn" in tensor_name
             ):
                 weight += 1
+            if tensor_name.endswith(("scale", "scalar")):
+                weight += 1
             if "A_log" in tensor_name:
                 weight -= 2.5  # a long memory, or a lost state would soon stop mattering
     model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3_5" and not changes else "1GB")
+
+
+def stored_buffers(model):
+    """Weights that have no gradient."""
+    return {name: each for name, each in model.named_buffers() if name in model.state_dict()}
 
 
 def add_mtp_head(folder, *, fuse_experts=False):

@@ -173,7 +173,7 @@ def _arrays(specs: Model, layout: CacheLayout, dtype: jnp.dtype) -> Iterator[tup
         names = (re.sub(r"^model\.(layers\.\d+\.)?|\.weight$", "", piece.tensor) for piece in spec.pieces)
         name = ", ".join(dict.fromkeys(names)) if splits else "norms, routers and output biases"
         yield name, splits, device_bytes(spec, dtype)
-    for group in layout.layer_specs:
+    for group in layout.pool_specs:
         yield f"{layout.group_names[group]} cache", group.distinct_splits(), layout.pool_size(group) * group.block_bytes
 
 

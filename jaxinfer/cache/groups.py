@@ -65,7 +65,7 @@ def _group_row(name: str, group: Group) -> list[object]:
     row = [name, len(group.pools), spec.block_tokens or "all, summed up", spec.dcp_size]
     if not display.readable(ref_counts, ndim=1):
         return [*row, "?", "?"]
-    size = len(ref_counts) * len(group.pools) * spec.block_bytes
+    size = len(ref_counts) * sum(map(bool, group.pools.values())) * spec.block_bytes
     return [*row, f"{np.count_nonzero(np.asarray(ref_counts))} of {len(ref_counts)}", format_bytes(size)]
 
 
@@ -79,6 +79,7 @@ class CacheLayout:
     options: StepOptions
     num_pages: int | None = None  # None: enough for every sequence at the maximum length
     num_snapshots: int = 0  # recurrent states kept for the prefix cache
+    borrowing_layers: tuple[int, ...] = ()  # these read the pool of an earlier layer of their group, and have none
 
     @functools.cached_property
     def group_names(self) -> dict[GroupSpec, str]:
@@ -93,8 +94,12 @@ class CacheLayout:
         return spec.pool_size(self.num_seqs, self.max_model_len, self.num_pages, self.num_snapshots)
 
     @property
+    def pool_specs(self) -> list[GroupSpec]:
+        return [spec for layer, spec in enumerate(self.layer_specs) if layer not in self.borrowing_layers]
+
+    @property
     def device_bytes(self) -> int:
-        return sum(self.pool_size(spec) * spec.block_bytes for spec in self.layer_specs)
+        return sum(self.pool_size(spec) * spec.block_bytes for spec in self.pool_specs)
 
     def empty_cache(self) -> Cache:
         """One device's part of it."""
@@ -104,8 +109,9 @@ class CacheLayout:
             if name not in groups:
                 blocks = allocator.all_free(self.num_seqs, spec.blocks_for(self.max_model_len), size)
                 groups[name] = Group(spec, blocks, {})
+            shapes = {} if layer in self.borrowing_layers else spec.block_shapes()
             groups[name].pools[layer] = {
-                array: jnp.zeros((size, *block.shape), block.dtype) for array, block in spec.block_shapes().items()
+                array: jnp.zeros((size, *block.shape), block.dtype) for array, block in shapes.items()
             }
         return Cache(groups, jnp.zeros(self.num_seqs, jnp.int32), self.max_model_len, self.options)
 
@@ -120,7 +126,7 @@ def cache_partition(cache: Cache) -> Cache:
     whole = jax.tree.map(lambda _: PartitionSpec(), cache)
     for group in whole.groups.values():
         for pool in group.pools.values():
-            pool.update({name: partition((None, *splits)) for name, splits in group.spec.block_splits().items()})
+            pool.update({name: partition((None, *group.spec.block_splits()[name])) for name in pool})
     return whole
 
 

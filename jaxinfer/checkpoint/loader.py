@@ -37,7 +37,9 @@ from jaxinfer.models.weights import device_bytes
 
 logger = logging.getLogger(__name__)
 
-IMAGE_ENCODER = re.compile(r"(model\.)?(language_model\.)?(visual|vision_tower|multi_modal_projector)\..*")
+IMAGE_ENCODER = re.compile(  # or one of audio
+    r"(model\.)?(language_model\.)?(visual|multi_modal_projector|(vision|audio)_tower|embed_(vision|audio))\..*"
+)
 # Tensors that text generation has no use for: those, and the buffers of old exports.
 UNUSED = re.compile(rf"{IMAGE_ENCODER.pattern}|.*\.rotary_emb\.inv_freq|.*\.attn\.(masked_)?bias")
 MTP_HEAD = re.compile(r"(model\.)?mtp\..*")
@@ -84,6 +86,8 @@ def load_source(
             tensors = join_tensors(config, list_tensors(source, config.origin.config.get("transformers_weights")))
         _check_kind(source, tensors)
         family = FAMILIES[config.family]
+        for name in family.borrowed_tensors(config):
+            tensors.pop(name, None)
         if (nested := f"language_model.{family.head}") in tensors:  # beside an image encoder
             tensors[family.head] = tensors.pop(nested)
         if config.tied_head and family.head in tensors:

@@ -4,14 +4,11 @@ from typing import Any
 
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import FAMILIES
+from jaxinfer.models.families.reader import OF_OTHER_MEDIA
 from jaxinfer.models.origin import Origin
 
 # Entries about what a saved folder does not hold: an image encoder, quantised weights, code and other files.
-_DROPPED = {
-    *("text_config", "vision_config", "image_token_id", "video_token_id", "language_model_only"),
-    *("boi_token_index", "eoi_token_index", "image_token_index", "mm_tokens_per_image"),
-    *("vision_start_token_id", "vision_end_token_id", "quantization_config", "auto_map", "transformers_weights"),
-}
+_DROPPED = {*OF_OTHER_MEDIA, "text_config", "quantization_config", "auto_map", "transformers_weights"}
 
 
 def published_config(model: Model, origin: Origin) -> dict[str, Any]:

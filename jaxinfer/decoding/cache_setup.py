@@ -67,6 +67,7 @@ def cache_layout(
         max_model_len=int(max_model_len),
         options=options,
         num_pages=None if num_pages is None else check_count("num_pages", num_pages),
+        borrowing_layers=config.borrowing_layers,
     )
 
 
@@ -95,5 +96,7 @@ def check_cache_suits(model: Model, cache: Cache, drafter: Drafter | None = None
     held = {layer: group.spec for group in cache.groups.values() for layer in group.pools}
     if drafter is None and DraftAttentionSpec.kind in cache.groups:
         raise ValueError("This cache has an MTP head's keys and values, which only ji.generation_step keeps up.")
-    if held != dict(enumerate(cache_layout(model.config, options, 1, 1, drafter=drafter).layer_specs)):
+    layout = cache_layout(model.config, options, 1, 1, drafter=drafter)
+    poolless = {layer for group in cache.groups.values() for layer, pool in group.pools.items() if not pool}
+    if held != dict(enumerate(layout.layer_specs)) or poolless != set(layout.borrowing_layers):
         raise ValueError("This cache was made for another model, dtype or mesh. Make one with ji.init_cache(model).")

@@ -44,6 +44,8 @@ class ModelConfig:
     post_norms: bool = False
     pre_norms: bool = True
     learned_positions: bool = False  # whether a table with a row for each position adds to the embeddings
+    layer_embedding_size: int = 0
+    scaled_layers: bool = False
     stop_token_ids: tuple[int, ...] = ()
     # The sampling entries of generation_config.json, with each value as JSON text. None if there is no such file.
     generation_config: tuple[tuple[str, str], ...] | None = None
@@ -53,7 +55,13 @@ class ModelConfig:
     origin: Origin = dataclasses.field(default_factory=Origin, repr=False)
 
     def layer(self, index: int) -> LayerConfig:
-        return LayerConfig(self.mixers[index], self.feed_forwards[index], self.norm, self.post_norms, self.pre_norms)
+        shape = self.post_norms, self.pre_norms, self.layer_embedding_size, self.scaled_layers
+        return LayerConfig(self.mixers[index], self.feed_forwards[index], self.norm, *shape)
+
+    @property
+    def borrowing_layers(self) -> tuple[int, ...]:
+        """Those that read an earlier layer's keys and values."""
+        return tuple(index for index in range(len(self.mixers)) if self.layer(index).kv_source is not None)
 
     def with_mtp(self, mlp_size: int | None = None) -> "ModelConfig":
         """With an MTP head shaped like the model's last layers, or with a dense MLP of `mlp_size` in it."""
@@ -62,7 +70,9 @@ class ModelConfig:
         feed_forward = self.feed_forwards[-1]
         if mlp_size is not None:
             feed_forward = MLPConfig(mlp_size, bias=isinstance(feed_forward, MLPConfig) and feed_forward.bias)
-        attention = dataclasses.replace(self.attentions[-1], window=None, sinks=False)
+        attention = dataclasses.replace(
+            self.attentions[-1], window=None, sinks=False, kv_source=None, is_kv_source=False
+        )
         return dataclasses.replace(self, mtp=MTPConfig(attention, feed_forward))
 
     def with_schemes(self, schemes: Schemes, of_mtp: Schemes = ()) -> "ModelConfig":

@@ -29,6 +29,7 @@ from jaxinfer.models.layers.linear import Linear, embed
 from jaxinfer.models.layers.low_rank import LowRank
 from jaxinfer.models.layers.mtp import MTPHead
 from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.layers.per_layer import LayerEmbeddings
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import count_parameters, tensor, weights_of
 from jaxinfer.parallel.mesh import describe_mesh
@@ -59,6 +60,7 @@ class Model:
     _embedding_lora: LowRank | None = None
     _head_lora: LowRank | None = None
     _positions: Any = None  # [max_model_len, hidden], where they are learned
+    _layer_embeddings: LayerEmbeddings | None = None
 
     def __post_init__(self) -> None:
         if is_traced(self.embedding):
@@ -148,9 +150,10 @@ def model_specs(
     vocab = mesh.split("vocabulary entries", config.vocab_size)
     name = scope.name("embedding") if config.tied_head and not published else family.head
     head = scope.matrix("head", tensor(name, config.vocab_size, hidden))
+    count, size = len(config.mixers), config.layer_embedding_size
     return Model(
         embedding=scope.tensor("embedding", config.vocab_size, hidden).split(0, vocab),
-        layers=tuple(config.layer(index).specs(scope.layer(index)) for index in range(len(config.mixers))),
+        layers=tuple(config.layer(index).specs(scope.layer(index)) for index in range(count)),
         final_norm=norm.specs(scope, "final_norm", hidden),
         head=None if config.tied_head and not head.scheme else head.split(0, vocab),
         mtp=config.mtp.specs(mtp_scope, norm, config.multipliers.residual) if config.mtp else None,
@@ -159,6 +162,7 @@ def model_specs(
         _positions=scope.tensor("position_embedding", config.max_model_len, hidden)
         if config.learned_positions
         else None,
+        _layer_embeddings=LayerEmbeddings.specs(scope, count, size, vocab, norm) if size else None,
     )
 
 
@@ -192,7 +196,8 @@ def run_decoder(
     if model._positions is not None:
         embeddings += embed(model._positions, ctx.positions, Split("positions", len(model._positions)))
     x = Residual.start(embeddings, multipliers.residual)
-    x, updated, loads = run_layers(layers, entering(0, x), caches, ctx, after)
+    by_layer = model._layer_embeddings(tokens, embeddings, ctx) if model._layer_embeddings else None
+    x, updated, loads = run_layers(layers, entering(0, x), caches, ctx, after, by_layer)
     return ctx.norm(x, model.final_norm)[1], updated, jnp.stack(loads) if loads else no_load(model)
 
 

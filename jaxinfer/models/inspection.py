@@ -20,7 +20,7 @@ from jaxinfer.core.quoting import listed, quoted
 from jaxinfer.core.validation import is_integer, is_list, is_traced
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.hooks import Hooks
-from jaxinfer.models.layers.attention import AttentionConfig
+from jaxinfer.models.layers.attention import AttentionConfig, Lent
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.layers.norm import Norm, Residual
@@ -28,7 +28,8 @@ from jaxinfer.models.sequences import Sequences, by_dp_rank, checked_sequences
 from jaxinfer.models.spmd import on_mesh
 from jaxinfer.parallel.experts import NO_EXPERT
 
-Reader = Callable[[Any, Residual, StepContext], Any]  # from a layer and its input, arrays of [batch, length, ...]
+# From a layer, its input and any keys and values that it is lent, arrays of [batch, length, ...].
+Reader = Callable[[Any, Residual, Lent, StepContext], Any]
 
 
 class ExpertChoices(NamedTuple):
@@ -119,32 +120,37 @@ def _check_fits(model: Model, batch: Sequences, bytes_per_token: int) -> None:
 def _read(model: Model, batch: Sequences, *, layers: tuple[int, ...], read: Reader) -> Any:
     def read_rows(batch: Sequences) -> Any:
         def watch(index: int, layer: Any, x: Residual) -> None:
+            ctx = batch.context(model)
+            if index in sources:
+                lent[index] = layer.mixer(ctx.norm_linear(x, layer.mixer_norm, layer.mixer.input)[1], None, ctx)[1]
             if index in layers:
-                found[index] = read(layer, x, batch.context(model))
+                found[index] = read(layer, x, lent.get(layer.kv_source), ctx)
 
         def finish(array: jax.Array) -> jax.Array:
             is_ids = jnp.issubdtype(array.dtype, jnp.integer)
             return jnp.where(batch.is_real[..., None], array, NO_EXPERT) if is_ids else batch.finish(model, array)
 
         found: dict[int, Any] = {}
+        lent: dict[int, Lent] = {}
+        sources = {layer.kv_source for layer in model.layers}
         found[len(model.layers)] = batch.run(model, watch)
         return [jax.tree.map(finish, found[index]) for index in layers]
 
     return jax.tree.map(lambda *arrays: jnp.stack(arrays), *by_dp_rank(read_rows, model, batch))
 
 
-def _stream(layer: Any, x: Residual, ctx: StepContext) -> jax.Array:
+def _stream(layer: Any, x: Residual, lent: Lent, ctx: StepContext) -> jax.Array:
     return x.total()
 
 
-def _attention(layer: Any, x: Residual, ctx: StepContext) -> Float[Array, "batch queries heads keys"]:
-    return layer.mixer.probabilities(ctx.norm_linear(x, layer.mixer_norm, layer.mixer.input)[1], ctx)
+def _attention(layer: Any, x: Residual, lent: Lent, ctx: StepContext) -> Float[Array, "batch queries heads keys"]:
+    return layer.mixer.probabilities(ctx.norm_linear(x, layer.mixer_norm, layer.mixer.input)[1], lent, ctx)
 
 
-def _experts(layer: Any, x: Residual, ctx: StepContext) -> ExpertChoices:
+def _experts(layer: Any, x: Residual, lent: Lent, ctx: StepContext) -> ExpertChoices:
     def route(x: Residual, norm: Norm, ctx: StepContext) -> tuple[Residual, jax.Array, ExpertChoices]:
-        x, normed = ctx.norm(x, norm)
+        x, normed = layer.feed_forward.inputs(x, norm, ctx)
         weights, ids = layer.feed_forward.route(normed.reshape(-1, normed.shape[2]), ctx)
         return x, normed, ExpertChoices(*(each.reshape(*normed.shape[:2], -1) for each in (ids, weights)))
 
-    return dataclasses.replace(layer, feed_forward=route)(x, None, ctx)[2]
+    return dataclasses.replace(layer, feed_forward=route, gate=None)(x, lent, ctx)[2]

@@ -156,8 +156,10 @@ def adaptable(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 def _adaptable_pieces(config: ModelConfig) -> list[TensorSlice]:
-    matrices = (spec for spec in jax.tree.leaves(named_specs(config).layers) if len(spec.shape) == 2)
-    return [piece for spec in matrices for piece in spec.pieces if piece.role and not piece.role.endswith("router")]
+    specs = named_specs(config)
+    matrices = (spec for spec in jax.tree.leaves((specs.layers, specs._layer_embeddings)) if len(spec.shape) == 2)
+    pieces = (piece for spec in matrices for piece in spec.pieces)
+    return [piece for piece in pieces if piece.role and not piece.role.endswith(("router", "embedding"))]
 
 
 def _targeted(config: ModelConfig, targets: str | Sequence[str]) -> list[str]:

@@ -108,7 +108,8 @@ def embedding_name(config: ModelConfig) -> str:
 def usual_name(config: ModelConfig, name: str) -> str:
     """A checkpoint that has an image encoder too puts the language model's names one level down."""
     family = FAMILIES[config.family]
-    own = [prefix for prefix in family.prefixes if name.startswith(prefix) and not family.head.startswith(name)]
+    is_head = name.partition(".")[0] == family.head.partition(".")[0]  # which an empty prefix would match
+    own = [prefix for prefix in family.prefixes if name.startswith(prefix) and not is_head]
     return family.prefixes[0] + name.removeprefix(max(own, key=len)) if own else name
 
 

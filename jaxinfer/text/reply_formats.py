@@ -15,7 +15,7 @@ from jaxinfer.text.conversation import REASONING_FIELDS
 
 _THINK = {"open": "<think>", "close": "</think>"}
 _TURNS = ["<|im_start|>assistant\n", "<|end_of_role|>", "<|end_header_id|>\n\n", "<｜Assistant｜>"]
-_TURNS += ["<|start|>assistant"]
+_TURNS += ["<|start|>assistant", "<|turn>model\n", "<tool_response|>"]
 # In gpt-oss's Harmony, a reply is a series of messages. The header of each names its channel, and a call's recipient.
 _START, _CHANNEL, _BODY = r"<\|start\|>assistant", r"<\|channel\|>", r" ?(?:<\|constrain\|>)?\w*<\|message\|>"
 _TO = r" to=(?:functions\.)?(?P<name>[^\s<]+)"
@@ -24,6 +24,7 @@ _TEXTS: dict[str, dict[str, Any]] = {
         kind: {"open_pattern": f"(?:{_START})?{_CHANNEL}{channel}{_BODY}", "close": "<|end|>"}
         for kind, channel in {"reasoning": "analysis", "content": "(?:final|commentary)"}.items()
     },
+    "gemma4": {"reasoning": {"open": "<|channel>thought\n", "close": "<channel|>"}},
 }
 _BY_NAME = {"name": "{name}", "arguments": "{content}"}
 _ONE_NEWLINE = r"\n?(?P<value>.*?)\n?</parameter>"
@@ -39,6 +40,13 @@ _CALLS: dict[str, dict[str, Any]] = {
     },
     "granite": {"open": ["<|tool_call|>", "<tool_call>"], "content": "json"},  # 3.1 spells out the second
     "llama": {"open_pattern": rf"(?:\A|<\|python_tag\|>)\s*(?={_LLAMA_CALL})", "content": "json"},
+    "gemma4": {
+        "open_pattern": r"<\|tool_call>call:(?P<name>[^\s{]+)",
+        "close": "<tool_call|>",
+        "content": "json",
+        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        "transform": _BY_NAME,
+    },
     "harmony": {
         "open_pattern": rf"(?:(?:\A|{_START}){_TO}{_CHANNEL}\w+|(?:{_START})?{_CHANNEL}\w+{_TO}){_BODY}",
         "content": "json",
@@ -51,6 +59,7 @@ _SIGNS = {  # in a chat template. The first family that fits is taken.
     "hermes": ("<tool_call>", "arguments"),
     "llama": ("<|start_header_id|>", '"parameters"'),
     "harmony": ("<|start|>assistant", "<|channel|>"),
+    "gemma4": ("<|tool_call>", "<tool_call|>"),
 }
 _KEYS = {"open", "open_pattern", "close", "close_pattern", "content", "content_args", "repeats", "join", "optional"}
 _KEYS |= {"transform", "transform_each"}
@@ -94,6 +103,7 @@ class Field:
     strip: bool = True
     tags: Any = None  # finds the arguments of a call that is not JSON
     json_values: bool = False
+    quotes: tuple[str, str] | None = None  # patterns around a string, in a dialect of JSON that has bare keys
     transform: Any = None
     transform_each: bool = False
 
@@ -157,6 +167,9 @@ def _field(name: str, given: dict[str, Any]) -> Field:
         )
         if kind == "tool_calls" and parser == "json" and not options:
             return field
+        if kind == "tool_calls" and parser == "json" and options.keys() == {"unquoted_keys", "string_delims"}:
+            ((opening, closing),) = options["string_delims"]
+            return dataclasses.replace(field, quotes=(regex.escape(opening), regex.escape(closing)))
         if kind == "tool_calls" and parser == "xml-inline" and options.keys() <= {"tag_pattern", "value_parser"}:
             # The usual pattern for Qwen3.5 takes the indentation off a value's first line.
             source = options["tag_pattern"].replace(r"\s*(?P<value>.*?)\s*</parameter>", _ONE_NEWLINE)

@@ -21,7 +21,7 @@ def read_calls(
     field: Field, text: str, opening: Found, tools: dict[str, Schema], final: bool
 ) -> tuple[list[ToolCall], int] | None:
     """The calls and where they end. There are none if they are malformed. None means that it is too early to say."""
-    value, end = (None, opening.end) if field.tags else _json_at(text, opening.end)
+    value, end = (None, opening.end) if field.tags or field.quotes else _json_at(text, opening.end)
     if field.close:  # sought behind the JSON, whose strings may spell it
         closing = field.close.find(text, end, final)
     else:
@@ -31,6 +31,8 @@ def read_calls(
     with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
         if field.tags:
             value = _tagged(field, text[end : closing.start])
+        elif field.quotes:
+            value = json.loads(_as_json(text[end : closing.start], *field.quotes))
         elif text[end : closing.start].strip():
             return [], end
         groups = {key: each for found in (opening, closing) for key, each in found.groups.items() if each is not None}
@@ -50,6 +52,14 @@ def _json_at(text: str, start: int) -> tuple[Any, int]:
         return None, len(text) if error.msg.startswith("Unterminated") else error.pos
     except (ValueError, RecursionError):  # too many digits or levels
         return None, len(text)
+
+
+def _as_json(body: str, opening: str, closing: str) -> str:
+    def quoted(found: re.Match[str]) -> str:
+        return found[0] if found.lastgroup is None else json.dumps(found[found.lastgroup])
+
+    string, key = rf"{opening}(?P<text>.*?){closing}", r'(?<=[{,])\s*+(?P<key>[^\s"<{}\[\],:]++)\s*+(?=:)'
+    return re.sub(rf'{string}|"(?:\\.|[^"\\])*+"|{key}', quoted, body, flags=re.DOTALL)
 
 
 def _tagged(field: Field, body: str) -> dict[str, Any]:

@@ -28,6 +28,10 @@ def forced_grammar(family: str | None, tools: dict[str, Schema], choice: Any, sp
     names = _chosen(tools, choice)
     if family is None:
         raise RequestError("tool_choice cannot be enforced: jaxinfer does not know this model's format of tool calls.")
+    if family == "gemma4":
+        raise RequestError(
+            "tool_choice cannot be enforced: a schema's grammar is for JSON, and Gemma 4's calls are not."
+        )
 
     def marker(text: str) -> str:
         parts = filter(None, re.split(f"({any_of(special)})", text))

@@ -64,6 +64,21 @@ def test_replies_are_read_as_transformers_reads_them(family, write, from_checkpo
         assert repr(reply) == repr(theirs(THEIRS[family], f"{text}<|im_end|>" if "Cut" not in text else text, begun))
 
 
+@pytest.mark.parametrize("from_checkpoint", [False, True])
+def test_gemma4s_replies_are_read_as_transformers_reads_them(from_checkpoint):
+    template = _RESPONSE_TEMPLATE_FALLBACKS["gemma4",]
+    reader = reader_of(make_tokenizer("gemma4", template if from_checkpoint else None), TOOLS)
+    arguments = """{s:'a "b", c: {d:\n', i:3, o:{x:[1.5, 'y', null], z:true}}""".replace("'", '<|"|>')
+    for text in [
+        "<|channel>thought\nHm.<channel|>Yes.",
+        f"Look:<|tool_call>call:f{arguments}<tool_call|><|tool_call>call:g{{}}<tool_call|>",
+    ]:
+        message = parse_response(f"{text}<turn|>", template, prefix="<|turn>model\n", tools=TOOLS)
+        expected = Reply(message["content"], message.get("reasoning_content"), message.get("tool_calls", []))
+        assert streamed(reader, text) == expected
+    assert streamed(reader, "<|tool_call>call:f{s:a}<tool_call|>") == Reply("call:f{s:a}", None, [])
+
+
 THOUGHT = "<|channel|>analysis<|message|>Hm, to=f.<|end|><|start|>assistant"
 
 

@@ -126,6 +126,7 @@ def test_the_grammar_allows_a_call_as_the_template_writes_it(family):
         ("hermes", None, "required", "needs tools"),
         ("unknown", TOOLS, "required", "does not know this model's format"),
         ("hermes", [tool("f", a={"maximum": float("inf")})], "f", "cannot be enforced"),
+        ("gemma4", TOOLS, "required", "Gemma 4's calls are not"),
         ("harmony", [tool("a b")], "required", "cannot hold the name"),
         ("xml", [tool("a>b")], "required", "cannot hold the name"),
         ("xml", [tool("f", a={"type": "string", "format": "date"})], "f", "no way to check 'format'"),

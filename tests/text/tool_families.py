@@ -26,6 +26,9 @@ _GRANITE = """{{ tools | tojson }} Call with <|tool_call|>.
 _HARMONY = """{{ tools | tojson }}
 {%- for m in messages %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>
   {{- m.content }}<|end|>{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"""
+_GEMMA4 = """{{ tools | tojson }}{# <|tool_call> <tool_call|> #}
+{%- for m in messages %}{{ '<|turn>' ~ m.role ~ '\\n' ~ m.content }}<turn|>{% endfor %}
+{%- if add_generation_prompt %}{{ '<|turn>model\\n' }}{% endif %}"""
 
 _OF_CHATML = ["<|im_end|>", "<|im_start|>"]
 FAMILIES = {  # the template, and the special tokens with EOS first
@@ -41,6 +44,7 @@ FAMILIES = {  # the template, and the special tokens with EOS first
         _HARMONY,
         [f"<|{each}|>" for each in ["return", "start", "end", "channel", "message", "constrain", "call"]],
     ),
+    "gemma4": (_GEMMA4, ["<turn|>", "<|turn>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']),
     "unknown": ("{{ tools }}<|im_start|>assistant\n{{ begun }}", _OF_CHATML),
 }
 

@@ -9,7 +9,20 @@ from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_TOKENS, check_depth
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.families import gemma3, gpt2, gpt_oss, granite, llama, mistral, olmo3, phi3, qwen, qwen3_5, smollm3
+from jaxinfer.models.families import (
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    olmo3,
+    phi3,
+    qwen,
+    qwen3_5,
+    smollm3,
+)
 from jaxinfer.models.families.family import Family
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.origin import Origin
@@ -36,6 +49,8 @@ FAMILIES: dict[str, Family] = {
     "gpt2": gpt2.GPT2,
     "gemma3": gemma3.GEMMA3,
     "gemma3_text": gemma3.GEMMA3,
+    "gemma4": gemma4.GEMMA4,
+    "gemma4_text": gemma4.GEMMA4,
     "gpt_oss": gpt_oss.GPT_OSS,
 }
 

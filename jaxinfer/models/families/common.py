@@ -103,12 +103,14 @@ def read_mlp(reader: ConfigReader, *, bias: bool = False) -> MLPConfig:
     return MLPConfig(reader.count("intermediate_size"), bias)
 
 
-def read_moe(reader: ConfigReader, count_key: str, size_key: str, **features: Any) -> MoEConfig:
-    reader.rename("num_experts" if count_key == "num_local_experts" else "num_local_experts", count_key)
-    num_experts = reader.count(count_key, maximum=MAX_EXPERTS)
-    top_k = reader.count("num_experts_per_tok")
+def read_moe(
+    reader: ConfigReader, count_key: str, size_key: str, top_k_key: str = "num_experts_per_tok", **features: Any
+) -> MoEConfig:
+    for other in sorted({"num_experts", "num_local_experts"} - {count_key}):
+        reader.rename(other, count_key)
+    num_experts, top_k = reader.count(count_key, maximum=MAX_EXPERTS), reader.count(top_k_key)
     if top_k > num_experts:
-        raise CheckpointError(f"The config's num_experts_per_tok, {top_k}, is more than its {num_experts} experts.")
+        raise CheckpointError(f"The config's {top_k_key}, {top_k}, is more than its {num_experts} experts.")
     return MoEConfig(num_experts, top_k, reader.count(size_key), **features)
 
 

@@ -27,7 +27,6 @@ def projections(role: str, module: str) -> Names:
 
 NAMES: Names = {
     "embedding": "embed_tokens.weight",
-    "position_embedding": "embed_positions.weight",
     "layers": "layers.{}",
     "final_norm": "norm.weight",
     "mixer_norm": "input_layernorm.weight",
@@ -46,6 +45,8 @@ POST_NORMS: Names = {
     "feed_forward_norm": "pre_feedforward_layernorm.weight",
     "feed_forward_post_norm": "post_feedforward_layernorm.weight",
 }
+_OUTSIDE_THE_LAYERS = {"embedding", "position_embedding", "final_norm"}
+_OUTSIDE_THE_LAYERS |= {"per_layer.embedding", "per_layer.projection", "per_layer.norm"}
 QWEN_VARIANTS = (single_experts("mlp"), {"router": "mlp.router.weight"})
 
 # An MTP head is written under Qwen3.5's names in every family, and is also read under the family's own.
@@ -78,18 +79,23 @@ class Family:
             changes = [written] if published else [{}, *variants, *gguf_names.LAYOUTS]
             return dataclasses.replace(scope, layouts=[{**names, **each} for each in changes])
 
+        of_mtp = {**MTP_NAMES, **{role: name for role, name in self.names.items() if role not in MTP_NAMES}}
         return (
             with_layouts({**NAMES, **self.names}, self.variants).under(self.prefixes, "embedding"),
-            with_layouts(MTP_NAMES, [single_experts("mlp"), self.names, *self.variants]).under(
-                MTP_PREFIXES, "mtp.join"
-            ),
+            with_layouts(of_mtp, [single_experts("mlp"), self.names, *self.variants]).under(MTP_PREFIXES, "mtp.join"),
         )
 
     def tensor_names(self, role: str) -> list[str]:
         return [prefix + {**NAMES, **self.names}[role] for prefix in self.prefixes]
 
+    def borrowed_tensors(self, config: ModelConfig) -> set[str]:
+        """A checkpoint may have key and value projections in the layers that read another layer's."""
+        layers = [name.format(layer) for name in self.tensor_names("layers") for layer in config.borrowing_layers]
+        names = [{**NAMES, **self.names}[f"attention.{part}"] for part in ("key", "value", "key_norm")]
+        return {f"{layer}.{name}" for layer in layers for name in names}
+
     def is_of_the_decoder(self, tensor: str) -> bool:
         """Such a tensor changes the logits if it has no place. Any other, such as PPO's value head, only reads them."""
-        roles = "embedding", "position_embedding", "layers", "final_norm"
+        roles = _OUTSIDE_THE_LAYERS & {*NAMES, *self.names} | {"layers"}
         names = [name for role in roles for name in self.tensor_names(role)]
         return tensor.startswith(tuple(name.rpartition(".")[0] + "." for name in [*names, self.head]))

@@ -30,11 +30,21 @@ SAMPLING_KEYS = (
     *("temperature", "top_k", "top_p", "min_p"),
 )
 
+OF_OTHER_MEDIA = (
+    *("vision_config", "audio_config", "language_model_only", "mm_tokens_per_image", "vision_soft_tokens_per_image"),
+    *(
+        f"{name}_token_{kind}"
+        for name in ("image", "video", "audio", "boi", "eoi", "boa", "eoa")
+        for kind in ("id", "index")
+    ),
+    *("vision_start_token_id", "vision_end_token_id"),
+)
+
 # Entries that have no bearing on generating text: training, bookkeeping and images.
 _IRRELEVANT = {
     *("attention_dropout", "bos_token_id", "chunk_size_feed_forward", "dtype", "finetuning_task", "id2label"),
-    *("gradient_checkpointing", "image_token_id", "initializer_range", "is_decoder", "is_llama_config", "label2id"),
-    *("language_model_only", "model_name", "mtp_use_dedicated_embeddings"),
+    *("gradient_checkpointing", "initializer_range", "is_decoder", "is_llama_config", "label2id"),
+    *("model_name", "mtp_use_dedicated_embeddings"),
     *("output_attentions", "output_hidden_states", "pad_token_id", "pretraining_tp", "problem_type", "return_dict"),
     *("output_router_logits", "router_aux_loss_coef"),
     *(
@@ -45,8 +55,8 @@ _IRRELEVANT = {
         "unsloth_fixed",
         "unsloth_version",
     ),
-    *("boi_token_index", "eoi_token_index", "image_token_index", "mm_tokens_per_image", "cache_implementation"),
-    *("use_cache", "video_token_id", "vision_config", "vision_end_token_id", "vision_start_token_id"),
+    *("cache_implementation", *OF_OTHER_MEDIA),
+    "use_cache",
 }
 
 

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_INTEGER
 from jaxinfer.models.families.reader import ConfigReader, not_implemented, warn_of_no_effect
@@ -30,7 +32,11 @@ def read_rope(
     theta = rope.number("rope_theta", theta)
     if theta <= 1:
         raise CheckpointError(f"The config's rope_theta is {theta}; it must be above 1.")
-    if partial is None and (kind != "default" or rope.unread().get("partial_rotary_factor") == 1):
+    # Such a rotation pairs the dimensions of the whole head, and its slower pairs stand still.
+    turning = rope.number("partial_rotary_factor", 1) if kind == "proportional" else None
+    if turning:
+        partial = None
+    elif partial is None and (kind != "default" or rope.unread().get("partial_rotary_factor") == 1):
         rope.require("partial_rotary_factor", 1)  # in such a family, only the default type passes it over
     dim = int(head_dim * min(2, rope.number("partial_rotary_factor", partial))) if partial else head_dim
     if dim % 2 or not 0 < dim <= head_dim:
@@ -45,6 +51,8 @@ def read_rope(
 
     if kind == "linear":
         frequencies = rotary.stretch(frequencies, rope.number("factor"), 1.0)
+    elif turning:
+        frequencies = frequencies / rope.number("factor", 1) * (np.arange(dim // 2) < turning * dim // 2)
     elif kind == "llama3":
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         if high <= low:
@@ -65,7 +73,7 @@ def read_rope(
         if short != long:  # a longer sequence takes the long factors for all its tokens, and so another cache
             max_model_len = min(max_model_len, trained_length)
     elif kind != "default":
-        raise not_implemented("rope_type", kind, "default, linear, llama3, yarn and longrope")
+        raise not_implemented("rope_type", kind, "default, linear, llama3, yarn, longrope and proportional")
 
     for key in ("mrope_section", "mrope_interleaved", "finetuned"):
         rope.take(key)  # for text, the three multimodal axes are equal

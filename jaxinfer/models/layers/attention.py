@@ -23,7 +23,10 @@ from jaxinfer.models.scope import WeightScope
 from jaxinfer.parallel.dcp import merge_ranks
 from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas import paged_attention
+from kernels_pallas.add_norm import rms_norm
 from kernels_pallas.whole_attention import attention_weights, whole_attention, within
+
+Lent = tuple[jax.Array, jax.Array] | None  # with no cache, the keys and values that a layer hands to later ones
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +43,10 @@ class AttentionConfig:
     gated: bool = False  # each head's query is followed by a gate on its output
     window: int | None = None  # the tokens that a query sees, its own included
     sinks: bool = False  # whether each head has a learned score that joins the softmax, and has no value
+    value_norm: bool = False  # an RMS norm of each head, with no weight
+    keys_as_values: bool = False  # whether the keys' projection gives the values too
+    kv_source: int | None = None  # an earlier layer whose keys and values it reads, having none of its own
+    is_kv_source: bool = False
 
     @property
     def op(self) -> str:
@@ -53,7 +60,9 @@ class AttentionConfig:
         cached = self._cached_heads(scope.mesh)
         heads, kv_heads = (scope.mesh.refine(split, "attention heads") for split in (cached.heads, cached.keys))
         sections = {"attention.query": (self.heads * self.query_dim, heads)}
-        sections |= dict.fromkeys(["attention.key", "attention.value"], (self.kv_heads * self.head_dim, kv_heads))
+        has_keys = self.kv_source is None
+        roles = ["attention.key", *["attention.value"] * (not self.keys_as_values)] * has_keys
+        sections |= dict.fromkeys(roles, (self.kv_heads * self.head_dim, kv_heads))
 
         def head_norm(role: str, split: Split) -> Any:
             if self.joint_norm:
@@ -66,7 +75,7 @@ class AttentionConfig:
                 scope, "attention.output", self.heads * self.head_dim, heads, bias=self.output_bias
             ),
             query_norm=head_norm("attention.query_norm", heads) if self.qk_norm else None,
-            key_norm=head_norm("attention.key_norm", kv_heads) if self.qk_norm else None,
+            key_norm=head_norm("attention.key_norm", kv_heads) if self.qk_norm and has_keys else None,
             sinks=scope.tensor("attention.sinks", self.heads, float32=True).split(0, cached.heads)
             if self.sinks
             else None,
@@ -97,7 +106,13 @@ class AttentionConfig:
     @property
     def _unusual_inputs(self) -> str | None:
         """What it does to its heads that the kernel of `attention_inputs` does not."""
-        return "a norm over all heads together" if self.joint_norm else None
+        steps = {
+            "a norm over all heads together": self.joint_norm,
+            "a norm of the values": self.value_norm,
+            "values that are keys": self.keys_as_values,
+            "another layer's keys": self.kv_source is not None,
+        }
+        return next((step for step, is_taken in steps.items() if is_taken), None)
 
     def _cached_heads(self, mesh: MeshShape) -> HeadSplit:
         return mesh.split_heads("attention heads" if self.window else "cached heads", self.heads, self.kv_heads)
@@ -116,12 +131,15 @@ class Attention:
     heads: Split = struct.field(pytree_node=False)
     kv_heads: Split = struct.field(pytree_node=False)
 
-    def __call__(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[jax.Array, Any]:
+    def __call__(self, projected: jax.Array, cache: LayerCache | Lent, ctx: StepContext) -> tuple[jax.Array, Any]:
+        """A layer with a `kv_source` takes what that layer returned as its cache."""
         options: Any = {"scale": self.config.scale, "window": self.config.window}
-        if cache is None:
-            heads = self.split_heads(projected, ctx.positions)
+        if not isinstance(cache, LayerCache):
+            heads = self.split_heads(projected, ctx.positions, cache)
             mixed = whole_attention(*heads, ctx.positions, packed=ctx.packed, sinks=self.sinks, **options)
-            return self.join_heads(self.heads.own(mixed, axis=2), projected), None
+            return self.join_heads(self.heads.own(mixed, axis=2), projected), heads[
+                1:
+            ] if self.config.is_kv_source else None
         spec = cast(PagedAttentionSpec, cache.spec)
         queries, pages = self._write_pages(projected, cache, ctx)  # before they are read, so that XLA does it in place
         options |= spec.place() | {"backend": ctx.backend(self.config.op)}
@@ -133,17 +151,25 @@ class Attention:
         """The rejected tokens lie past the sequence's length, where nothing reads them."""
         return cache
 
-    def probabilities(self, projected: jax.Array, ctx: StepContext) -> Float[Array, "batch queries heads keys"]:
+    def probabilities(
+        self, projected: jax.Array, lent: Lent, ctx: StepContext
+    ) -> Float[Array, "batch queries heads keys"]:
         """Of all heads, with no cache."""
-        queries, keys, _ = self.split_heads(projected, ctx.positions)
+        queries, keys, _ = self.split_heads(projected, ctx.positions, lent)
         weigh = functools.partial(attention_weights, keys=keys, scale=self.config.scale, sinks=self.sinks)
         positions = within(self.config.window, ctx.positions)
         weights = jax.vmap(weigh, (1, 0, 1), 1)(queries, jnp.arange(keys.shape[1]), positions)
         return self.cached.heads.gather(weights.reshape(*queries.shape[:3], -1), axis=2)
 
-    def split_heads(self, projected: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def split_heads(
+        self, projected: jax.Array, positions: jax.Array, lent: Lent = None
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The queries, keys and values of the `cached` heads."""
+        if lent:
+            return self._only_queries(projected, positions), *lent
         queries, _, keys, values = self._sections(projected)
+        if self.config.value_norm:
+            values = rms_norm(values, jnp.ones(()), self.key_norm.config.eps, 0.0)
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys = self.config.rotary(queries, positions), self.config.rotary(keys, positions)
@@ -160,11 +186,18 @@ class Attention:
         config, tokens = self.config, projected.shape[:2]
         queries, keys_values = jnp.split(projected, [self.heads.local * config.query_dim], axis=-1)
         queries, gate = jnp.split(queries.reshape(*tokens, -1, config.query_dim), [config.head_dim], axis=-1)
-        return queries, gate, *jnp.split(keys_values.reshape(*tokens, -1, config.head_dim), 2, axis=-2)
+        by_head = keys_values.reshape(*tokens, keys_values.shape[-1] // config.head_dim, config.head_dim)
+        return queries, gate, *([by_head] * 2 if config.keys_as_values else jnp.split(by_head, 2, axis=-2))
+
+    def _only_queries(self, projected: jax.Array, positions: jax.Array) -> jax.Array:
+        queries = self._sections(projected)[0]
+        return self.heads.gather(self.config.rotary(self.query_norm(queries), positions), axis=2)
 
     @or_fused(fusion.attention_inputs)
     def _write_pages(self, projected: jax.Array, cache: LayerCache, ctx: StepContext) -> tuple[jax.Array, jax.Array]:
         """Returns the queries, and the pages with the new keys and values."""
+        if self.config.kv_source is not None:
+            return self._only_queries(projected, ctx.positions), cache.pool["pages"]
         queries, keys, values = self.split_heads(projected, ctx.positions)
         pages, place = cache.pool["pages"], cast(PagedAttentionSpec, cache.spec).place()
         return queries, paged_attention.write_pages(pages, keys, values, cache.table, ctx.positions, **place)

@@ -32,6 +32,7 @@ class StepContext:
     remat: bool = struct.field(pytree_node=False, default=False)  # whether a gradient runs each layer again
     # Whether a row with no cache holds several sequences. Each then starts where its position is 0.
     packed: bool = struct.field(pytree_node=False, default=False)
+    layer_embedding: Any = None  # [tiles, width, size], in a model that has one for each layer
     read_order: tuple[Any, ...] = ()  # see `fusion.run_layers`
 
     def over(self, tiles: Tiles) -> "StepContext":

@@ -16,6 +16,7 @@ from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.mlp import MLP, MLPConfig
 from jaxinfer.models.layers.moe import MoE, MoEConfig
 from jaxinfer.models.layers.norm import Norm, NormConfig, Residual
+from jaxinfer.models.layers.per_layer import EmbeddingGate
 from jaxinfer.models.scope import WeightScope
 
 
@@ -56,13 +57,26 @@ class LayerConfig:
     norm: NormConfig
     post_norms: bool = False  # whether each part's result is normalised too, before it is added
     pre_norms: bool = True  # whether each part's input is
+    embedding_size: int = 0  # of the layer's own embedding of each token
+    scaled: bool = False  # whether a stored factor multiplies the stream after the layer
 
     def specs(self, scope: WeightScope) -> "Layer":
         norm = functools.partial(self.norm.specs, scope, size=scope.hidden_size)
         post_norms = [norm("mixer_post_norm"), norm("feed_forward_post_norm")] if self.post_norms else []
         mixer, feed_forward = self.mixer.specs(scope, self.norm), self.feed_forward.specs(scope)
         first, second = (norm(role) if self.pre_norms else None for role in ("mixer_norm", "feed_forward_norm"))
-        return Layer(first, mixer, second, feed_forward, *post_norms)
+        layer = Layer(first, mixer, second, feed_forward, *post_norms)
+        return dataclasses.replace(
+            layer,
+            gate=EmbeddingGate.specs(scope, self.embedding_size, self.norm) if self.embedding_size else None,
+            scale=scope.tensor("layer_scale", 1, random_mean=1.0) if self.scaled else None,
+            kv_source=self.kv_source,
+        )
+
+    @property
+    def kv_source(self) -> int | None:
+        """The earlier layer whose cache it reads, if it keeps none itself."""
+        return getattr(self.mixer, "kv_source", None)
 
 
 @struct.dataclass
@@ -73,6 +87,9 @@ class Layer:
     feed_forward: MLP | MoE
     mixer_post_norm: Norm = None
     feed_forward_post_norm: Norm = None
+    gate: EmbeddingGate | None = None
+    scale: jax.Array | None = None
+    kv_source: int | None = struct.field(pytree_node=False, default=None)
 
     def __repr__(self) -> str:
         return f"{type(self.mixer).__name__} + {type(self.feed_forward).__name__}"
@@ -83,4 +100,9 @@ class Layer:
         h, cache = self.mixer(h, cache, ctx)
         x = x.add(ctx.linear(h, self.mixer.output), self.mixer_post_norm)
         x, h, load = self.feed_forward(x, self.feed_forward_norm, ctx)
-        return x.add(h, self.feed_forward_post_norm), cache, load
+        x = x.add(h, self.feed_forward_post_norm)
+        if self.gate:
+            x = self.gate(x, ctx.layer_embedding, ctx)
+        if self.scale is not None:
+            x = Residual.start(x.total() * self.scale.astype(ctx.dtype), x.factor)
+        return x, cache, load

@@ -53,17 +53,24 @@ def run_layers(
     caches: Sequence[Any],
     ctx: StepContext,
     after: Callable[[int, Residual], Residual] = lambda index, x: x,
+    embeddings: jax.Array | None = None,
 ) -> tuple[Residual, list[Any], list[jax.Array]]:
-    """Runs them in turn. Returns the stream, their caches, and the loads of those that have experts."""
+    """Runs them in turn. Returns the stream, their caches, and the loads of those that have experts.
+
+    `embeddings` has each layer's own, `[layers, tiles, width, size]`, in a model that has those.
+    """
     run, ctx = _run_layer_again if ctx.remat else _run_layer, dataclasses.replace(ctx, hooks=None)
     prefetches = ctx.backend("projection") != "plain" and ctx.positions.size <= projection.MAX_NARROW_ROWS
     prefetches &= len(layers) > 1 and not any(map(_has_experts, layers))
-    updated, loads = [], []
+    updated, loads = list[Any](), []
     # The last layer prefetches for the first, only so that it reuses a trace.
     for index, (layer, cache, following) in enumerate(zip(layers, caches, (*layers[1:], layers[0]), strict=True)):
-        x, cache, load = run(layer, x, cache, ctx, _weights(following)[:1] if prefetches else ())
+        if embeddings is not None:
+            ctx = dataclasses.replace(ctx, layer_embedding=embeddings[index])
+        read = cache if layer.kv_source is None else updated[layer.kv_source]
+        x, written, load = run(layer, x, read, ctx, _weights(following)[:1] if prefetches else ())
         x = after(index, x)
-        updated.append(cache)
+        updated.append(written if layer.kv_source is None else cache)
         loads += [] if load is None else [load]
     return x, updated, loads
 

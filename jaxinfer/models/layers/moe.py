@@ -106,8 +106,12 @@ class MoE:
     units: Split = struct.field(pytree_node=False)
 
     def __call__(self, x: Residual, norm: Norm, ctx: StepContext) -> tuple[Residual, jax.Array, jax.Array]:
-        x, normed = ctx.norm(x, norm)
-        return x, *self.mix(normed, ctx)
+        x, inputs = self.inputs(x, norm, ctx)
+        return x, *self.mix(inputs, ctx)
+
+    def inputs(self, x: Residual, norm: Norm, ctx: StepContext) -> tuple[Residual, jax.Array]:
+        """The stream, and what `route` and `mix` take."""
+        return ctx.norm(x, norm)
 
     def mix(self, x: Float[Array, "tiles width hidden"], ctx: StepContext) -> tuple[jax.Array, Int[Array, " experts"]]:
         """Also returns the number of real tokens that went to each expert."""
