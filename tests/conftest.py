@@ -76,14 +76,18 @@ def hybrid_reference(checkpoint):
 
 @pytest.fixture(scope="session")
 def smollm():
-    """The Hub id of the real checkpoint, once it is downloaded."""
+    return downloaded(SMOLLM)
+
+
+def downloaded(name):
+    """The Hub id of a real checkpoint, once it is here."""
     import huggingface_hub
 
     try:
-        huggingface_hub.snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"])
+        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"])
     except Exception as error:
-        pytest.skip(f"{SMOLLM} cannot be downloaded ({type(error).__name__})")
-    return SMOLLM
+        pytest.skip(f"{name} cannot be downloaded ({type(error).__name__})")
+    return name
 
 
 @pytest.fixture

@@ -117,6 +117,7 @@ TABLE = {
         | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}
         | {"mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_d_conv": 3},
         "Granite 4.0 and 4.0-H, dense and MoE",
+        "Granite 4.0 350M, which has no Mamba2",
         quick=True,
     ),
     "granite_hybrid_moe": Row(_MAMBA | _LOCAL_EXPERTS | {"position_embedding_type": "nope"}, quick=True),
@@ -132,6 +133,7 @@ TABLE = {
     "smollm3": Row(
         _COMMON | _WINDOW | _SWITCH | {"model_type": "smollm3", "no_rope_layer_interval": 2},
         "SmolLM3",
+        "SmolLM3-3B",
     ),
     "olmo3": Row(
         _COMMON | _BOTH_KINDS | {"model_type": "olmo3", "rope_scaling": _STRETCHED | {"rope_type": "yarn"}},

@@ -67,14 +67,12 @@ def test_parallelism(checkpoint, capsys):
     assert f"{ji.plan_placement('Qwen3.5-397B-A17B', ep=8, tp=2, dcp=2).max_tokens:,}" in report
 
 
-GEMMA2 = dict.fromkeys(["attn_logit_softcapping", "final_logit_softcapping"]) | {"query_pre_attn_scalar": 7}
-GEMMA2 |= {"layer_types": ["full_attention"] * 2, "head_dim": 8, "sliding_window": 512}
-
-
-@pytest.mark.parametrize(("name", "changes"), [("mistral", {"sliding_window": None}), ("gemma2", GEMMA2)])
+@pytest.mark.filterwarnings("error:The config has")
+@pytest.mark.parametrize(("name", "changes"), [("seed_oss", {}), ("starcoder2", {"sliding_window": 5})])
 def test_adding_a_family(tmp_path, monkeypatch, name, changes):
     monkeypatch.setitem(tiny.CONFIGS, name, tiny.CONFIGS["qwen2"] | {"model_type": name} | changes)
-    for each in ("mistral", "gemma2"):
+    for each in ("seed_oss", "starcoder2"):
+        assert each not in families.FAMILIES
         monkeypatch.setitem(families.FAMILIES, each, None)  # so that the examples' entries are taken out again
     exec("\n".join(blocks("docs/adding_a_family.md")), {})
     tiny.save_checkpoint(name, tmp_path)
@@ -82,6 +80,8 @@ def test_adding_a_family(tmp_path, monkeypatch, name, changes):
     ji.save(model, tmp_path / "saved")
     for folder in (tmp_path, tmp_path / "saved"):
         tiny.assert_close(ji.forward(model, tokens), tiny.Reference(folder).logits(tokens))
+    output = ji.generate(model, tokens, None, jax.random.key(0), max_new_tokens=8)
+    assert output.tokens[0].tolist() == tiny.Reference(tmp_path).greedy(tokens[0], 8)
 
 
 @pytest.mark.parametrize("page", [*PAGES, *sorted(f"notebooks/{path.name}" for path in ROOT.glob("notebooks/*.ipynb"))])

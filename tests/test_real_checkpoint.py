@@ -1,5 +1,6 @@
-"""Real weights against transformers. SmolLM2's tests are skipped when it cannot be downloaded."""
+"""Real weights against transformers. A test is skipped when its model cannot be downloaded."""
 
+import gc
 import os
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
+from tests.conftest import downloaded
 from tests.tiny import Reference, assert_close
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -21,6 +23,33 @@ def test_logits_and_64_greedy_tokens(smollm):
     assert output.lengths.tolist() == [64]
     assert output.tokens[0].tolist() == reference.greedy(prompt, 64)
     assert_close(ji.forward(model, output.sequences), reference.logits(np.asarray(output.sequences)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning:jaxinfer", "error:The config has")
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"], ids=["distilgpt2", "gpt2"])
+def test_gpt2s_logits_and_64_greedy_tokens(name):
+    import transformers
+
+    text, reference = "The lighthouse keeper climbed the stairs, and", Reference(downloaded(name))
+    prompt, llm = transformers.AutoTokenizer.from_pretrained(name).encode(text), ji.LLM(name, dtype="float32")
+    (completion,) = llm.generate(text, ji.SamplingParams(temperature=0, max_tokens=64))
+    assert len(completion.token_ids) == 64 and completion.token_ids == reference.greedy(prompt, 64)
+    sequence = [prompt + completion.token_ids]
+    # A few huge activations shift all of a position's logits alike, and magnify float32's rounding as they do.
+    logits = np.asarray(ji.forward(llm.model, sequence)), reference.logits(sequence)
+    assert_close(*(each - each.mean(axis=-1, keepdims=True) for each in logits))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.environ.get("JAXINFER_LARGE_TESTS"), reason="7 GB; set JAXINFER_LARGE_TESTS=1 to run it")
+@pytest.mark.parametrize("name", ["ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"])
+def test_a_larger_models_64_greedy_tokens(name):
+    prompt = ji.load_tokenizer(name).encode_chat(STORY)
+    expected = Reference(name).greedy(prompt, 64)
+    gc.collect()  # SmolLM3 takes 12 GB in float32
+    output = ji.generate(ji.load(name, dtype="float32"), [prompt], None, jax.random.key(0), max_new_tokens=64)
+    assert output.tokens[0].tolist() == expected
 
 
 @pytest.mark.slow

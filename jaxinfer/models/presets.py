@@ -1,4 +1,4 @@
-"""The published shapes of the Qwen3.5 models, as config.json would give them."""
+"""The published shapes of some models, as config.json would give them."""
 
 from typing import Any
 
@@ -42,4 +42,28 @@ PRESETS: dict[str, dict[str, Any]] = {
     "Qwen3.5-35B-A3B": _qwen3_5_moe(2048, 40, 16, 32, 256, 8, 512),
     "Qwen3.5-122B-A10B": _qwen3_5_moe(3072, 48, 32, 64, 256, 8, 1024),
     "Qwen3.5-397B-A17B": _qwen3_5_moe(4096, 60, 32, 64, 512, 10, 1024),
+    "gemma-3-12b": {
+        "model_type": "gemma3_text",
+        "hidden_size": 3840,
+        "intermediate_size": 15360,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "sliding_window": 1024,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "eos_token_id": [1, 106],
+    },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "vocab_size": 201088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "max_position_embeddings": 131072,
+        "eos_token_id": 200002,
+    },
 }

@@ -78,6 +78,36 @@ def test_tiny_dense_model(family, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(
+    ("family", "plain_ops"),
+    [
+        ("gpt_oss", {"sliding_attention"}),
+        ("smollm3", {"sliding_attention"}),
+        ("gemma3", {"sliding_attention"}),
+        ("olmo3", {"sliding_attention", "attention_inputs"}),
+        ("gemma4", {"sliding_attention", "attention_inputs"}),
+        ("gemma4-moe", {"sliding_attention", "attention_inputs"}),
+        ("gpt2", {"add_norm"}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_family_keeps_the_kernels_that_suit_its_layers(family, plain_ops, backend):
+    """All experts are chosen, so rounding picks none."""
+    sizes = dict.fromkeys(["hidden_size", "n_embd", "intermediate_size", "n_inner", "moe_intermediate_size"], 128)
+    sizes |= {"head_dim": 128, "global_head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "n_head": 1}
+    sizes |= {"num_local_experts": 3, "num_experts": 3, "sliding_window": 5, "query_pre_attn_scalar": 128}
+    model = ji.random_model({key: sizes.get(key, value) for key, value in CONFIGS[family].items()}, dtype="bfloat16")
+    is_small = family.startswith("gemma4")  # its scores are not scaled, so its heads' norms must keep them small
+    model = jax.tree.map_with_path(
+        lambda path, x: x * 6 if x.ndim > 1 else x / 16 if is_small and "query_norm" in str(path) else x, model
+    )
+    arguments, kernels = (model, random_tokens(2, 9), [9, 4]), "interpret" if backend == "interpret" else "auto"
+    report = ji.select_kernels(model, kernels=kernels)
+    assert {op for op, choice in report.items() if choice.backend != backend} == plain_ops
+    assert relative_error(run(*arguments, kernels)[0], run(*arguments, "plain")[0]) < 2e-2
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize(("quantization", "rows"), [("int4", 1), ("fp8", 2)])
 def test_tiny_quantized_model_with_an_fp8_cache(quantization, rows, backend):
     """One row skips the sorting of experts. All are chosen, so rounding picks none."""
