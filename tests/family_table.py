@@ -73,6 +73,9 @@ _LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3}
 _BOTH_KINDS = _WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 _LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 4.0], "long_factor": [2.0, 5.0, 9.0]}
 _GEMMA4 = _COMMON | _BOTH_KINDS | {"model_type": "gemma4_text", "global_head_dim": 24, "final_logit_softcapping": 2.5}
+_LATENT = {key: value for key, value in _COMMON.items() if key != "head_dim"} | {"num_key_value_heads": 6}
+_LATENT |= {"kv_lora_rank": 24, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "num_nextn_predict_layers": 1}
+_LATENT |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 28}
 TABLE = {
     "llama": Row(
         _COMMON | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
@@ -178,10 +181,25 @@ TABLE = {
         "gpt-oss",
         quick=True,
     ),
+    "deepseek_v3": Row(
+        _LATENT
+        | {"model_type": "deepseek_v3", "first_k_dense_replace": 1, "n_group": 4, "topk_group": 2, "v_head_dim": 12}
+        | {"q_lora_rank": 20, "attention_bias": True, "n_shared_experts": 2}
+        | {"rope_parameters": _STRETCHED | {"rope_type": "yarn", "mscale": 0.7, "mscale_all_dim": 1.3}},
+        "DeepSeek-V3 and R1",
+        quick=True,
+    ),
+    "glm4_moe_lite": Row(
+        _LATENT
+        | {"model_type": "glm4_moe_lite", "q_lora_rank": None, "v_head_dim": 22, "rms_norm_eps": 0.01}
+        | {"rope_interleave": False, "norm_topk_prob": False},
+        "GLM-4.7-Flash",
+    ),
 }
 QUICK = [name for name, row in TABLE.items() if row.quick]
 _LAYERS = {
     "AttentionConfig": "full attention",
+    "LatentAttentionConfig": "latent attention",
     "window": "sliding window",
     "GatedDeltaConfig": "Gated DeltaNet",
     "Mamba2Config": "Mamba2",

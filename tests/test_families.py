@@ -100,8 +100,11 @@ def test_an_adapter_on_every_module(pair, tmp_path):
     theirs.model = peft.PeftModel.from_pretrained(theirs.model, tmp_path / "adapter")
     expected, adapter = theirs.logits(tokens), ji.load_adapter(model, tmp_path / "adapter")
     assert np.abs(expected - pair[1].logits(tokens)).max() > 0.1
-    for adapted in (ji.with_adapter(model, adapter), ji.merge_adapter(model, adapter)):
-        assert_close(ji.forward(adapted, tokens), expected)
+    adapted = ji.with_adapter(model, adapter)
+    _, cached = ji.prefill(adapted, ji.init_cache(adapted, num_seqs=1, max_model_len=32), tokens)
+    assert_close(cached.logits, expected[:, -1])
+    for each in (adapted, ji.merge_adapter(model, adapter)):
+        assert_close(ji.forward(each, tokens), expected)
 
 
 @pytest.mark.slow_except("qwen3_5_moe")
@@ -151,6 +154,7 @@ def assert_same_gradients(model, reference, folder, **options):
         ("qwen3_5", "bfloat16", 0.08),
         ("qwen3_5", "float16", 0.01),
         ("granitemoe", "bfloat16", 0.08),
+        *((name, "bfloat16", 0.08) for name in ("gpt2", "olmo3", "gpt_oss", "deepseek_v3")),
     ],
 )
 def test_half_precision_stays_near_float32(checkpoint, name, dtype, tolerance):
@@ -163,6 +167,17 @@ def test_half_precision_stays_near_float32(checkpoint, name, dtype, tolerance):
 
     gradients = jax.jit(jax.grad(lambda model: ji.forward(model, tokens).mean()))(model)
     assert all(np.isfinite(np.asarray(leaf, np.float32)).all() for leaf in jax.tree.leaves(gradients))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "gemma4-moe"])
+def test_gemma_in_bfloat16_is_as_near_float32_as_in_transformers(checkpoint, name):
+    """The tiny ones have large attention scores, so that rounding moves their logits far in any implementation."""
+    tokens, reference = random_tokens(4, 70), Reference(checkpoint(name))
+    expected, ours = reference.logits(tokens), ji.forward(ji.load(checkpoint(name), dtype="bfloat16"), tokens)
+    theirs = type(reference.model).from_pretrained(checkpoint(name), dtype="bfloat16", experts_implementation="eager")
+    theirs = theirs(reference.torch.tensor(tokens).long()).logits.detach().float().numpy()
+    assert np.abs(ours - expected).mean() < 1.25 * np.abs(theirs - expected).mean()
 
 
 def test_token_logprobs_never_holds_all_logits():

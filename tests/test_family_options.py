@@ -98,6 +98,11 @@ def test_absent_entries_have_transformers_defaults(name):
         ("gemma3", {"cache_implementation": "hybrid", "attn_logit_softcapping": None, "_sliding_window_pattern": 6}),
         ("gpt_oss", {"experts_per_token": 3, "initial_context_length": 4096}),
         ("gpt2", {"n_ctx": 300, "task_specific_params": {"text-generation": {}}, "reorder_and_upcast_attn": True}),
+        (
+            "deepseek_v3",
+            {"auto_map": {"AutoModel": "modeling_deepseek.DeepseekV3Model"}, "ep_size": 1, "seq_aux": True},
+        ),
+        ("glm4_moe_lite", {"topk_method": "noaux_tc", "first_k_dense_replace": 1, "partial_rotary_factor": 1.0}),
         ("mixtral", {"router_jitter_noise": 0.1, "sliding_window": None}),
     ],
 )
@@ -123,6 +128,11 @@ def test_a_published_entry_that_changes_nothing_loads_quietly(name, entries):
         ("gemma4", {"num_kv_shared_layers": 3}, "leaves layer 1 no keys"),
         ("gemma4", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
         ("gemma4", {"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input=100"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func='softmax'"),
+        ("deepseek_v3", {"n_group": 3}, "n_group, 3, must divide"),
+        ("deepseek_v3", {"topk_group": 1}, "leave a token its 3 experts"),
+        ("deepseek_v3", {"num_key_value_heads": 2}, "num_key_value_heads=2"),
+        ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
         ("gemma4-moe", {"top_k_experts": 9}, "top_k_experts, 9"),
     ],
 )
@@ -131,7 +141,9 @@ def test_bad_options_are_named(name, entries, message):
         ji.plan_placement(CONFIGS[name] | entries)
 
 
-@pytest.mark.parametrize(("preset", "billions"), [("gemma-3-12b", 11.8), ("gpt-oss-20b", 20.9)])
+@pytest.mark.parametrize(
+    ("preset", "billions"), [("gemma-3-12b", 11.8), ("gpt-oss-20b", 20.9), ("GLM-4.7-Flash", 29.9)]
+)
 def test_a_preset_has_its_models_size(preset, billions):
     assert round(ji.plan_placement(preset).weight_bytes / 2e9, 1) == billions
 
@@ -158,7 +170,7 @@ def test_layers_that_share_keys_take_no_memory_and_need_the_tokens(checkpoint):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2", "olmo3", "gpt_oss", "gemma4", "gemma4-moe"])
+@pytest.mark.parametrize("name", ["gpt2", "olmo3", "gpt_oss", "gemma4", "gemma4-moe", "deepseek_v3"])
 def test_inspection_on_a_mesh(checkpoint, name):
     model = ji.load(checkpoint(name), dtype="float32", mesh=ji.make_mesh(tp=2, dcp=3))
     reference = Reference(checkpoint(name), attn_implementation="eager")
@@ -168,6 +180,6 @@ def test_inspection_on_a_mesh(checkpoint, name):
         expected = reference.model(ids, output_attentions=True, output_hidden_states=True, **options)
     assert_close(ji.hidden_states(model, TOKENS), np.stack(expected.hidden_states))
     assert_close(ji.attention_probs(model, TOKENS), np.stack(expected.attentions))
-    if model.config.mixtures:
+    if model.config.mixtures and name != "deepseek_v3":  # whose choice is not that of the largest logits
         best = np.argsort(-np.stack(expected.router_logits))[..., :3]
         np.testing.assert_array_equal(ji.expert_choices(model, TOKENS).ids.reshape(best.shape), best)

@@ -66,12 +66,13 @@ def names_in_results():
     for config in (
         CONFIGS["qwen3_5_moe"] | {"mtp_num_hidden_layers": 1},
         CONFIGS["qwen2-window"],
+        CONFIGS["deepseek_v3"],
         CONFIGS["granite_hybrid"],
     ):
         model = ji.random_model(config)
         report = ji.select_kernels(model)
         yield from (f"kernel op {op}" for op in report)
-        yield from (f"kernel choice .{each.name}" for each in dataclasses.fields(report["paged_attention"]))
+        yield from (f"kernel choice .{each.name}" for each in dataclasses.fields(report["projection"]))
         generation = jax.eval_shape(
             lambda model: ji.start_generation(model, [[1, 2]], [2], jax.random.key(0), num_speculative_tokens=2), model
         )

@@ -75,6 +75,22 @@ def add_mtp_head(folder, *, fuse_experts=False):
     return folder
 
 
+def add_mtp_layer(folder):
+    """DeepSeek's head: one more layer, here with the last one's shapes, and copies of the embedding and the head."""
+    rng, stored = np.random.default_rng(1), safetensors.numpy.load_file(file := folder / "model.safetensors")
+    shapes = {name.partition(".layers.1.")[2]: each.shape for name, each in stored.items() if ".layers.1." in name}
+    (size,) = shapes["input_layernorm.weight"]
+    shapes |= {f"{name}.weight": (size,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    own = {
+        "embed_tokens.weight": stored["model.embed_tokens.weight"],
+        "shared_head.head.weight": stored["lm_head.weight"],
+    }
+    for name, shape in sorted((shapes | {"eh_proj.weight": (size, 2 * size)}).items()):
+        own[name] = rng.normal("norm" in name, shape[-1] ** -0.5 if len(shape) > 1 else 0.3, shape).astype(np.float32)
+    safetensors.numpy.save_file(stored | {f"model.layers.2.{name}": own[name] for name in own}, file, {"format": "pt"})
+    return folder
+
+
 class Reference:
     """transformers in float32."""
 
@@ -94,8 +110,12 @@ class Reference:
         import transformers
 
         model = copy.deepcopy(self.model)
-        del model.model.layers[2]  # it copies the classes of the last layer, which must be the attention
-        model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
+        model.config.num_mtp_layers = 1
+        if hasattr(model.config, "kv_lora_rank"):
+            model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.2.*"]  # its own are the published models'
+        else:
+            del model.model.layers[2]  # it copies the classes of the last layer, which must be the attention
+            model.config.mtp_layer_types = ["full_attention"]
         return transformers.modeling_layers.MtpModel.from_pretrained(model, device_map={"": "cpu"}).eval()
 
     def draft_logits(self, sequence, drafts):

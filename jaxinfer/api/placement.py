@@ -23,7 +23,7 @@ from jaxinfer.decoding.capacity import check_decode_capacity, chunk_budget
 from jaxinfer.models.decoder import Model, model_specs
 from jaxinfer.models.weights import device_bytes
 from jaxinfer.parallel.experts import buffer_bytes, capacity_for
-from jaxinfer.parallel.rules import AXES, MeshShape, Split
+from jaxinfer.parallel.rules import AXES, RULES, MeshShape, Split
 from jaxinfer.speculation.mtp import MTPDrafter
 from jaxinfer.speculation.selection import check_num_drafts
 
@@ -183,6 +183,8 @@ def _reason(splits: list[Split], mesh: MeshShape) -> str:
     unused = [axis for axis in AXES if mesh.ways([axis]) > 1 and not any(axis in split.axes for split in splits)]
     split = splits[-1]
     what = f"{split.count} {'key heads' if split.of_keys else split.name}"
+    if not {*unused} & {*RULES.get(split.name, AXES)}:
+        return f"{split.name} are never split over {mesh.describe(unused)}"
     if any(split.local % mesh.ways([axis]) == 0 for axis in unused):
         return f"over {mesh.describe(unused)}, its {what} would not fall into whole groups of a key head"
     return f"{what} do not divide {'further ' if split.axes else ''}over {mesh.describe(unused)}"

@@ -85,6 +85,7 @@ class PagedAttentionSpec(GroupSpec):
     head_dim: int
     options: StepOptions
     dcp_size: int
+    latent: bool = dataclasses.field(default=False, kw_only=True)  # if so, one entry is both the key and the value
 
     def dcp_problem(self, mesh: MeshShape) -> str | None:
         if self.dcp_size == mesh.dcp:
@@ -120,7 +121,7 @@ class PagedAttentionSpec(GroupSpec):
         return np.clip(on_rank[:, None] / self.page_tokens - np.arange(num_blocks), 0, 1)
 
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        shape = (2, self.heads.local_keys, self.page_tokens, self.head_dim)
+        shape = (1 if self.latent else 2, self.heads.local_keys, self.page_tokens, self.head_dim)
         dtype = jnp.float8_e4m3fn if self.options.has_fp8_pages else self.options.dtype
         return {"pages": jax.ShapeDtypeStruct(shape, storage_dtype(dtype, self.options.platform))}
 
@@ -136,6 +137,13 @@ class PagedAttentionSpec(GroupSpec):
 
     def bytes_per_step(self, length: int) -> int:
         return self.block_bytes // self.page_tokens * length // self.dcp_size
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class LatentAttentionSpec(PagedAttentionSpec):
+    """Each token's latent and rotary key, which all heads share. DCP splits its tokens, as in full attention."""
+
+    kind: ClassVar[str] = "latent_attention"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

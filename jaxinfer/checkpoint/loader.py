@@ -42,7 +42,6 @@ IMAGE_ENCODER = re.compile(  # or one of audio
 )
 # Tensors that text generation has no use for: those, and the buffers of old exports.
 UNUSED = re.compile(rf"{IMAGE_ENCODER.pattern}|.*\.rotary_emb\.inv_freq|.*\.attn\.(masked_)?bias")
-MTP_HEAD = re.compile(r"(model\.)?mtp\..*")
 
 
 def load(
@@ -86,14 +85,14 @@ def load_source(
             tensors = join_tensors(config, list_tensors(source, config.origin.config.get("transformers_weights")))
         _check_kind(source, tensors)
         family = FAMILIES[config.family]
-        for name in family.borrowed_tensors(config):
+        for name in family.unused_tensors(config):
             tensors.pop(name, None)
         if (nested := f"language_model.{family.head}") in tensors:  # beside an image encoder
             tensors[family.head] = tensors.pop(nested)
         if config.tied_head and family.head in tensors:
             config = _settle_stored_head(config, family, tensors)
-        of_mtp = {name: tensor for name, tensor in tensors.items() if MTP_HEAD.fullmatch(name)}
-        of_model = {name: tensor for name, tensor in tensors.items() if family.is_of_the_decoder(name)}
+        of_mtp = family.mtp_tensors(config, tensors)
+        of_model = {name: tensors[name] for name in tensors if family.is_of_the_decoder(name) and name not in of_mtp}
         specs = placed_specs(config, mesh, tensors)
         check_tensors(specs, of_model, source.name)
         if others := [
@@ -177,9 +176,9 @@ def _settle_mtp(
     config: ModelConfig, dtype: jnp.dtype, mesh: Mesh | None, stored: Tensors, quantization: str | None, checkpoint: str
 ) -> ModelConfig:
     """Configs do not tell whether there is a head, so its tensors do. The model is whole without one."""
-    tensors = {name: tensor for name, tensor in stored.items() if MTP_HEAD.fullmatch(name)}
+    tensors = {name: stored[name] for name in sorted(FAMILIES[config.family].mtp_tensors(config, stored))}
     # A head trained here has a dense MLP of its own size, even on a model with experts.
-    gate = next((tensors[name] for name in tensors if name.endswith("mtp.layers.0.mlp.gate_proj.weight")), None)
+    gate = next((tensors[name] for name in tensors if name.endswith(".mlp.gate_proj.weight")), None)
     try:
         with_head = config.with_mtp(gate.shape[0] if gate and gate.shape else None)
         check_tensors(placed_specs(with_head, mesh, tensors).mtp, tensors, checkpoint)

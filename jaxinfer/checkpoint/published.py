@@ -18,10 +18,9 @@ def published_config(model: Model, origin: Origin) -> dict[str, Any]:
         entries["model_type"] = text_type
     if isinstance(names := entries.get("architectures"), list):
         entries["architectures"] = [name.replace("ConditionalGeneration", "CausalLM") for name in names]
-    if "mtp_num_hidden_layers" in entries:  # other engines take it to mean a head shaped like the model's layers
-        entries["mtp_num_hidden_layers"] = int(
-            config.mtp is not None and config.with_schemes(()).mtp == config.with_mtp().mtp
-        )
+    # Other engines take these to mean a head shaped like the model's layers.
+    for key in entries.keys() & {"mtp_num_hidden_layers", "num_nextn_predict_layers"}:
+        entries[key] = int(config.mtp is not None and config.with_schemes(()).mtp == config.with_mtp().mtp)
     if "torch_dtype" in entries:
         entries["torch_dtype"] = model.dtype.name
     return entries | {"dtype": model.dtype.name, "tie_word_embeddings": model.head is None}

@@ -13,7 +13,7 @@ import safetensors
 
 from jaxinfer.checkpoint.formats.safetensors import SINGLE_FILE, list_file, read_index
 from jaxinfer.checkpoint.gguf.source import open_source
-from jaxinfer.checkpoint.loader import IMAGE_ENCODER, MTP_HEAD, UNUSED
+from jaxinfer.checkpoint.loader import IMAGE_ENCODER, UNUSED
 from jaxinfer.checkpoint.origins import check_one_tokenizer, likely_origins
 from jaxinfer.checkpoint.published import published_config
 from jaxinfer.checkpoint.source import (
@@ -134,12 +134,12 @@ def _old_weights(folder: Path, model: Model) -> set[str]:
         raise CheckpointError(
             f"The checkpoint in {folder} has an image encoder, which would be lost. Use another folder."
         )
-    if model.mtp is None and any(map(MTP_HEAD.fullmatch, tensors)):
+    family = FAMILIES[model.config.family]
+    of_mtp = family.mtp_tensors(model.config, tensors)
+    if model.mtp is None and of_mtp:
         raise CheckpointError(f"The checkpoint in {folder} has an MTP head, which would be lost. Use another folder.")
     for name in tensors:
-        if not (
-            FAMILIES[model.config.family].is_of_the_decoder(name) or MTP_HEAD.fullmatch(name) or UNUSED.fullmatch(name)
-        ):
+        if not (family.is_of_the_decoder(name) or name in of_mtp or UNUSED.fullmatch(name)):
             raise CheckpointError(
                 f"The checkpoint in {folder} has the tensor {excerpt(name)}, which would be lost. Use another folder."
             )

@@ -146,11 +146,11 @@ def model_specs(
 ) -> Model:
     """The model with a WeightSpec in the place of each array, under the names that are `stored`, or published."""
     family, hidden, norm = FAMILIES[config.family], config.hidden_size, config.norm
-    scope, mtp_scope = family.scopes(WeightScope("", (), hidden, mesh, stored, dict(config.schemes)), published)
+    count, size = len(config.mixers), config.layer_embedding_size
+    scope, mtp_scope = family.scopes(WeightScope("", (), hidden, mesh, stored, dict(config.schemes)), published, count)
     vocab = mesh.split("vocabulary entries", config.vocab_size)
     name = scope.name("embedding") if config.tied_head and not published else family.head
     head = scope.matrix("head", tensor(name, config.vocab_size, hidden))
-    count, size = len(config.mixers), config.layer_embedding_size
     return Model(
         embedding=scope.tensor("embedding", config.vocab_size, hidden).split(0, vocab),
         layers=tuple(config.layer(index).specs(scope.layer(index)) for index in range(count)),

@@ -19,7 +19,8 @@ from kernels_pallas.quantized.weight import Factor, Scheme
 OPTIONS = ("fp8", "int8", "int4", "none")
 INT4_GROUP = 32
 # As in published checkpoints. They are small, or choose among experts or tokens, where a small error changes much.
-LEFT_WIDE = ("embedding", "head", "router", "shared_gate", "delta.step", "delta.strength", "mtp.join")
+LEFT_WIDE: tuple[str, ...] = ("embedding", "head", "router", "shared_gate", "delta.step", "delta.strength", "mtp.join")
+LEFT_WIDE += ("latent.up",)  # decoding multiplies by its transpose too, for which it would be widened in every step
 
 Chooser = Callable[[list[TensorSlice]], Scheme | None]  # from the pieces of one role
 

@@ -1,6 +1,13 @@
 """Causal grouped-query attention over a pool of pages."""
 
-from kernels_pallas.paged_attention.api import paged_attention, prepare_heads, select, select_inputs, select_sliding
+from kernels_pallas.paged_attention.api import (
+    paged_attention,
+    prepare_heads,
+    select,
+    select_inputs,
+    select_latent,
+    select_sliding,
+)
 from kernels_pallas.paged_attention.inputs import HeadNorms, Turn
 from kernels_pallas.paged_attention.layout import TokenSplit, storage_dtype, write_pages
 from kernels_pallas.paged_attention.merge import merge_parts, part_weights
@@ -15,6 +22,7 @@ __all__ = [
     "prepare_heads",
     "select",
     "select_inputs",
+    "select_latent",
     "select_sliding",
     "storage_dtype",
     "write_pages",

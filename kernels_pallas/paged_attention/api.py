@@ -56,6 +56,10 @@ def select_sliding(request: str, device: Any) -> Choice:
     return choose_if_suited("sliding_attention", request, device, "the attention kernels take no window")
 
 
+def select_latent(request: str, device: Any) -> Choice:
+    return choose_if_suited("latent_attention", request, device, "the attention kernels take no latent pages")
+
+
 def select_inputs(
     request: str, device: Any, *, dtype: DTypeLike, head_dim: int, own_heads: bool, unusual: str | None = None
 ) -> Choice:
@@ -125,6 +129,8 @@ def paged_attention(
     """
     if window and (backend != "plain" or split.size > 1):
         raise ValueError("A window needs the plain back end, and all of a sequence's tokens on one rank.")
+    if pages.shape[1] == 1 and backend != "plain":
+        raise ValueError("Latent pages need the plain back end.")
     tiles, width, heads, dim = queries.shape
     kv_heads = pages.shape[2]
     group = heads // kv_heads

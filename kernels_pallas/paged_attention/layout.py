@@ -2,6 +2,8 @@
 
 A pool is `[pages, 2, kv_heads, page_size, head_dim]`, keys before values. Each rank packs its own tokens in order,
 so its j-th token is at offset `j % page_size` of the page in table column `j // page_size`.
+
+A pool of latents has 1 in the place of the 2: each entry is both a key and a value.
 """
 
 import dataclasses
@@ -79,7 +81,7 @@ def find_slots(
 def write_pages(
     pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
     keys: Float[Array, "tiles width kv_heads dim"],
-    values: Float[Array, "tiles width kv_heads dim"],
+    values: Float[Array, "tiles width kv_heads dim"] | None,
     table: Int[Array, "tiles columns"],
     positions: Int[Array, "tiles width"],
     *,
@@ -87,9 +89,9 @@ def write_pages(
     rank: ArrayLike = 0,
 ) -> Shaped[Array, "pages 2 kv_heads page_size dim"]:
     """Stores the tokens that `rank` owns. Position -1 is padding, and is not stored."""
-    _, _, kv_heads, page_size, dim = pages.shape
+    _, halves, kv_heads, page_size, dim = pages.shape
     page, offset = find_slots(pages, table, positions, split, rank)
     # Scattering rows of a flat view leaves XLA no reason to transpose the pool.
-    rows = (page[..., None] * 2 * kv_heads + jnp.arange(2 * kv_heads)) * page_size + offset[..., None]
-    entries = as_entries(jnp.concatenate([keys, values], axis=2), pages)
+    rows = (page[..., None] * halves * kv_heads + jnp.arange(halves * kv_heads)) * page_size + offset[..., None]
+    entries = as_entries(keys if values is None else jnp.concatenate([keys, values], axis=2), pages)
     return pages.reshape(-1, dim).at[rows].set(entries, mode="drop").reshape(pages.shape)

@@ -74,7 +74,7 @@ def attend(
             scores = jnp.where(token[:, None, None, :] >= visible[tile][:, None, :, None] - window, scores, -jnp.inf)
             is_read &= token >= tile_first[tile, None]
         # Unused slots may hold NaN, which a weight of 0 would not hide.
-        values = jnp.where(is_read[:, None, :, None], gather(1), 0)
+        values = jnp.where(is_read[:, None, :, None], gather(pages.shape[1] - 1), 0)
 
         def by_tile(x: jax.Array, neutral: float) -> jax.Array:  # [tiles, batch, kv_heads, rows]
             return jnp.where((tile == jnp.arange(tiles)[:, None])[..., None, None], x, neutral)

@@ -10,6 +10,7 @@ from jaxinfer.core.limits import MAX_TOKENS, check_depth
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families import (
+    deepseek,
     gemma3,
     gemma4,
     gpt2,
@@ -52,6 +53,8 @@ FAMILIES: dict[str, Family] = {
     "gemma4": gemma4.GEMMA4,
     "gemma4_text": gemma4.GEMMA4,
     "gpt_oss": gpt_oss.GPT_OSS,
+    "deepseek_v3": deepseek.DEEPSEEK_V3,
+    "glm4_moe_lite": deepseek.GLM_FLASH,
 }
 
 

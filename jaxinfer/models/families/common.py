@@ -45,10 +45,8 @@ def read_attention(
 
 
 def read_window(reader: ConfigReader, default: int | None = None) -> int | None:
-    """Unlike an absent entry, a null one means that there is none. Read it before the attention."""
-    if reader.take("sliding_window") is None and (default is None or "sliding_window" in reader.explicit):
-        return None
-    return reader.count("sliding_window", default)
+    """Read it before the attention, which refuses a window that is left over."""
+    return reader.count_or_none("sliding_window", default)
 
 
 def read_switched_window(reader: ConfigReader, default: int | None = None) -> int | None:

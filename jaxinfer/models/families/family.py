@@ -1,7 +1,7 @@
 """What a family is: a reader of config.json, and the names of its tensors. Most names are Llama's and Qwen's."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal
 
 from jaxinfer.models.config import ModelConfig
@@ -49,13 +49,21 @@ _OUTSIDE_THE_LAYERS = {"embedding", "position_embedding", "final_norm"}
 _OUTSIDE_THE_LAYERS |= {"per_layer.embedding", "per_layer.projection", "per_layer.norm"}
 QWEN_VARIANTS = (single_experts("mlp"), {"router": "mlp.router.weight"})
 
-# An MTP head is written under Qwen3.5's names in every family, and is also read under the family's own.
+# An MTP head is written under Qwen3.5's names in most families, and is also read under the family's own.
 MTP_PREFIXES = ("mtp.", "model.mtp.")
 MTP_NAMES: Names = {
     **NAMES,
     "mtp.embedding_norm": "pre_fc_norm_embedding.weight",
     "mtp.hidden_norm": "pre_fc_norm_hidden.weight",
     "mtp.join": "fc.weight",
+}
+# DeepSeek's names, which follow that of the layer itself.
+_MTP_AS_A_LAYER: Names = {
+    "layers": "",
+    "mtp.embedding_norm": ".enorm.weight",
+    "mtp.hidden_norm": ".hnorm.weight",
+    "mtp.join": ".eh_proj.weight",
+    "final_norm": ".shared_head.norm.weight",
 }
 
 
@@ -70,8 +78,9 @@ class Family:
     head: str = "lm_head.weight"
     classes: Sequence[str] = ()  # for `architectures`, beside those that are named after the model_type
     own_code: str | None = None  # a module that published configs name in `auto_map`, and that does nothing else
+    mtp_is_a_layer: bool = False  # whether the MTP head is stored as one more of the model's layers
 
-    def scopes(self, scope: WeightScope, published: Published) -> tuple[WeightScope, WeightScope]:
+    def scopes(self, scope: WeightScope, published: Published, num_layers: int) -> tuple[WeightScope, WeightScope]:
         """Those of the model and of its MTP head."""
         written = {**self.published, **(self.quantized if published == "quantized" else {})}
 
@@ -79,20 +88,35 @@ class Family:
             changes = [written] if published else [{}, *variants, *gguf_names.LAYOUTS]
             return dataclasses.replace(scope, layouts=[{**names, **each} for each in changes])
 
-        of_mtp = {**MTP_NAMES, **{role: name for role, name in self.names.items() if role not in MTP_NAMES}}
-        return (
-            with_layouts({**NAMES, **self.names}, self.variants).under(self.prefixes, "embedding"),
-            with_layouts(of_mtp, [single_experts("mlp"), self.names, *self.variants]).under(MTP_PREFIXES, "mtp.join"),
-        )
+        names = {**NAMES, **self.names}
+        if self.mtp_is_a_layer:
+            of_mtp = with_layouts({**names, **_MTP_AS_A_LAYER}, self.variants)
+        else:
+            others = {role: name for role, name in self.names.items() if role not in MTP_NAMES}
+            of_mtp = with_layouts({**MTP_NAMES, **others}, [single_experts("mlp"), self.names, *self.variants])
+        of_model = with_layouts(names, self.variants)
+        return of_model.under(self.prefixes, "embedding"), of_mtp.under(self._mtp_prefixes(num_layers), "mtp.join")
+
+    def mtp_tensors(self, config: ModelConfig, stored: Collection[str]) -> set[str]:
+        prefixes = self._mtp_prefixes(len(config.mixers))
+        if self.mtp_is_a_layer:  # without the head's own projection, it is a layer too many
+            prefixes = tuple(f"{each}." for each in prefixes if each + _MTP_AS_A_LAYER["mtp.join"] in stored)
+        return {name for name in stored if name.startswith(prefixes)}
+
+    def _mtp_prefixes(self, num_layers: int) -> tuple[str, ...]:
+        as_a_layer = tuple(name.format(num_layers) for name in self.tensor_names("layers"))
+        return as_a_layer if self.mtp_is_a_layer else MTP_PREFIXES
 
     def tensor_names(self, role: str) -> list[str]:
         return [prefix + {**NAMES, **self.names}[role] for prefix in self.prefixes]
 
-    def borrowed_tensors(self, config: ModelConfig) -> set[str]:
-        """A checkpoint may have key and value projections in the layers that read another layer's."""
+    def unused_tensors(self, config: ModelConfig) -> set[str]:
+        """Key and value projections of layers that read another's, and an MTP layer's copies of the model's ends."""
         layers = [name.format(layer) for name in self.tensor_names("layers") for layer in config.borrowing_layers]
         names = [{**NAMES, **self.names}[f"attention.{part}"] for part in ("key", "value", "key_norm")]
-        return {f"{layer}.{name}" for layer in layers for name in names}
+        heads = self._mtp_prefixes(len(config.mixers)) * self.mtp_is_a_layer
+        copies = {f"{head}.{name}.weight" for head in heads for name in ("embed_tokens", "shared_head.head")}
+        return {f"{layer}.{name}" for layer in layers for name in names} | copies
 
     def is_of_the_decoder(self, tensor: str) -> bool:
         """Such a tensor changes the logits if it has no place. Any other, such as PPO's value head, only reads them."""

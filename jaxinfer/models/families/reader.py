@@ -98,6 +98,12 @@ class ConfigReader:
         self.explicit[key] = int(value)
         return int(value)
 
+    def count_or_none(self, key: str, default: int | None) -> int | None:
+        """For an entry whose null turns something off, and so does not count as absent."""
+        if self.take(key) is None and (default is None or key in self.explicit):
+            return None
+        return self.count(key, default)
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.take(key, default)
         is_number = is_integer(value) or isinstance(value, float)

@@ -37,6 +37,31 @@ class SoftmaxRouter:
 
 
 @dataclasses.dataclass(frozen=True)
+class SigmoidRouter:
+    """DeepSeek's. A stored correction, which evens out the load, bears on the choice and not on the weights."""
+
+    groups: int
+    top_groups: int  # a token's experts lie in the groups whose best two score highest
+    renormalise: bool
+    scale: float
+
+    def __call__(
+        self, logits: Float[Array, "tokens experts"], top_k: int, correction: Float[Array, " experts"]
+    ) -> tuple[jax.Array, jax.Array]:
+        scores = jax.nn.sigmoid(logits)
+        ranked = (scores + correction).reshape(len(scores), self.groups, -1)
+        if self.top_groups < self.groups:
+            _, best = lax.top_k(lax.top_k(ranked, 2)[0].sum(axis=-1), self.top_groups)
+            is_open = (best[:, None] == jnp.arange(self.groups)[:, None]).any(axis=-1, keepdims=True)
+            ranked = jnp.where(is_open, ranked, -jnp.inf)
+        _, ids = lax.top_k(ranked.reshape(scores.shape), top_k)
+        weights = jnp.take_along_axis(scores, ids, axis=1)
+        if self.renormalise:
+            weights /= weights.sum(axis=1, keepdims=True) + 1e-20
+        return weights * self.scale, ids
+
+
+@dataclasses.dataclass(frozen=True)
 class ClampedSwiGLU:
     """gpt-oss's. Each unit's gate is followed by its up projection, so a run of a matrix's rows holds whole units."""
 
@@ -54,7 +79,7 @@ class MoEConfig:
     num_experts: int
     top_k: int
     size: int  # of one expert
-    router: Callable[[jax.Array, int], tuple[jax.Array, jax.Array]] = SoftmaxRouter()
+    router: Callable[..., tuple[jax.Array, jax.Array]] = SoftmaxRouter()
     shared_size: int = 0  # of an expert that every token takes
     shared_gate: bool = False  # whether that has a gate of its own
     activation: str | ClampedSwiGLU = "silu"
@@ -77,12 +102,14 @@ class MoEConfig:
             biases = [scope.tensor("router", count, bias=True), gate_up(bias=True), of_down]
         down = scope.tensor("experts.down", hidden, self.size, experts=count)
         shared = MLPConfig(self.shared_size)
+        is_corrected = isinstance(self.router, SigmoidRouter)
         return MoE(
             router=Linear(scope.tensor("router", count, hidden), biases[0]),
             gate_up=Linear(gate_up(hidden), biases[1]),
             down=Linear(down.split(0, experts).split(2, units), biases[2], inputs=units),
             shared=shared.specs(scope, "shared") if shared.size else None,
             shared_gate=Linear(scope.tensor("shared_gate", 1, hidden)) if self.shared_gate else None,
+            correction=scope.tensor("router.correction", count, float32=True) if is_corrected else None,
             config=self,
             experts=experts,
             units=units,
@@ -101,6 +128,7 @@ class MoE:
     down: Linear  # [experts, hidden, units]
     shared: MLP | None
     shared_gate: Linear | None
+    correction: Float[Array, " experts"] | None  # of a SigmoidRouter
     config: MoEConfig = struct.field(pytree_node=False)
     experts: Split = struct.field(pytree_node=False)
     units: Split = struct.field(pytree_node=False)
@@ -134,7 +162,8 @@ class MoE:
 
     def route(self, tokens: Float[Array, "tokens hidden"], ctx: StepContext) -> tuple[jax.Array, jax.Array]:
         """The weights and the ids of each token's experts."""
-        return self.config.router(ctx.linear(tokens, self.router, jnp.float32), self.config.top_k)
+        logits = ctx.linear(tokens, self.router, jnp.float32)
+        return self.config.router(logits, self.config.top_k, *jax.tree.leaves(self.correction))
 
     @or_fused(fusion.few_experts)
     def _run_experts(
