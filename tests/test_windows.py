@@ -6,8 +6,10 @@ import pytest
 
 import jaxinfer as ji
 from tests.engine.audit import SIZES, greedy
+from tests.speculation.scripted import scripted
 from tests.tiny import CONFIGS, Reference, assert_close, random_tokens
 
+KEY = jax.random.key(0)
 NAME, WINDOW, GROUP = "qwen2-window", 11, "sliding_attention"  # the first layer is full, and the second slides
 
 
@@ -45,6 +47,29 @@ def test_the_engines_window_pool_does_not_grow_with_the_sequence(model, dcp):
         in_use.append([llm.stats().pools[name].in_use for name in (GROUP, "full_attention")])
     window, full = np.max(in_use, axis=0)
     assert 0 < window <= WINDOW // (4 * dcp) + 2 and full >= 48 // (4 * dcp)
+
+
+def test_generate_has_no_room_for_what_lies_behind_the_window():
+    def memory(**changes):
+        model = ji.random_model(CONFIGS["mistral"] | changes, dtype="float32")
+        generate = jax.jit(lambda model: ji.generate(model, [[1, 2]] * 8, None, KEY, max_new_tokens=490, page_size=4))
+        return generate.lower(model).compile().memory_analysis().temp_size_in_bytes
+
+    pages = 8 * 492 * 2 * 2 * 2 * 16 * 4  # rows, tokens, layers, keys and values, heads, dimensions, bytes
+    assert memory(sliding_window=None) - memory(sliding_window=WINDOW) > 0.9 * pages
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_that_room_is_enough_for_forked_samples_and_drafts(model, checkpoint, page_size):
+    prompt = random_tokens(7).tolist()
+    expected = Reference(checkpoint(NAME)).greedy(prompt, 60)
+    options = {"drafter": scripted([prompt + expected], [5, 0, 1, 5, 2]), "num_speculative_tokens": 5}
+    sampling = ji.SamplingParams(temperature=0, n=2)
+    output = ji.generate(
+        model, [prompt], None, KEY, max_new_tokens=60, page_size=page_size, sampling=sampling, **options
+    )
+    assert output.tokens.tolist() == [expected] * 2 and output.num_accepted.min() > 30
 
 
 def test_dcp_splits_a_windows_heads_and_not_its_tokens(checkpoint):

@@ -119,7 +119,7 @@ def generate(
     up to `num_speculative_tokens` guesses from `drafter`, which changes the speed and not the output.
     Lists of different lengths need no padding, and None as `lengths`. `hooks` may change each layer's output.
     """
-    model, prompts, sizes, width = _prepare(**locals(), splits_rows=True)
+    model, prompts, sizes, width = _prepare(**locals(), is_one_program=True)
     if not len(prompts.tokens):
         return _no_rows(model, prompts, sizes, width)
     output = program.run_to_end(model, prompts, sizes=sizes)
@@ -197,7 +197,7 @@ def _prepare(
     kernels: KernelRequest,
     hooks: Any,
     logits_processors: Any,
-    splits_rows: bool = False,
+    is_one_program: bool = False,
 ) -> tuple[Model, program.Prompts, program.Sizes, int]:
     """Takes the arguments of `generate`. The last result is the prompts' width before they were padded to a bucket."""
     options, capacity = step_options(model, page_size, dcp_interleave, kv_cache_dtype), max_dispatch_tokens_per_rank
@@ -216,12 +216,14 @@ def _prepare(
     automata, sampling = jax.tree.map(lambda x: x[0], sampling._automata), dataclasses.replace(sampling, _automata=None)
     check_limit("The batch times n", batch * sampling.n, MAX_ROWS, "rows", "Use ji.LLM, which queues its requests.")
     budget = chunk_budget(config, options, max_num_batched_tokens, capacity)
-    num_seqs = (split_rows(model.mesh, batch).local if splits_rows else batch) * sampling.n
+    num_seqs = (split_rows(model.mesh, batch).local if is_one_program else batch) * sampling.n
     check_decode_capacity(config, options, num_seqs, capacity, num_speculative_tokens)
 
     tokens = pad_to_bucket(tokens, lengths)
     max_model_len = min(tokens.shape[1] + new, config.max_model_len)
     layout = cache_layout(config, options, max(1, num_seqs), max_model_len, drafter=drafter)
+    if is_one_program:  # the cache of `start_generation` is the caller's, who may add more to it
+        layout = dataclasses.replace(layout, growth=(tokens.shape[1], int(num_speculative_tokens) + 1))
     check_cache_fits(model, layout, "Lower the batch, n or max_new_tokens, or use ji.LLM, which queues its requests.")
     if not is_traced(model.embedding):
         size = batch * sampling.n * new * (_OUTPUT_BYTES + _TOP_BYTES * sampling.logprobs)

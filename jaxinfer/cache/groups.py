@@ -80,6 +80,7 @@ class CacheLayout:
     num_pages: int | None = None  # None: enough for every sequence at the maximum length
     num_snapshots: int = 0  # recurrent states kept for the prefix cache
     borrowing_layers: tuple[int, ...] = ()  # these read the pool of an earlier layer of their group, and have none
+    growth: tuple[int, int] | None = None  # the longest prompt and the largest step after it, where both are known
 
     @functools.cached_property
     def group_names(self) -> dict[GroupSpec, str]:
@@ -91,7 +92,8 @@ class CacheLayout:
         return names
 
     def pool_size(self, spec: GroupSpec) -> int:
-        return spec.pool_size(self.num_seqs, self.max_model_len, self.num_pages, self.num_snapshots)
+        length = spec.most_held(self.max_model_len, *self.growth) if self.growth else self.max_model_len
+        return spec.pool_size(self.num_seqs, length, self.num_pages, self.num_snapshots)
 
     @property
     def pool_specs(self) -> list[GroupSpec]:

@@ -43,6 +43,10 @@ class GroupSpec(abc.ABC):
         """The first column that later tokens can read. The blocks before it, as behind a window, are freed."""
         return 0
 
+    def most_held(self, max_model_len: int, prompt_length: int, step: int) -> int:
+        """The tokens to have room for, in a sequence that has one prompt and then grows by up to `step` at a time."""
+        return max_model_len
+
     def full_blocks(self, length: Length) -> Length:
         """The first so many are never written again, so sequences can share them."""
         return length // self.block_tokens if self.block_tokens else length * 0
@@ -169,6 +173,10 @@ class SlidingAttentionSpec(PagedAttentionSpec):
 
     def first_live(self, length: Length) -> Length:
         return (length >= self.window) * ((length - self.window + 1) // self.block_tokens)
+
+    def most_held(self, max_model_len: int, prompt_length: int, step: int) -> int:
+        """A prompt gets all its blocks before it is prefilled. After that, the window may start inside a block."""
+        return min(max_model_len, max(prompt_length, self.block_tokens - 1 + self.window - 1 + step))
 
     def bytes_per_step(self, length: int) -> int:
         return super().bytes_per_step(min(length, self.window))
