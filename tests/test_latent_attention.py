@@ -2,7 +2,6 @@
 
 import shutil
 
-import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -14,7 +13,7 @@ from tests.engine.audit import SIZES, greedy
 from tests.quantization import writers
 from tests.research.adapters import trained
 from tests.research.test_adapters_in_the_engine import GREEDY, PROMPT, assert_is_greedy_under
-from tests.speculation.test_mtp import SEEN, TOKENS, Steered, start
+from tests.speculation.test_mtp import TOKENS, Steered, checked_step, start
 from tests.tiny import CONFIGS, Reference, add_mtp_layer, assert_close
 
 NAME = "deepseek_v3"
@@ -46,14 +45,7 @@ def test_the_checkpoints_mtp_layer_drafts_as_in_transformers(with_head, sizes):
 
     generation = start(model, Steered(np.tile(TOKENS, 3)))
     for _ in range(2):
-        generation = ji.generation_step(model, generation)
-        sequences, lengths, drafts = jax.device_get(
-            (generation.output.sequences, generation.cache.lengths, generation.drafts)
-        )
-        jax.effects_barrier()
-        for row, length in enumerate(lengths + 1):
-            logits = np.stack([SEEN[index][row] for index in range(3)])
-            assert_close(logits, reference.draft_logits(sequences[row, :length], drafts[row]))
+        generation = checked_step(model, generation, reference)
 
 
 @pytest.mark.slow

@@ -70,6 +70,19 @@ def start(model, drafter, tokens=TOKENS, lengths=range(1, 9), **options):
     return ji.start_generation(model, tokens, list(lengths), KEY, drafter=drafter, **options)
 
 
+def checked_step(model, generation, reference):
+    """One with three steered drafts, whose logits must be the reference's."""
+    generation = ji.generation_step(model, generation)
+    sequences, lengths, drafts = jax.device_get(
+        (generation.output.sequences, generation.cache.lengths, generation.drafts)
+    )
+    jax.effects_barrier()
+    for row, length in enumerate(lengths + 1):
+        logits = np.stack([SEEN[index][row] for index in range(3)])
+        assert_close(logits, reference.draft_logits(sequences[row, :length], drafts[row]))
+    return generation
+
+
 @pytest.mark.slow_except("alone")
 @pytest.mark.parametrize(
     ("mesh", "options"),
@@ -85,17 +98,10 @@ def test_cached_drafts_equal_an_uncached_computation_at_every_length(with_mtp, r
     model = ji.load(with_mtp(), dtype="float32", mesh=ji.make_mesh(**mesh) if mesh else None)
     generation = start(model, Steered(guide), **options)
     for _ in range(3):
-        generation = ji.generation_step(model, generation)
-        sequences, lengths, drafts = jax.device_get(
-            (generation.output.sequences, generation.cache.lengths, generation.drafts)
-        )
-        jax.effects_barrier()
-        for row, length in enumerate(lengths + 1):
-            logits = np.stack([SEEN[index][row] for index in range(3)])
-            assert_close(logits, reference.draft_logits(sequences[row, :length], drafts[row]))
+        generation = checked_step(model, generation, reference)
     output = generation.output
     assert 0 < output.num_accepted.sum() < output.num_drafted.sum()
-    expected = jax.nn.log_softmax(reference.logits(sequences[:, :-1]))
+    expected = jax.nn.log_softmax(reference.logits(np.array(output.sequences)[:, :-1]))
     for row, count in enumerate(output.lengths.tolist()):
         np.testing.assert_allclose(
             output.logprobs[row, :count], expected[row, row : row + count].max(axis=1), atol=1e-4
