@@ -1,6 +1,7 @@
 """A whole model gives the same logits through the kernels as through plain JAX. Needs no transformers."""
 
 import dataclasses
+import os
 
 import jax
 import jax.numpy as jnp
@@ -93,6 +94,8 @@ def test_tiny_dense_model(family, backend):
 )
 def test_a_family_keeps_the_kernels_that_suit_its_layers(family, plain_ops, backend):
     """All experts are chosen, so rounding picks none."""
+    if backend == "interpret" and family not in ("gpt_oss", "gemma4") and not os.environ.get("JAXINFER_LARGE_TESTS"):
+        pytest.skip("the interpreter is slow; set JAXINFER_LARGE_TESTS=1 to run it")
     sizes = dict.fromkeys(["hidden_size", "n_embd", "intermediate_size", "n_inner", "moe_intermediate_size"], 128)
     sizes |= {"head_dim": 128, "global_head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "n_head": 1}
     sizes |= {"num_local_experts": 3, "num_experts": 3, "sliding_window": 5, "query_pre_attn_scalar": 128}
