@@ -1,5 +1,6 @@
 """What is particular to one family: its published layouts, its defaults, and the options that it refuses."""
 
+import copy
 import json
 import shutil
 
@@ -77,14 +78,17 @@ def test_gemma_inside_an_image_model(checkpoint, tmp_path, name, prefix, others)
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", CONFIGS)
-def test_absent_entries_have_transformers_defaults(name):
+@pytest.mark.parametrize("left_out", [(), ("rope", "sliding", "swiglu")], ids=["whole", "short"])
+@pytest.mark.parametrize("name", [*CONFIGS, "phi3-su"])
+def test_older_spellings_and_absent_entries_mean_what_they_do_to_transformers(name, left_out):
     """Published configs, Gemma's above all, leave out what transformers would fill in."""
     import transformers
 
-    sizes = {key: value for key, value in CONFIGS[name].items() if not key.startswith(("rope", "sliding", "swiglu"))}
+    su = {"head_dim": 8, "rope_scaling": {"type": "su", "short_factor": [1, 2, 3, 4], "long_factor": [2, 3, 4, 5]}}
+    whole = CONFIGS.get(name, CONFIGS["phi3"] | su)
+    sizes = {key: value for key, value in whole.items() if not key.startswith(left_out)}
     sizes |= {"max_position_embeddings": 8192} if "max_position_embeddings" in sizes else {}
-    spelled_out = json.loads(transformers.AutoConfig.for_model(**sizes).to_json_string())
+    spelled_out = json.loads(transformers.AutoConfig.for_model(**copy.deepcopy(sizes)).to_json_string())
     ours, theirs = (vars(read_config(each)) for each in (sizes, spelled_out))
     assert [key for key in ours if key != "origin" and ours[key] != theirs[key]] == []
 

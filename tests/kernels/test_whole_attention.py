@@ -72,6 +72,15 @@ def test_values_and_gradients(lengths, dim):
     assert_close(gradient(heads), jax.jit(jax.grad(loss(reference)))(heads))
 
 
+def test_a_window_reaches_the_fast_path_as_a_mask():
+    heads, fast, _ = case([[131]])
+    inside = np.tri(131, dtype=bool) & ~np.tri(131, k=-20, dtype=bool)
+    queries, keys, values = (np.asarray(each, np.float64).repeat(4 // each.shape[2], axis=2) for each in heads)
+    weights = jax.nn.softmax(np.einsum("bqhd,bkhd->bhqk", queries, keys) * 0.1, where=inside)
+    assert_close(fast(*heads, window=20), np.einsum("bhqk,bkhd->bqhd", weights, values))
+    assert FAST in jax.jit(jax.grad(loss(functools.partial(fast, window=20)))).lower(heads).as_text()
+
+
 def stacked(heads):
     return jnp.stack([heads[0], -heads[0]], axis=1), *heads[1:]
 

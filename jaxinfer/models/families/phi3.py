@@ -12,8 +12,8 @@ _NAMES = {
 
 
 def read(reader: ConfigReader) -> ModelConfig:
-    reader.assume(rms_norm_eps=1e-5)
-    reader.count("original_max_position_embeddings", 4096)
+    reader.assume(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+    reader.count("original_max_position_embeddings")
     reader.passes_over("embd_pdrop", "resid_pdrop")
     for key in ("full_attn_mod", "interpolate_factor"):
         reader.restates(key, 1)

@@ -67,12 +67,20 @@ def run_layers(
     for index, (layer, cache, following) in enumerate(zip(layers, caches, (*layers[1:], layers[0]), strict=True)):
         if embeddings is not None:
             ctx = dataclasses.replace(ctx, layer_embedding=embeddings[index])
-        read = cache if layer.kv_source is None else updated[layer.kv_source]
-        x, written, load = run(layer, x, read, ctx, _weights(following)[:1] if prefetches else ())
+        if layer.kv_source is not None:
+            cache = _borrowed(cache, updated[layer.kv_source])
+        x, cache, load = run(layer, x, cache, ctx, _weights(following)[:1] if prefetches else ())
         x = after(index, x)
-        updated.append(written if layer.kv_source is None else cache)
+        updated.append(cache if layer.kv_source is None else cache and dataclasses.replace(cache, pool={}))
         loads += [] if load is None else [load]
     return x, updated, loads
+
+
+def _borrowed(views: Any, lent: Any) -> Any:
+    """A layer's views with the pool that another has written to. With no cache, that layer's keys and values."""
+    if views is None:
+        return lent
+    return jax.tree.map(lambda view: view.updated(**lent.pool), views, is_leaf=lambda x: isinstance(x, LayerCache))
 
 
 @jax.jit  # so that layers of one kind are traced and lowered once
