@@ -43,6 +43,10 @@ class GroupSpec(abc.ABC):
         """The first column that later tokens can read. The blocks before it, as behind a window, are freed."""
         return 0
 
+    def most_held(self, max_model_len: int, prompt_length: int, step: int) -> int:
+        """The tokens to have room for, in a sequence that has one prompt and then grows by up to `step` at a time."""
+        return max_model_len
+
     def full_blocks(self, length: Length) -> Length:
         """The first so many are never written again, so sequences can share them."""
         return length // self.block_tokens if self.block_tokens else length * 0
@@ -85,6 +89,7 @@ class PagedAttentionSpec(GroupSpec):
     head_dim: int
     options: StepOptions
     dcp_size: int
+    latent: bool = dataclasses.field(default=False, kw_only=True)  # if so, one entry is both the key and the value
 
     def dcp_problem(self, mesh: MeshShape) -> str | None:
         if self.dcp_size == mesh.dcp:
@@ -94,6 +99,11 @@ class PagedAttentionSpec(GroupSpec):
     @property
     def block_tokens(self) -> int:
         return self.options.page_size * self.dcp_size
+
+    @property
+    def page_tokens(self) -> int:
+        """One rank's share of a block."""
+        return self.block_tokens // self.dcp_size
 
     @property
     def ranks(self) -> Split:
@@ -112,10 +122,10 @@ class PagedAttentionSpec(GroupSpec):
 
     def fill(self, length: int, num_blocks: int) -> np.ndarray:
         on_rank = np.asarray(self.token_split.count_on_rank(jnp.full(self.dcp_size, length), jnp.arange(self.dcp_size)))
-        return np.clip(on_rank[:, None] / self.options.page_size - np.arange(num_blocks), 0, 1)
+        return np.clip(on_rank[:, None] / self.page_tokens - np.arange(num_blocks), 0, 1)
 
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        shape = (2, self.heads.local_keys, self.options.page_size, self.head_dim)
+        shape = (1 if self.latent else 2, self.heads.local_keys, self.page_tokens, self.head_dim)
         dtype = jnp.float8_e4m3fn if self.options.has_fp8_pages else self.options.dtype
         return {"pages": jax.ShapeDtypeStruct(shape, storage_dtype(dtype, self.options.platform))}
 
@@ -130,7 +140,46 @@ class PagedAttentionSpec(GroupSpec):
         return num_seqs * self.blocks_for(max_model_len) if num_pages is None else num_pages
 
     def bytes_per_step(self, length: int) -> int:
-        return self.block_bytes // self.options.page_size * length // self.dcp_size
+        return self.block_bytes // self.page_tokens * length // self.dcp_size
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class LatentAttentionSpec(PagedAttentionSpec):
+    """Each token's latent and rotary key, which all heads share. DCP splits its tokens, as in full attention."""
+
+    kind: ClassVar[str] = "latent_attention"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SlidingAttentionSpec(PagedAttentionSpec):
+    """Keys and values of the last `window` tokens. They are few, so DCP splits their heads and not their tokens."""
+
+    kind: ClassVar[str] = "sliding_attention"
+    window: int
+
+    def dcp_problem(self, mesh: MeshShape) -> str | None:
+        if self.dcp_size == 1:
+            return None
+        return f"dcp_size={self.dcp_size}, and it must be 1: a window's tokens are not split"
+
+    @property
+    def block_tokens(self) -> int:
+        """As many as in a block of full attention, so that a shared prefix ends at the same column of each table."""
+        return self.options.page_size * self.options.mesh.dcp
+
+    @property
+    def ranks(self) -> Split:
+        return Split("page tokens", self.block_tokens)
+
+    def first_live(self, length: Length) -> Length:
+        return (length >= self.window) * ((length - self.window + 1) // self.block_tokens)
+
+    def most_held(self, max_model_len: int, prompt_length: int, step: int) -> int:
+        """A prompt gets all its blocks before it is prefilled. After that, the window may start inside a block."""
+        return min(max_model_len, max(prompt_length, self.block_tokens - 1 + self.window - 1 + step))
+
+    def bytes_per_step(self, length: int) -> int:
+        return super().bytes_per_step(min(length, self.window))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

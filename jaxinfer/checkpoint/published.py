@@ -4,13 +4,11 @@ from typing import Any
 
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.families import FAMILIES
+from jaxinfer.models.families.reader import OF_OTHER_MEDIA
 from jaxinfer.models.origin import Origin
 
 # Entries about what a saved folder does not hold: an image encoder, quantised weights, code and other files.
-_DROPPED = {
-    *("text_config", "vision_config", "image_token_id", "video_token_id", "language_model_only"),
-    *("vision_start_token_id", "vision_end_token_id", "quantization_config", "auto_map", "transformers_weights"),
-}
+_DROPPED = {*OF_OTHER_MEDIA, "text_config", "quantization_config", "auto_map", "transformers_weights"}
 
 
 def published_config(model: Model, origin: Origin) -> dict[str, Any]:
@@ -20,10 +18,9 @@ def published_config(model: Model, origin: Origin) -> dict[str, Any]:
         entries["model_type"] = text_type
     if isinstance(names := entries.get("architectures"), list):
         entries["architectures"] = [name.replace("ConditionalGeneration", "CausalLM") for name in names]
-    if "mtp_num_hidden_layers" in entries:  # other engines take it to mean a head shaped like the model's layers
-        entries["mtp_num_hidden_layers"] = int(
-            config.mtp is not None and config.with_schemes(()).mtp == config.with_mtp().mtp
-        )
+    # Other engines take these to mean a head shaped like the model's layers.
+    for key in entries.keys() & {"mtp_num_hidden_layers", "num_nextn_predict_layers"}:
+        entries[key] = int(config.mtp is not None and config.with_schemes(()).mtp == config.with_mtp().mtp)
     if "torch_dtype" in entries:
         entries["torch_dtype"] = model.dtype.name
     return entries | {"dtype": model.dtype.name, "tie_word_embeddings": model.head is None}

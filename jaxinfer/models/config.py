@@ -2,6 +2,9 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
+
 from jaxinfer.models.layers.attention import AttentionConfig
 from jaxinfer.models.layers.decoder_layer import LayerConfig, MixerConfig
 from jaxinfer.models.layers.mlp import MLPConfig
@@ -15,11 +18,16 @@ from kernels_pallas.quantized.weight import Scheme
 
 @dataclasses.dataclass(frozen=True)
 class Multipliers:
-    """Granite's constant factors."""
+    """Constant factors, such as Granite's."""
 
     embedding: float = 1.0
     residual: float = 1.0
     logits: float = 1.0
+    logit_cap: float | None = None  # the bound that a tanh then gives them
+
+    def of_logits(self, logits: jax.Array) -> jax.Array:
+        logits *= self.logits
+        return jnp.tanh(logits / self.logit_cap) * self.logit_cap if self.logit_cap else logits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +42,10 @@ class ModelConfig:
     tied_head: bool
     multipliers: Multipliers = dataclasses.field(default_factory=Multipliers)
     post_norms: bool = False
+    pre_norms: bool = True
+    learned_positions: bool = False  # whether a table with a row for each position adds to the embeddings
+    layer_embedding_size: int = 0
+    scaled_layers: bool = False
     stop_token_ids: tuple[int, ...] = ()
     # The sampling entries of generation_config.json, with each value as JSON text. None if there is no such file.
     generation_config: tuple[tuple[str, str], ...] | None = None
@@ -43,7 +55,13 @@ class ModelConfig:
     origin: Origin = dataclasses.field(default_factory=Origin, repr=False)
 
     def layer(self, index: int) -> LayerConfig:
-        return LayerConfig(self.mixers[index], self.feed_forwards[index], self.norm, self.post_norms)
+        shape = self.post_norms, self.pre_norms, self.layer_embedding_size, self.scaled_layers
+        return LayerConfig(self.mixers[index], self.feed_forwards[index], self.norm, *shape)
+
+    @property
+    def borrowing_layers(self) -> tuple[int, ...]:
+        """Those that read an earlier layer's keys and values."""
+        return tuple(index for index in range(len(self.mixers)) if self.layer(index).kv_source is not None)
 
     def with_mtp(self, mlp_size: int | None = None) -> "ModelConfig":
         """With an MTP head shaped like the model's last layers, or with a dense MLP of `mlp_size` in it."""
@@ -52,7 +70,10 @@ class ModelConfig:
         feed_forward = self.feed_forwards[-1]
         if mlp_size is not None:
             feed_forward = MLPConfig(mlp_size, bias=isinstance(feed_forward, MLPConfig) and feed_forward.bias)
-        return dataclasses.replace(self, mtp=MTPConfig(self.attentions[-1], feed_forward))
+        attention = dataclasses.replace(
+            self.attentions[-1], window=None, sinks=False, kv_source=None, is_kv_source=False
+        )
+        return dataclasses.replace(self, mtp=MTPConfig(attention, feed_forward))
 
     def with_schemes(self, schemes: Schemes, of_mtp: Schemes = ()) -> "ModelConfig":
         return dataclasses.replace(

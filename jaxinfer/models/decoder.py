@@ -29,6 +29,7 @@ from jaxinfer.models.layers.linear import Linear, embed
 from jaxinfer.models.layers.low_rank import LowRank
 from jaxinfer.models.layers.mtp import MTPHead
 from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.layers.per_layer import LayerEmbeddings
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import count_parameters, tensor, weights_of
 from jaxinfer.parallel.mesh import describe_mesh
@@ -58,6 +59,8 @@ class Model:
     _adapter: Any = None  # its Updates. A program begins by moving them to the Linears, and to these two
     _embedding_lora: LowRank | None = None
     _head_lora: LowRank | None = None
+    _positions: Any = None  # [max_model_len, hidden], where they are learned
+    _layer_embeddings: LayerEmbeddings | None = None
 
     def __post_init__(self) -> None:
         if is_traced(self.embedding):
@@ -143,18 +146,23 @@ def model_specs(
 ) -> Model:
     """The model with a WeightSpec in the place of each array, under the names that are `stored`, or published."""
     family, hidden, norm = FAMILIES[config.family], config.hidden_size, config.norm
-    scope, mtp_scope = family.scopes(WeightScope("", (), hidden, mesh, stored, dict(config.schemes)), published)
+    count, size = len(config.mixers), config.layer_embedding_size
+    scope, mtp_scope = family.scopes(WeightScope("", (), hidden, mesh, stored, dict(config.schemes)), published, count)
     vocab = mesh.split("vocabulary entries", config.vocab_size)
     name = scope.name("embedding") if config.tied_head and not published else family.head
     head = scope.matrix("head", tensor(name, config.vocab_size, hidden))
     return Model(
         embedding=scope.tensor("embedding", config.vocab_size, hidden).split(0, vocab),
-        layers=tuple(config.layer(index).specs(scope.layer(index)) for index in range(len(config.mixers))),
+        layers=tuple(config.layer(index).specs(scope.layer(index)) for index in range(count)),
         final_norm=norm.specs(scope, "final_norm", hidden),
         head=None if config.tied_head and not head.scheme else head.split(0, vocab),
         mtp=config.mtp.specs(mtp_scope, norm, config.multipliers.residual) if config.mtp else None,
         config=config,
         vocab=vocab,
+        _positions=scope.tensor("position_embedding", config.max_model_len, hidden)
+        if config.learned_positions
+        else None,
+        _layer_embeddings=LayerEmbeddings.specs(scope, count, size, vocab, norm) if size else None,
     )
 
 
@@ -184,8 +192,12 @@ def run_decoder(
         embeddings = embed(model.embedding, tokens := jnp.where(ctx.positions >= 0, tokens, -1), model.vocab)
         if model._embedding_lora:
             embeddings += model._embedding_lora.of_tokens(tokens, ctx.seqs)
-    x = Residual.start(embeddings.astype(model.dtype) * multipliers.embedding, multipliers.residual)
-    x, updated, loads = run_layers(layers, entering(0, x), caches, ctx, after)
+    embeddings = embeddings.astype(model.dtype) * multipliers.embedding
+    if model._positions is not None:
+        embeddings += embed(model._positions, ctx.positions, Split("positions", len(model._positions)))
+    x = Residual.start(embeddings, multipliers.residual)
+    by_layer = model._layer_embeddings(tokens, embeddings, ctx) if model._layer_embeddings else None
+    x, updated, loads = run_layers(layers, entering(0, x), caches, ctx, after, by_layer)
     return ctx.norm(x, model.final_norm)[1], updated, jnp.stack(loads) if loads else no_load(model)
 
 
@@ -196,4 +208,4 @@ def no_load(model: Model) -> ExpertLoad:
 
 def compute_logits(model: Model, hidden: Float[Array, "... hidden"], ctx: StepContext) -> Float[Array, "... vocab"]:
     logits = ctx.linear(hidden, model._lm_head, jnp.float32)
-    return model.vocab.gather(logits * model.config.multipliers.logits, axis=-1)
+    return model.vocab.gather(model.config.multipliers.of_logits(logits), axis=-1)

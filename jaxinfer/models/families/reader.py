@@ -30,11 +30,21 @@ SAMPLING_KEYS = (
     *("temperature", "top_k", "top_p", "min_p"),
 )
 
+OF_OTHER_MEDIA = (
+    *("vision_config", "audio_config", "language_model_only", "mm_tokens_per_image", "vision_soft_tokens_per_image"),
+    *(
+        f"{name}_token_{kind}"
+        for name in ("image", "video", "audio", "boi", "eoi", "boa", "eoa")
+        for kind in ("id", "index")
+    ),
+    *("vision_start_token_id", "vision_end_token_id"),
+)
+
 # Entries that have no bearing on generating text: training, bookkeeping and images.
 _IRRELEVANT = {
     *("attention_dropout", "bos_token_id", "chunk_size_feed_forward", "dtype", "finetuning_task", "id2label"),
-    *("gradient_checkpointing", "image_token_id", "initializer_range", "is_decoder", "is_llama_config", "label2id"),
-    *("language_model_only", "model_name", "mtp_use_dedicated_embeddings"),
+    *("gradient_checkpointing", "initializer_range", "is_decoder", "is_llama_config", "label2id"),
+    *("model_name", "mtp_use_dedicated_embeddings"),
     *("output_attentions", "output_hidden_states", "pad_token_id", "pretraining_tp", "problem_type", "return_dict"),
     *("output_router_logits", "router_aux_loss_coef"),
     *(
@@ -45,7 +55,8 @@ _IRRELEVANT = {
         "unsloth_fixed",
         "unsloth_version",
     ),
-    *("use_cache", "video_token_id", "vision_config", "vision_end_token_id", "vision_start_token_id"),
+    *("cache_implementation", *OF_OTHER_MEDIA),
+    "use_cache",
 }
 
 
@@ -72,12 +83,26 @@ class ConfigReader:
             if self.take(key) is None:
                 self.explicit.pop(key, None)
 
-    def count(self, key: str, default: int | None = None, *, maximum: int = MAX_INTEGER) -> int:
+    def assume(self, **defaults: Any) -> None:
+        """A family's own defaults, for entries that shared code reads."""
+        self._values = defaults | self._values
+
+    def put(self, key: str, value: Any) -> None:
+        """Respells an entry, for what reads it later and for `save`."""
+        self._values[key] = self.explicit[key] = value
+
+    def count(self, key: str, default: int | None = None, *, maximum: int = MAX_INTEGER, zero: bool = False) -> int:
         value = self.take(key, default)
-        self._expect(key, value, is_integer(value) and value > 0, "a positive integer")
+        self._expect(key, value, is_integer(value) and value + zero > 0, "0 or " * zero + "a positive integer")
         self._expect(key, value, value <= maximum, f"at most {maximum:,}, which is the limit")
         self.explicit[key] = int(value)
         return int(value)
+
+    def count_or_none(self, key: str, default: int | None) -> int | None:
+        """For an entry whose null turns something off, and so does not count as absent."""
+        if self.take(key) is None and (default is None or key in self.explicit):
+            return None
+        return self.count(key, default)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.take(key, default)

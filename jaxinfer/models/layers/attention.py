@@ -1,4 +1,4 @@
-"""Full attention with grouped queries."""
+"""Attention with grouped queries, over all earlier tokens or over a sliding window."""
 
 import dataclasses
 import functools
@@ -10,20 +10,23 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from jaxinfer.cache.options import StepOptions
-from jaxinfer.cache.specs import PagedAttentionSpec
+from jaxinfer.cache.specs import PagedAttentionSpec, SlidingAttentionSpec
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.core.kernel_report import KernelSelectors
 from jaxinfer.models.layers import fusion
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.linear import Linear
-from jaxinfer.models.layers.norm import NormConfig, RMSNorm
+from jaxinfer.models.layers.norm import JointNorm, NormConfig
 from jaxinfer.models.layers.rotary import Rotary
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.parallel.dcp import merge_ranks
 from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas import paged_attention
-from kernels_pallas.whole_attention import attention_weights, whole_attention
+from kernels_pallas.add_norm import rms_norm
+from kernels_pallas.whole_attention import attention_weights, whole_attention, within
+
+Lent = tuple[jax.Array, jax.Array] | None  # with no cache, the keys and values that a layer hands to later ones
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +39,18 @@ class AttentionConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: bool = False
+    joint_norm: bool = False  # whether that spans all the heads, and not each by itself
     gated: bool = False  # each head's query is followed by a gate on its output
+    window: int | None = None  # the tokens that a query sees, its own included
+    sinks: bool = False  # whether each head has a learned score that joins the softmax, and has no value
+    value_norm: bool = False  # an RMS norm of each head, with no weight
+    keys_as_values: bool = False  # whether the keys' projection gives the values too
+    kv_source: int | None = None  # an earlier layer whose keys and values it reads, having none of its own
+    is_kv_source: bool = False
+
+    @property
+    def op(self) -> str:
+        return "sliding_attention" if self.window else "paged_attention"
 
     @property
     def query_dim(self) -> int:
@@ -46,14 +60,25 @@ class AttentionConfig:
         cached = self._cached_heads(scope.mesh)
         heads, kv_heads = (scope.mesh.refine(split, "attention heads") for split in (cached.heads, cached.keys))
         sections = {"attention.query": (self.heads * self.query_dim, heads)}
-        sections |= dict.fromkeys(["attention.key", "attention.value"], (self.kv_heads * self.head_dim, kv_heads))
+        has_keys = self.kv_source is None
+        roles = ["attention.key", *["attention.value"] * (not self.keys_as_values)] * has_keys
+        sections |= dict.fromkeys(roles, (self.kv_heads * self.head_dim, kv_heads))
+
+        def head_norm(role: str, split: Split) -> Any:
+            if self.joint_norm:
+                return JointNorm.over(split, self.head_dim, scope, role, norm)
+            return norm.specs(scope, role, self.head_dim)
+
         return Attention(
             input=Linear.from_hidden(scope, sections, bias=self.qkv_bias),
             output=Linear.to_hidden(
                 scope, "attention.output", self.heads * self.head_dim, heads, bias=self.output_bias
             ),
-            query_norm=norm.specs(scope, "attention.query_norm", self.head_dim) if self.qk_norm else None,
-            key_norm=norm.specs(scope, "attention.key_norm", self.head_dim) if self.qk_norm else None,
+            query_norm=head_norm("attention.query_norm", heads) if self.qk_norm else None,
+            key_norm=head_norm("attention.key_norm", kv_heads) if self.qk_norm and has_keys else None,
+            sinks=scope.tensor("attention.sinks", self.heads, float32=True).split(0, cached.heads)
+            if self.sinks
+            else None,
             config=self,
             cached=cached,
             heads=heads.within(cached.heads),
@@ -61,60 +86,90 @@ class AttentionConfig:
         )
 
     def cache_spec(self, options: StepOptions) -> PagedAttentionSpec:
-        return PagedAttentionSpec(self._cached_heads(options.mesh), self.head_dim, options, options.mesh.dcp)
+        heads = self._cached_heads(options.mesh)
+        if self.window:
+            return SlidingAttentionSpec(heads, self.head_dim, options, 1, self.window)
+        return PagedAttentionSpec(heads, self.head_dim, options, options.mesh.dcp)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
         shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim}
         cached = self._cached_heads(options.mesh)
         own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
+        select = functools.partial(paged_attention.select, page_size=options.page_size, fp8=options.has_fp8_pages)
         return {
-            "attention_inputs": functools.partial(paged_attention.select_inputs, own_heads=own_heads, **shapes),
-            "paged_attention": functools.partial(
-                paged_attention.select, page_size=options.page_size, fp8=options.has_fp8_pages, **shapes
+            "attention_inputs": functools.partial(
+                paged_attention.select_inputs, own_heads=own_heads, unusual=self._unusual_inputs, **shapes
             ),
+            self.op: paged_attention.select_sliding if self.window else functools.partial(select, **shapes),
         }
 
+    @property
+    def _unusual_inputs(self) -> str | None:
+        """What it does to its heads that the kernel of `attention_inputs` does not."""
+        steps = {
+            "a norm over all heads together": self.joint_norm,
+            "a norm of the values": self.value_norm,
+            "values that are keys": self.keys_as_values,
+            "another layer's keys": self.kv_source is not None,
+        }
+        return next((step for step, is_taken in steps.items() if is_taken), None)
+
     def _cached_heads(self, mesh: MeshShape) -> HeadSplit:
-        return mesh.split_heads("cached heads", self.heads, self.kv_heads)
+        return mesh.split_heads("attention heads" if self.window else "cached heads", self.heads, self.kv_heads)
 
 
 @struct.dataclass
 class Attention:
     input: Linear  # to the queries, keys and values
     output: Linear
-    query_norm: RMSNorm | None
-    key_norm: RMSNorm | None
+    query_norm: Any  # an RMSNorm, a JointNorm or None
+    key_norm: Any
+    sinks: Float[Array, " heads"] | None
     config: AttentionConfig = struct.field(pytree_node=False)
     # A group of DCP ranks attends with the `cached` heads. Where they divide, each rank projects a share of them.
     cached: HeadSplit = struct.field(pytree_node=False)
     heads: Split = struct.field(pytree_node=False)
     kv_heads: Split = struct.field(pytree_node=False)
 
-    def __call__(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[jax.Array, Any]:
-        if cache is None:
-            heads = self.split_heads(projected, ctx.positions)
-            mixed = whole_attention(*heads, ctx.positions, scale=self.config.scale, packed=ctx.packed)
-            return self.join_heads(self.heads.own(mixed, axis=2), projected), None
+    def __call__(self, projected: jax.Array, cache: LayerCache | Lent, ctx: StepContext) -> tuple[jax.Array, Any]:
+        """A layer with a `kv_source` takes what that layer returned as its cache."""
+        options: Any = {"scale": self.config.scale, "window": self.config.window}
+        if not isinstance(cache, LayerCache):
+            heads = self.split_heads(projected, ctx.positions, cache)
+            mixed = whole_attention(*heads, ctx.positions, packed=ctx.packed, sinks=self.sinks, **options)
+            return self.join_heads(self.heads.own(mixed, axis=2), projected), heads[
+                1:
+            ] if self.config.is_kv_source else None
         spec = cast(PagedAttentionSpec, cache.spec)
         queries, pages = self._write_pages(projected, cache, ctx)  # before they are read, so that XLA does it in place
-        options: Any = spec.place() | {"scale": self.config.scale, "backend": ctx.backend("paged_attention")}
+        options |= spec.place() | {"backend": ctx.backend(self.config.op)}
         mixed, lse = paged_attention.paged_attention(queries, pages, cache.table, ctx.positions, **options)
-        return self.join_heads(merge_ranks(mixed, lse, spec.ranks, self.heads), projected), cache.updated(pages=pages)
+        mixed = merge_ranks(mixed, lse, spec.ranks, self.heads, self.sinks)
+        return self.join_heads(mixed, projected), cache.updated(pages=pages)
 
     def commit(self, cache: LayerCache, ctx: StepContext) -> LayerCache:
         """The rejected tokens lie past the sequence's length, where nothing reads them."""
         return cache
 
-    def probabilities(self, projected: jax.Array, ctx: StepContext) -> Float[Array, "batch queries heads keys"]:
+    def probabilities(
+        self, projected: jax.Array, lent: Lent, ctx: StepContext
+    ) -> Float[Array, "batch queries heads keys"]:
         """Of all heads, with no cache."""
-        queries, keys, _ = self.split_heads(projected, ctx.positions)
-        weigh = functools.partial(attention_weights, keys=keys, scale=self.config.scale)
-        weights = jax.vmap(weigh, (1, 0, 1), 1)(queries, jnp.arange(keys.shape[1]), ctx.positions)
+        queries, keys, _ = self.split_heads(projected, ctx.positions, lent)
+        weigh = functools.partial(attention_weights, keys=keys, scale=self.config.scale, sinks=self.sinks)
+        positions = within(self.config.window, ctx.positions)
+        weights = jax.vmap(weigh, (1, 0, 1), 1)(queries, jnp.arange(keys.shape[1]), positions)
         return self.cached.heads.gather(weights.reshape(*queries.shape[:3], -1), axis=2)
 
-    def split_heads(self, projected: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def split_heads(
+        self, projected: jax.Array, positions: jax.Array, lent: Lent = None
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The queries, keys and values of the `cached` heads."""
+        if lent:
+            return self._only_queries(projected, positions), *lent
         queries, _, keys, values = self._sections(projected)
+        if self.config.value_norm:
+            values = rms_norm(values, jnp.ones(()), self.key_norm.config.eps, 0.0)
         if self.query_norm and self.key_norm:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         queries, keys = self.config.rotary(queries, positions), self.config.rotary(keys, positions)
@@ -131,11 +186,18 @@ class Attention:
         config, tokens = self.config, projected.shape[:2]
         queries, keys_values = jnp.split(projected, [self.heads.local * config.query_dim], axis=-1)
         queries, gate = jnp.split(queries.reshape(*tokens, -1, config.query_dim), [config.head_dim], axis=-1)
-        return queries, gate, *jnp.split(keys_values.reshape(*tokens, -1, config.head_dim), 2, axis=-2)
+        by_head = keys_values.reshape(*tokens, keys_values.shape[-1] // config.head_dim, config.head_dim)
+        return queries, gate, *([by_head] * 2 if config.keys_as_values else jnp.split(by_head, 2, axis=-2))
+
+    def _only_queries(self, projected: jax.Array, positions: jax.Array) -> jax.Array:
+        queries = self._sections(projected)[0]
+        return self.heads.gather(self.config.rotary(self.query_norm(queries), positions), axis=2)
 
     @or_fused(fusion.attention_inputs)
     def _write_pages(self, projected: jax.Array, cache: LayerCache, ctx: StepContext) -> tuple[jax.Array, jax.Array]:
         """Returns the queries, and the pages with the new keys and values."""
+        if self.config.kv_source is not None:
+            return self._only_queries(projected, ctx.positions), cache.pool["pages"]
         queries, keys, values = self.split_heads(projected, ctx.positions)
         pages, place = cache.pool["pages"], cast(PagedAttentionSpec, cache.spec).place()
         return queries, paged_attention.write_pages(pages, keys, values, cache.table, ctx.positions, **place)

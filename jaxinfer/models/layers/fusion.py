@@ -18,7 +18,7 @@ from jax import lax
 
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.models.layers.linear import Linear
-from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
 from jaxinfer.parallel.experts import NO_EXPERT
 from kernels_pallas import gated_delta, paged_attention, projection
 from kernels_pallas.numerics import on_accelerator
@@ -53,19 +53,34 @@ def run_layers(
     caches: Sequence[Any],
     ctx: StepContext,
     after: Callable[[int, Residual], Residual] = lambda index, x: x,
+    embeddings: jax.Array | None = None,
 ) -> tuple[Residual, list[Any], list[jax.Array]]:
-    """Runs them in turn. Returns the stream, their caches, and the loads of those that have experts."""
+    """Runs them in turn. Returns the stream, their caches, and the loads of those that have experts.
+
+    `embeddings` has each layer's own, `[layers, tiles, width, size]`, in a model that has those.
+    """
     run, ctx = _run_layer_again if ctx.remat else _run_layer, dataclasses.replace(ctx, hooks=None)
     prefetches = ctx.backend("projection") != "plain" and ctx.positions.size <= projection.MAX_NARROW_ROWS
     prefetches &= len(layers) > 1 and not any(map(_has_experts, layers))
-    updated, loads = [], []
+    updated, loads = list[Any](), []
     # The last layer prefetches for the first, only so that it reuses a trace.
     for index, (layer, cache, following) in enumerate(zip(layers, caches, (*layers[1:], layers[0]), strict=True)):
+        if embeddings is not None:
+            ctx = dataclasses.replace(ctx, layer_embedding=embeddings[index])
+        if layer.kv_source is not None:
+            cache = _borrowed(cache, updated[layer.kv_source])
         x, cache, load = run(layer, x, cache, ctx, _weights(following)[:1] if prefetches else ())
         x = after(index, x)
-        updated.append(cache)
+        updated.append(cache if layer.kv_source is None else cache and dataclasses.replace(cache, pool={}))
         loads += [] if load is None else [load]
     return x, updated, loads
+
+
+def _borrowed(views: Any, lent: Any) -> Any:
+    """A layer's views with the pool that another has written to. With no cache, that layer's keys and values."""
+    if views is None:
+        return lent
+    return jax.tree.map(lambda view: view.updated(**lent.pool), views, is_leaf=lambda x: isinstance(x, LayerCache))
 
 
 @jax.jit  # so that layers of one kind are traced and lowered once
@@ -116,10 +131,10 @@ def gated_linear(ctx: StepContext, x: jax.Array, linear: Linear, activation: str
     return linear(x, ctx.dtype, ctx.backend, gated=True)
 
 
-def norm_linear(ctx: StepContext, x: Residual, norm: RMSNorm, linear: Linear, activation: str | None = None) -> Any:
+def norm_linear(ctx: StepContext, x: Residual, norm: Norm, linear: Linear, activation: str | None = None) -> Any:
     weight, backend, gated = linear.matrices, ctx.backend(linear.op), activation is not None
     suits = linear.is_bare and activation in (None, "silu") and projection.takes_norm(x.stream, weight, gated)
-    if not suits or "plain" in (backend, ctx.backend("add_norm")):
+    if not suits or not isinstance(norm, RMSNorm) or "plain" in (backend, ctx.backend("add_norm")):
         return None
     first = projection.AddNorm(x.update, norm.weight, x.factor, norm.config.eps, norm.config.offset)
     stream, projected = projection.add_norm_linear(
@@ -128,7 +143,7 @@ def norm_linear(ctx: StepContext, x: Residual, norm: RMSNorm, linear: Linear, ac
     return Residual(stream, x.factor), projected
 
 
-def fp8_mlp(mlp: MLP, x: Residual, norm: RMSNorm, ctx: StepContext) -> Any:
+def fp8_mlp(mlp: MLP, x: Residual, norm: Norm, ctx: StepContext) -> Any:
     backend, matrices = ctx.backend("fp8_products"), mlp.gate_up.matrices + mlp.down.matrices
     is_whole = (
         mlp.gate_up.is_bare
@@ -139,7 +154,7 @@ def fp8_mlp(mlp: MLP, x: Residual, norm: RMSNorm, ctx: StepContext) -> Any:
     if (
         backend == "plain"
         or not is_whole
-        or mlp.activation != "silu"
+        or (mlp.activation, mlp.gated) != ("silu", True)
         or not quantized.takes_fp8_mlp(ctx.positions.size, *matrices)
     ):
         return None

@@ -18,7 +18,7 @@ from jaxinfer.models.layers.context import StepContext, gated
 from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.mlp import MLP, MLPConfig
-from jaxinfer.models.layers.norm import Residual, RMSNorm
+from jaxinfer.models.layers.norm import Norm, Residual
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import FusedWeights
 from jaxinfer.parallel.experts import NO_EXPERT, capacity_for, combine, dispatch, experts_per_rank
@@ -37,28 +37,79 @@ class SoftmaxRouter:
 
 
 @dataclasses.dataclass(frozen=True)
+class SigmoidRouter:
+    """DeepSeek's. A stored correction, which evens out the load, bears on the choice and not on the weights."""
+
+    groups: int
+    top_groups: int  # a token's experts lie in the groups whose best two score highest
+    renormalise: bool
+    scale: float
+
+    def __call__(
+        self, logits: Float[Array, "tokens experts"], top_k: int, correction: Float[Array, " experts"]
+    ) -> tuple[jax.Array, jax.Array]:
+        scores = jax.nn.sigmoid(logits)
+        ranked = (scores + correction).reshape(len(scores), self.groups, -1)
+        if self.top_groups < self.groups:
+            _, best = lax.top_k(lax.top_k(ranked, 2)[0].sum(axis=-1), self.top_groups)
+            is_open = (best[:, None] == jnp.arange(self.groups)[:, None]).any(axis=-1, keepdims=True)
+            ranked = jnp.where(is_open, ranked, -jnp.inf)
+        _, ids = lax.top_k(ranked.reshape(scores.shape), top_k)
+        weights = jnp.take_along_axis(scores, ids, axis=1)
+        if self.renormalise:
+            weights /= weights.sum(axis=1, keepdims=True) + 1e-20
+        return weights * self.scale, ids
+
+
+@dataclasses.dataclass(frozen=True)
+class ClampedSwiGLU:
+    """gpt-oss's. Each unit's gate is followed by its up projection, so a run of a matrix's rows holds whole units."""
+
+    alpha: float
+    limit: float
+
+    def __call__(self, pairs: Float[Array, "rows 2*units"]) -> Float[Array, "rows units"]:
+        gate, up = jnp.unstack(pairs.astype(jnp.float32).reshape(len(pairs), -1, 2), axis=-1)
+        gate = jnp.minimum(gate, self.limit)
+        return gate * jax.nn.sigmoid(self.alpha * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
+
+
+@dataclasses.dataclass(frozen=True)
 class MoEConfig:
     num_experts: int
     top_k: int
     size: int  # of one expert
-    router: Callable[[jax.Array, int], tuple[jax.Array, jax.Array]] = SoftmaxRouter()
+    router: Callable[..., tuple[jax.Array, jax.Array]] = SoftmaxRouter()
     shared_size: int = 0  # of an expert that every token takes
     shared_gate: bool = False  # whether that has a gate of its own
-    activation: str = "silu"
+    activation: str | ClampedSwiGLU = "silu"
+    bias: bool = False  # in the router and the experts
 
     def specs(self, scope: WeightScope) -> "MoE":
         count, hidden = self.num_experts, scope.hidden_size
         experts_per_rank(count, scope.mesh.ep)
         experts, units = scope.mesh.split("experts", count), scope.mesh.split("expert units", self.size)
-        gate_up = scope.sections({"experts.gate": self.size, "experts.up": self.size}, hidden, experts=count)
+        sizes = {"experts.gate": self.size, "experts.up": self.size}
+        sizes = {"experts.gate_up": 2 * self.size} if isinstance(self.activation, ClampedSwiGLU) else sizes
+
+        def gate_up(*shape: int, bias: bool = False) -> FusedWeights:
+            parts = scope.sections(sizes, *shape, experts=count, bias=bias)
+            return FusedWeights.of([part.split(0, experts).split(1, units) for part in parts], axis=1)
+
+        biases: list[Any] = [None] * 3
+        if self.bias:
+            of_down = scope.tensor("experts.down", hidden, experts=count, bias=True).split(0, experts)
+            biases = [scope.tensor("router", count, bias=True), gate_up(bias=True), of_down]
         down = scope.tensor("experts.down", hidden, self.size, experts=count)
-        shared = MLPConfig(self.shared_size, activation=self.activation)
+        shared = MLPConfig(self.shared_size)
+        is_corrected = isinstance(self.router, SigmoidRouter)
         return MoE(
-            router=Linear(scope.tensor("router", count, hidden)),
-            gate_up=Linear(FusedWeights.of([part.split(0, experts).split(1, units) for part in gate_up], axis=1)),
-            down=Linear(down.split(0, experts).split(2, units), inputs=units),
+            router=Linear(scope.tensor("router", count, hidden), biases[0]),
+            gate_up=Linear(gate_up(hidden), biases[1]),
+            down=Linear(down.split(0, experts).split(2, units), biases[2], inputs=units),
             shared=shared.specs(scope, "shared") if shared.size else None,
             shared_gate=Linear(scope.tensor("shared_gate", 1, hidden)) if self.shared_gate else None,
+            correction=scope.tensor("router.correction", count, float32=True) if is_corrected else None,
             config=self,
             experts=experts,
             units=units,
@@ -77,13 +128,18 @@ class MoE:
     down: Linear  # [experts, hidden, units]
     shared: MLP | None
     shared_gate: Linear | None
+    correction: Float[Array, " experts"] | None  # of a SigmoidRouter
     config: MoEConfig = struct.field(pytree_node=False)
     experts: Split = struct.field(pytree_node=False)
     units: Split = struct.field(pytree_node=False)
 
-    def __call__(self, x: Residual, norm: RMSNorm, ctx: StepContext) -> tuple[Residual, jax.Array, jax.Array]:
-        x, normed = ctx.norm(x, norm)
-        return x, *self.mix(normed, ctx)
+    def __call__(self, x: Residual, norm: Norm, ctx: StepContext) -> tuple[Residual, jax.Array, jax.Array]:
+        x, inputs = self.inputs(x, norm, ctx)
+        return x, *self.mix(inputs, ctx)
+
+    def inputs(self, x: Residual, norm: Norm, ctx: StepContext) -> tuple[Residual, jax.Array]:
+        """The stream, and what `route` and `mix` take."""
+        return ctx.norm(x, norm)
 
     def mix(self, x: Float[Array, "tiles width hidden"], ctx: StepContext) -> tuple[jax.Array, Int[Array, " experts"]]:
         """Also returns the number of real tokens that went to each expert."""
@@ -106,7 +162,8 @@ class MoE:
 
     def route(self, tokens: Float[Array, "tokens hidden"], ctx: StepContext) -> tuple[jax.Array, jax.Array]:
         """The weights and the ids of each token's experts."""
-        return self.config.router(ctx.linear(tokens, self.router, jnp.float32), self.config.top_k)
+        logits = ctx.linear(tokens, self.router, jnp.float32)
+        return self.config.router(logits, self.config.top_k, *jax.tree.leaves(self.correction))
 
     @or_fused(fusion.few_experts)
     def _run_experts(
@@ -121,5 +178,6 @@ class MoE:
         )
         # A token chooses an expert at most once.
         groups = work.tokens_per_expert, len(tokens) * self.experts.ways, ctx.backend
-        units = gated(self.gate_up.by_expert(work.tokens, *groups), self.config.activation)
+        projected, activation = self.gate_up.by_expert(work.tokens, *groups), self.config.activation
+        units = gated(projected, activation) if isinstance(activation, str) else activation(projected)
         return combine(self.down.by_expert(units, *groups), weights, work), work.tokens_per_expert
