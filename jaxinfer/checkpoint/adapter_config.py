@@ -34,7 +34,7 @@ class AdapterSettings:
         wanted["init_lora_weights"] = config.take("init_lora_weights", True) in _KEEP_THE_BASE
         self._rank, self._alpha = config.count("r", 8), config.number("lora_alpha", 8)
         self._ranks, self._alphas = (ConfigReader(config.section(f"{each}_pattern")) for each in ("rank", "alpha"))
-        self.rslora = config.flag("use_rslora")
+        self.rslora, self.chooses_layers = config.flag("use_rslora"), raw.get("layers_to_transform") is not None
         name, revision = (next(iter(config.items(key, str)), None) for key in ("base_model_name_or_path", "revision"))
         self.base = name or None, revision
         others = [key for key in config.unread() if raw[key] and key not in _PASSED_OVER]

@@ -29,12 +29,21 @@ from jaxinfer.core.quoting import excerpt
 from jaxinfer.core.validation import is_traced
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.families import FAMILIES
-from jaxinfer.models.lora import ALL_LINEAR, Adapter, check_adapter, check_is_adapter, new_adapter, with_adapter
+from jaxinfer.models.lora import (
+    ALL_LINEAR,
+    Adapter,
+    adaptable,
+    check_adapter,
+    check_is_adapter,
+    new_adapter,
+    with_adapter,
+)
 from jaxinfer.models.named_weights import embedding_name, head_name, state_dict, usual_name
 from jaxinfer.sampling.params import check_seed
 from kernels_pallas.quantized.weight import is_quantized
 
 WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
+_IN_A_LAYER = re.compile(r"(.+?)\.(\d+)\.(.+)")
 _FACTOR = re.compile(r"(.*)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 _QUANTIZATION_ERROR = 0.2  # of a row's norm; rounding to 4 bits changes it by about half as much
 
@@ -109,7 +118,24 @@ def _read_adapter(model: Model, source: Source) -> Adapter:
     except RequestError as error:
         made_for = f" It was made for {excerpt(settings.base[0])}." if settings.base[0] else ""
         raise CheckpointError(f"Cannot use {source.name}. {error}{made_for}") from None
+    if not settings.chooses_layers:
+        _warn_if_it_ends_early(model, adapter, source.name)
     return jax.device_put(adapter)
+
+
+def _warn_if_it_ends_early(model: Model, adapter: Adapter, name: str) -> None:
+    """That is all that shows of an adapter for a shallower model of the same widths."""
+    by_layer = collections.defaultdict(set)
+    for found in filter(None, map(_IN_A_LAYER.fullmatch, adapter.factors)):
+        by_layer[int(found[2])].add((found[1], found[3]))
+    count, modules = len(by_layer), adaptable(model.config)
+    goes_on = any(f"{before}.{count}.{after}" in modules for before, after in by_layer.get(count - 1, ()))
+    if count > 1 and sorted(by_layer) == [*range(count)] and goes_on:
+        warnings.warn(
+            f"{name} adapts only the first {count} of this model's {len(model.layers)} layers. Unless that is meant, "
+            "it was made for a smaller model.",
+            stacklevel=4,
+        )
 
 
 def save_adapter(

@@ -101,9 +101,11 @@ class WeightSpec:
                 if local < inputs and split
                 else "Pass"
             )
+            group = 2 if may_span else max(2, scheme.group)  # two codes may share a byte
+            others = ", ".join(repr(kind) for kind in ("int8", "fp8") if kind != scheme.kind)  # its own would stay
             raise CheckpointError(
-                f"{self.pieces[0].tensor} is {scheme.kind} in groups of {2 if may_span else scheme.group} inputs, "
-                f"which do not divide a device's {local}. {advice} quantization='int8', 'fp8' or 'none'."
+                f"{self.pieces[0].tensor} is {scheme.kind} in groups of {group} inputs, "
+                f"which do not divide a device's {local}. {advice} quantization={others} or 'none'."
             )
         return scheme.within(local)
 

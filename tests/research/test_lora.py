@@ -250,3 +250,12 @@ def test_an_interrupted_or_killed_save_leaves_one_whole_adapter(llama, tmp_path,
         interrupted.append(is_new(folder))
     for outcomes in (killed, interrupted):
         assert outcomes == sorted(outcomes) and outcomes.count(False) > 5
+
+
+def test_an_adapter_for_a_shallower_model_gets_a_warning(tmp_path, recwarn):
+    small, deep = (ji.random_model(tiny.CONFIGS["llama"] | {"num_hidden_layers": count}) for count in (2, 4))
+    ji.save_adapter(trained(small), tmp_path)
+    ji.load_adapter(small, tmp_path)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="only the first 2 of this model's 4 layers"):
+        ji.load_adapter(deep, tmp_path)
