@@ -62,10 +62,10 @@ def test_with_drafts_preemption_and_prefix_hits(engine, drafting, monkeypatch, s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "granite_hybrid_moe"])
+@pytest.mark.parametrize("name", ["llama", "granite_hybrid_moe", "gemma4", "gpt2", "gpt_oss", "deepseek_v3"])
 def test_a_plan_of_several_passes_mixes_the_last(engine, checkpoint, monkeypatch, name):
     model = ji.load(checkpoint(name), dtype="float32")
-    sizes = {"max_model_len": 400, "max_num_batched_tokens": 256, "num_pages": 200, "snapshot_interval": 400}
+    sizes = {"max_model_len": 300, "max_num_batched_tokens": 256, "num_pages": 200, "snapshot_interval": 300}
     llm, programs = engine(model, mixes=True, num_speculative_tokens=0, **sizes), programs_run(monkeypatch)
     monkeypatch.setattr(llm._engine.core.runner.choice, "_step_tokens", lambda rows: 0)  # so that it always pays
     results = stagger(llm, PROMPTS[0], [random_tokens(size, seed=size).tolist() for size in (33, 38)])
