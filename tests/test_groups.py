@@ -103,9 +103,9 @@ def test_samples_share_their_prompts_full_pages_and_own_the_rest(drafting, sizes
 def test_a_prompt_goes_through_the_model_once_for_all_its_samples(checkpoint, monkeypatch):
     model, run, seen = ji.load(checkpoint("llama"), dtype="float32"), passes.run_decoder, []
 
-    def counting(model, tokens, caches, ctx):
+    def counting(model, tokens, caches, ctx, **options):
         jax.debug.callback(lambda real: seen.append((int(real), tokens.size)), (ctx.positions >= 0).sum())
-        return run(model, tokens, caches, ctx)
+        return run(model, tokens, caches, ctx, **options)
 
     monkeypatch.setattr(passes, "run_decoder", counting)
     ji.start_generation(model, random_tokens(1, 64), None, KEY, sampling=ji.SamplingParams(n=7)).running.tolist()
