@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from jaxinfer.bench import attention, delta_rule, grouped_matmul, op_peers, ops, report, sampling
+import jaxinfer as ji
+from jaxinfer.bench import attention, decoding, delta_rule, grouped_matmul, op_peers, ops, report, sampling
 from jaxinfer.bench.cases import Case, Peer
 from jaxinfer.cli import app
 from kernels_pallas.backend import MOSAIC_GPU_MIN_JAX
+from tests.tiny import CONFIGS
 
 SMALL = {
     "decode-attention": [attention.Shape(3, 200, 4, 2, 16, ragged=True)],
@@ -148,3 +150,9 @@ def test_a_peer_that_hangs_is_given_up(fake_fla, monkeypatch):
     with op_peers.Peers([peer], "gpu") as peers:
         peers.wait_until_ready()
         assert peers.time(peer) == {"peer": "fla", "peer_failure": "gave no answer in 0.1 s"}
+
+
+def test_the_floor_counts_no_table_of_which_a_step_reads_one_row():
+    model = ji.random_model(CONFIGS["gemma4"], dtype="float32")
+    whole = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+    assert decoding._weight_bytes_per_step(model, 1) == whole - model._layer_embeddings.table.nbytes

@@ -150,6 +150,7 @@ def _weight_bytes_per_step(model: Model, batch: int) -> float:
         return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
 
     unread: float = size(model.mtp) + (0 if model.head is None else size(model.embedding))
+    unread += size((model._positions, model._layer_embeddings and model._layer_embeddings.table))
     for layer in (layer.feed_forward for layer in model.layers):
         if isinstance(layer, MoE):
             unread += size((layer.gate_up, layer.down)) * (1 - layer.config.top_k / layer.config.num_experts) ** batch

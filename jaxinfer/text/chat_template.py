@@ -40,7 +40,7 @@ _CALL = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments
 
 class ChatTemplate:
     def __init__(self, source: str, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str]) -> None:
-        self._template, self._is_granite = Template(source), family_of(source) == "granite"
+        self._template, self._family = Template(source), family_of(source)
         self._defaults: Variables = {"tools": None, "documents": None, **named_tokens}
         added = {token.content: token.special for token in backend.get_added_tokens_decoder().values()}
         # Runs of spaces and plain words are added to shorten text, and a template has them by chance.
@@ -63,6 +63,8 @@ class ChatTemplate:
         """`continued` names the field of the last message at whose end the text stops. `check` sees the text first."""
         mark, cut, has_fragments = new_mark(), new_mark(), False
         messages = self._with_calls_as_content(messages)
+        if self._family == "harmony":
+            messages = list(map(_with_one_text, messages))
         if continued:
             messages = [*messages[:-1], _with_cut(messages[-1], continued, cut)]
         messages = [each | {"content": None} if self._needs_no_content(each) else each for each in messages]
@@ -123,7 +125,7 @@ class ChatTemplate:
             text = f"{message['content']}<tool_call>{json.dumps(calls, ensure_ascii=False, default=str)}"
             return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": text}
 
-        if not self._is_granite or self._shows_calls["a"]:
+        if self._family != "granite" or self._shows_calls["a"]:
             return messages
         return [rewritten(each) if each.get("tool_calls") else each for each in with_parsed_arguments(messages)]
 
@@ -199,6 +201,13 @@ class ChatTemplate:
         names = any_of(filter(None, middle.values()))
         bracketed = rf"[^\w\s]+(?=(?:{names})(?!\w))|(?=(?:{names})[^\w\s])\w"
         return re.compile(rf"\A\s*(?:{bracketed}|(?=(?:{any_of(filter(None, bare))})\s*\Z)\w)")
+
+
+def _with_one_text(message: Message) -> Message:
+    """gpt-oss's template writes a call's content as analysis, and refuses reasoning beside it."""
+    if not (message.get("tool_calls") and message["content"] and message.get("thinking")):
+        return message
+    return message | {"thinking": f"{message['thinking']}\n\n{message['content']}", "content": ""}
 
 
 def _marked(message: Message, hide: Hide) -> Message:

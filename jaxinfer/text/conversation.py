@@ -37,6 +37,8 @@ def _read_message(given: Any, index: int) -> Message:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise RequestError(f"Message {index} must be a dict with a 'role' and a 'content', not {quoted(given)}.")
     message = {key: value for key, value in given.items() if value is not None}  # templates test for the keys
+    if message.get("tool_calls") in ([], ()):
+        del message["tool_calls"]
     for key in sorted(message.keys() & _MEDIA_FIELDS):
         raise RequestError(f"Message {index} has {key}, and jaxinfer takes text only.")
     spellings = [message[key] for key in REASONING_FIELDS if key in message]

@@ -129,7 +129,8 @@ def _begun(tokenizer: Tokenizer, prompt: Sequence[int], form: ReplyFormat) -> st
         text = tokenizer._backend.decode(list(tail), skip_special_tokens=False)
         if ends := [found.end() for found in form.turn.finditer(text, timeout=MAX_TEMPLATE_SECONDS)]:
             eos = tokenizer._named_tokens.get("eos_token")
-            return "" if eos and eos in text[ends[-1] :] else text[ends[-1] :]  # that turn is over
+            turn = text[ends[-1] :].removeprefix("</think>")  # with which DeepSeek-V3.1 and GLM skip the reasoning
+            return "" if eos and eos in turn else turn  # that turn is over
     return "<think>" if text.rstrip().endswith("<think>") else ""
 
 

@@ -15,7 +15,7 @@ from jaxinfer.text.conversation import REASONING_FIELDS
 
 _THINK = {"open": "<think>", "close": "</think>"}
 _TURNS = ["<|im_start|>assistant\n", "<|end_of_role|>", "<|end_header_id|>\n\n", "<｜Assistant｜>"]
-_TURNS += ["<|start|>assistant", "<|turn>model\n", "<tool_response|>"]
+_TURNS += ["<|start|>assistant", "<|turn>model\n", "<tool_response|>", "<|assistant|>"]
 # In gpt-oss's Harmony, a reply is a series of messages. The header of each names its channel, and a call's recipient.
 _START, _CHANNEL, _BODY = r"<\|start\|>assistant", r"<\|channel\|>", r" ?(?:<\|constrain\|>)?\w*<\|message\|>"
 _TO = r" to=(?:functions\.)?(?P<name>[^\s<]+)"

@@ -250,3 +250,33 @@ def test_granites_calls_go_back_into_the_conversation(spell):
     ids = tokenizer.encode_chat([user("a"), assistant(None, tool_calls=calls)], tools=TOOLS)
     assert '<tool_call>[{"name": "f", "arguments": {"s": "é<|end_of_text|>"}}]' in tokenizer.decode(ids)
     assert ids.count(tokenizer.eos_token_id) == 2
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        ("<｜Assistant｜></think>", "Yes", Reply("Yes", None, [])),
+        ("<|assistant|></think>", "Yes", Reply("Yes", None, [])),
+        ("<|assistant|><think>So", " hm.</think>Yes", Reply("Yes", "hm.", [])),
+        ("What is <|im_start|>assistant\n here?<|assistant|><think>", "Hm.</think>Yes", Reply("Yes", "Hm.", [])),
+    ],
+)
+def test_deepseeks_and_glms_turns(monkeypatch, prompt, text, expected):
+    monkeypatch.setitem(FAMILIES, "unknown", ("{{ messages }}<think></think>", ["<|im_end|>"]))
+    tokenizer = make_tokenizer("unknown")
+    reply = reply_reader(tokenizer, tokenizer.encode(prompt), None).read(text, final=True)
+    assert reply.content == expected.content and (reply.reasoning or "").endswith(expected.reasoning or "")
+
+
+@pytest.mark.filterwarnings("ignore:This chat template never reads")
+def test_harmony_takes_back_a_reply_with_reasoning_content_and_a_call(monkeypatch):
+    """Its published template refuses those three together, and an empty list of calls."""
+    template, special = FAMILIES["harmony"]
+    strict = (
+        "{% for each in messages if 'tool_calls' in each %}{{ each.tool_calls[0].function.name }}({{ each.thinking }})"
+        "{% if each.content and each.thinking %}{{ raise_exception('both') }}{% endif %}{% endfor %}"
+    )
+    monkeypatch.setitem(FAMILIES, "harmony", (strict + template, special))
+    tokenizer, reply = make_tokenizer("harmony"), assistant("Wait.", reasoning="Hm.", tool_calls=[call("f")])
+    ids = tokenizer.encode_chat([user("a"), assistant("b", tool_calls=[]), user("c"), reply])
+    assert tokenizer.decode(ids).startswith("f(Hm.\n\nWait.)")
