@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 
@@ -230,8 +231,9 @@ def test_loading_never_holds_the_wide_model(tmp_path):
     for layers in (1, 16):
         ji.save(ji.random_model(config | {"num_hidden_layers": layers}, dtype="bfloat16"), tmp_path / str(layers))
     ji.save(ji.load(tmp_path / "16", quantization="int4", dtype="bfloat16"), tmp_path / "stored")
+    # Left to itself, glibc keeps some of the large blocks that were freed, and more in one run than in the next.
+    variables = os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"}
     for name in ("16", "stored"):
-        peak, model = map(
-            int, subprocess.check_output([sys.executable, "-c", PEAK, tmp_path / "1", tmp_path / name]).split()
-        )
+        command = [sys.executable, "-c", PEAK, tmp_path / "1", tmp_path / name]
+        peak, model = map(int, subprocess.check_output(command, env=variables).split())
         assert peak <= model + 2 * 16384 * 1024 * 2
