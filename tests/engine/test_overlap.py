@@ -76,6 +76,7 @@ def test_a_call_beside_a_paused_stream_leaves_nothing_running_and_nothing_stale(
     monkeypatch.undo()
     before = solo(attention_only, X, greedy(llm.stats().num_generated_tokens - 2))[0]
     llm.update_weights(new)  # the plan in flight had the old ones
+    llm.generate(Y[:1], greedy(2))
     tokens = [token for piece in (first, *stream) for token in piece.token_ids]
     assert tokens == before + solo(new, X + before, greedy(50 - len(before)))[0]
 
