@@ -76,6 +76,10 @@ _GEMMA4 = _COMMON | _BOTH_KINDS | {"model_type": "gemma4_text", "global_head_dim
 _LATENT = {key: value for key, value in _COMMON.items() if key != "head_dim"} | {"num_key_value_heads": 6}
 _LATENT |= {"kv_lora_rank": 24, "qk_nope_head_dim": 10, "qk_rope_head_dim": 8, "num_nextn_predict_layers": 1}
 _LATENT |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 28}
+_NEMOTRON = {key: value for key, value in _COMMON.items() if key != "num_hidden_layers"} | {"model_type": "nemotron_h"}
+_NEMOTRON |= {"mamba_num_heads": 12, "mamba_head_dim": 6, "n_groups": 3, "ssm_state_size": 10, "chunk_size": 32}
+_NEMOTRON |= {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 28}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 40, "layer_norm_epsilon": 0.01}
 TABLE = {
     "llama": Row(
         _COMMON | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
@@ -194,6 +198,18 @@ TABLE = {
         | {"model_type": "glm4_moe_lite", "q_lora_rank": None, "v_head_dim": 22, "rms_norm_eps": 0.01}
         | {"rope_interleave": False, "norm_topk_prob": False},
         "GLM-4.7-Flash",
+    ),
+    "nemotron_h": Row(
+        _NEMOTRON
+        | {"hybrid_override_pattern": "M*E-", "moe_latent_size": 20, "mlp_bias": True, "use_bias": True}
+        | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7},
+        "Nemotron-H, Nemotron Nano 2 and Nemotron 3",
+        quick=True,
+    ),
+    "nemotron_h-no-latent": Row(
+        _NEMOTRON
+        | {"layers_block_type": ["mamba", "moe", "attention"], "n_groups": 1, "norm_topk_prob": False}
+        | {"use_conv_bias": False, "conv_kernel": 3}
     ),
 }
 QUICK = [name for name, row in TABLE.items() if row.quick]

@@ -138,6 +138,11 @@ def test_a_published_entry_that_changes_nothing_loads_quietly(name, entries):
         ("deepseek_v3", {"num_key_value_heads": 2}, "num_key_value_heads=2"),
         ("glm4_moe_lite", {"mlp_layer_types": ["dense"]}, "mlp_layer_types"),
         ("gemma4-moe", {"top_k_experts": 9}, "top_k_experts, 9"),
+        ("nemotron_h", {"hybrid_override_pattern": "MG"}, "hybrid_override_pattern='G'"),
+        ("nemotron_h", {"hybrid_override_pattern": "-E"}, "with Mamba2 or attention among them"),
+        ("nemotron_h", {"layers_block_type": ["mamba", "conv"]}, "layers_block_type='conv'"),
+        ("nemotron_h", {"mlp_hidden_act": "silu"}, "mlp_hidden_act='silu'"),
+        ("nemotron_h", {"mamba_n_groups": 5}, "n_groups, 5, must divide"),
     ],
 )
 def test_bad_options_are_named(name, entries, message):
@@ -150,6 +155,28 @@ def test_bad_options_are_named(name, entries, message):
 )
 def test_a_preset_has_its_models_size(preset, billions):
     assert round(ji.plan_placement(preset).weight_bytes / 2e9, 1) == billions
+
+
+@pytest.mark.filterwarnings("error")
+def test_nemotron_h_with_the_keys_of_its_published_configs():
+    code = {"AutoModelForCausalLM": "modeling_nemotron_h.NemotronHForCausalLM"}
+    entries = {"architectures": ["NemotronHForCausalLM"], "auto_map": code, "num_hidden_layers": 4, "expand": 2}
+    entries |= {"attention_head_dim": 16, "mamba_num_groups": 3, "mamba_state_dim": 10, "sliding_window": None}
+    entries |= {"rms_norm_eps": 0.01, "norm_eps": 0.01, "rope_theta": 10000, "partial_rotary_factor": 1.0}
+    entries |= {"time_step_rank": 256, "time_step_limit": [0.0, float("inf")], "num_nextn_predict_layers": 1}
+    published, bare = read_config(CONFIGS["nemotron_h"] | entries), read_config(CONFIGS["nemotron_h"])
+    assert [published.layer(index) for index in range(4)] == [bare.layer(index) for index in range(4)]
+
+
+@pytest.mark.slow
+def test_layers_of_one_part_are_numbered_as_in_transformers(checkpoint):
+    model, reference = ji.load(checkpoint("nemotron_h"), dtype="float32"), Reference(checkpoint("nemotron_h"))
+    with reference.torch.no_grad():
+        expected = reference.model(reference.torch.tensor(TOKENS).long(), output_hidden_states=True).hidden_states
+    assert_close(ji.hidden_states(model, TOKENS), np.stack(expected))
+    assert ji.expert_choices(model, TOKENS, layers=[2]).ids.shape == (1, *TOKENS.shape, 3)
+    groups = ji.init_cache(model, num_seqs=1, max_model_len=64).groups
+    assert {name: list(group.pools) for name, group in groups.items()} == {"recurrent": [0], "full_attention": [1]}
 
 
 def test_longrope_stops_at_its_trained_length_unless_both_sets_of_factors_agree(checkpoint, tmp_path):

@@ -125,7 +125,7 @@ def _measure(model: Model, batch: int, run: Run, params: Any = _greedy, tokenize
         lambda: program(model, prompts, short), lambda: program(model, prompts, long), run.repeats
     )
 
-    cached = batch * sum(spec.bytes_per_step(context + steps // 2) for spec in layout.layer_specs)
+    cached = batch * sum(spec.bytes_per_step(context + steps // 2) for spec in layout.spec_by_layer.values())
     step = extra / (steps - int(np.asarray(output.num_accepted).min()))  # the slowest row sets the number of steps
     floor = (_weight_bytes_per_step(model, batch) + cached) / read_bandwidth()
     memory: Any = program.memory_analysis()

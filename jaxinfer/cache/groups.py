@@ -73,7 +73,7 @@ def _group_row(name: str, group: Group) -> list[object]:
 class CacheLayout:
     """A cache's shape, before any memory is taken."""
 
-    layer_specs: tuple[GroupSpec, ...]
+    layer_specs: tuple[GroupSpec | None, ...]  # None for a layer with no mixer
     num_seqs: int
     max_model_len: int
     options: StepOptions
@@ -82,11 +82,15 @@ class CacheLayout:
     borrowing_layers: tuple[int, ...] = ()  # these read the pool of an earlier layer of their group, and have none
     growth: tuple[int, int] | None = None  # the longest prompt and the largest step after it, where both are known
 
+    @property
+    def spec_by_layer(self) -> dict[int, GroupSpec]:
+        return {layer: spec for layer, spec in enumerate(self.layer_specs) if spec}
+
     @functools.cached_property
     def group_names(self) -> dict[GroupSpec, str]:
         """The first spec of a kind is named after it, and further ones are numbered: `full_attention_2`."""
         names: dict[GroupSpec, str] = {}
-        for spec in dict.fromkeys(self.layer_specs):
+        for spec in dict.fromkeys(self.spec_by_layer.values()):
             earlier = sum(other.kind == spec.kind for other in names)
             names[spec] = f"{spec.kind}_{earlier + 1}" if earlier else spec.kind
         return names
@@ -97,7 +101,7 @@ class CacheLayout:
 
     @property
     def pool_specs(self) -> list[GroupSpec]:
-        return [spec for layer, spec in enumerate(self.layer_specs) if layer not in self.borrowing_layers]
+        return [spec for layer, spec in self.spec_by_layer.items() if layer not in self.borrowing_layers]
 
     @property
     def device_bytes(self) -> int:
@@ -106,7 +110,7 @@ class CacheLayout:
     def empty_cache(self) -> Cache:
         """One device's part of it."""
         groups: dict[str, Group] = {}
-        for layer, spec in enumerate(self.layer_specs):
+        for layer, spec in self.spec_by_layer.items():
             size, name = self.pool_size(spec), self.group_names[spec]
             if name not in groups:
                 blocks = allocator.all_free(self.num_seqs, spec.blocks_for(self.max_model_len), size)

@@ -29,16 +29,17 @@ class LayerCache:
         return dataclasses.replace(self, table=jnp.where(tiles.count[:, None] > 0, self.table, NO_BLOCK))
 
 
-def layer_caches(cache: Cache, layers: Sequence[int], tiles: Tiles) -> list[LayerCache]:
+def layer_caches(cache: Cache, layers: Sequence[int], tiles: Tiles) -> list[Any]:
+    """A LayerCache for each, or None for one with no mixer."""
     views: dict[int, LayerCache] = {}
     for group in cache.groups.values():
         table = jnp.where(tiles.count[:, None] > 0, group.blocks.table[tiles.seq], NO_BLOCK)
         views |= {layer: LayerCache(pool, table, group.spec) for layer, pool in group.pools.items()}
-    return [views[layer] for layer in layers]
+    return [views.get(layer) for layer in layers]
 
 
 def with_pools_of(cache: Cache, layers: Sequence[int], views: Sequence[LayerCache]) -> Cache:
-    pools = {layer: view.pool for layer, view in zip(layers, views, strict=True)}
+    pools = {layer: view.pool for layer, view in zip(layers, views, strict=True) if view}
     groups = {
         name: dataclasses.replace(group, pools={layer: pools.get(layer, pool) for layer, pool in group.pools.items()})
         for name, group in cache.groups.items()

@@ -171,7 +171,8 @@ def save_adapter(
 
 def _under_its_prefix(adapter: Adapter) -> Adapter:
     def renamed(by_name: Any) -> Any:
-        return {re.sub(r"^model\.", adapter._prefix or "model.", name): each for name, each in dict(by_name).items()}
+        prefix = adapter._prefix or r"\g<0>"
+        return {re.sub(r"^(model|backbone)\.", prefix, name): each for name, each in dict(by_name).items()}
 
     factors, saved, alphas = map(renamed, (adapter.factors, adapter.saved, adapter._alphas))
     return dataclasses.replace(adapter, factors=factors, saved=saved, _alphas=tuple(alphas.items()))

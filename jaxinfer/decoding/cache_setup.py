@@ -59,7 +59,7 @@ def cache_layout(
 ) -> CacheLayout:
     if check_count("max_model_len", max_model_len) > config.max_model_len:
         raise ValueError(f"max_model_len={max_model_len} is more than this model's {config.max_model_len}.")
-    specs = [mixer.cache_spec(options) for mixer in config.mixers]
+    specs = [mixer.cache_spec(options) if mixer else None for mixer in config.mixers]
     specs += drafter._cache_specs(config, options) if drafter is not None else []
     return CacheLayout(
         layer_specs=tuple(specs),
@@ -98,5 +98,5 @@ def check_cache_suits(model: Model, cache: Cache, drafter: Drafter | None = None
         raise ValueError("This cache has an MTP head's keys and values, which only ji.generation_step keeps up.")
     layout = cache_layout(model.config, options, 1, 1, drafter=drafter)
     poolless = {layer for group in cache.groups.values() for layer, pool in group.pools.items() if not pool}
-    if held != dict(enumerate(layout.layer_specs)) or poolless != set(layout.borrowing_layers):
+    if held != layout.spec_by_layer or poolless != set(layout.borrowing_layers):
         raise ValueError("This cache was made for another model, dtype or mesh. Make one with ji.init_cache(model).")

@@ -39,7 +39,7 @@ def select_kernels(
             add_norm.select, rms=not isinstance(model.config.norm, LayerNormConfig), **shapes
         ),
     }
-    for part in dict.fromkeys((*model.config.mixers, *model.config.feed_forwards)):
+    for part in dict.fromkeys(filter(None, (*model.config.mixers, *model.config.feed_forwards))):
         for op, select in part.kernel_selectors(options).items():
             selectors[op] = functools.partial(_for_both, selectors[op], select) if op in selectors else select
     if model.config.quantization:

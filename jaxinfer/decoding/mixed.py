@@ -41,7 +41,8 @@ def mixed_step(
     tokens, parts = tokens_of(runs.tokens, chunk, runs.first - prompts.lengths), _Parts(chunk, step)
 
     layers = tuple(
-        dataclasses.replace(each, mixer=cast(Mixer, _PartByPart(each.mixer, parts))) for each in model.layers
+        dataclasses.replace(each, mixer=each.mixer and cast(Mixer, _PartByPart(each.mixer, parts)))
+        for each in model.layers
     )
     indices, flat = range(len(layers)), parts.join(tokens[:, :-1], stepping)
     views: Any = list(zip(layer_caches(prompts, indices, chunk), layer_caches(cache, indices, step), strict=True))

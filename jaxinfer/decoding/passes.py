@@ -71,8 +71,8 @@ def commit(model: Model, cache: Cache, done: Pass, counts: Int[Array, " tiles"])
     """Adds each tile's first `counts` tokens to its sequence. Only a tentative tile may keep fewer than it has."""
     views, tiles = done.views, done.ctx.tiles
     if tiles.tentative:
-        ctx = done.ctx.over(kept := dataclasses.replace(tiles, count=counts, tentative=False))
-        views = [layer.mixer.commit(view.cut_to(kept), ctx) for layer, view in zip(model.layers, views, strict=True)]
+        ctx = done.ctx.over(dataclasses.replace(tiles, count=counts, tentative=False))
+        views = [layer.commit(view, ctx) for layer, view in zip(model.layers, views, strict=True)]
     cache = with_pools_of(cache, range(len(views)), views)
     lengths = cache.lengths.at[tiles.seq].add(counts) if tiles.chained else cache.lengths + counts
     return drop_dead_blocks(dataclasses.replace(cache, lengths=lengths))

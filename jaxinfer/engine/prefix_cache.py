@@ -60,7 +60,7 @@ class PrefixCache:
         self._span = layout.options.page_size * layout.options.mesh.dcp
         self._max_snapshots, self._num_slots = max_snapshots, layout.num_seqs + layout.num_snapshots
         self._num_early, self._max_early = 0, min(max_snapshots, layout.num_snapshots) - 1
-        self.next_tokens = max(spec.next_tokens for spec in layout.layer_specs)
+        self.next_tokens = max(spec.next_tokens for spec in layout.group_names)
         self._root = Entry({}, (), 0, {})
         self._leases: dict[PrefixLease, None] = {}
         # Least recently used first. An entry is always older than its parent, so the tree shrinks from its leaves.

@@ -36,8 +36,8 @@ class ModelConfig:
     vocab_size: int
     hidden_size: int
     max_model_len: int
-    mixers: tuple[MixerConfig, ...] = dataclasses.field(repr=False)  # one per layer
-    feed_forwards: tuple[MLPConfig | MoEConfig, ...] = dataclasses.field(repr=False)
+    mixers: tuple[MixerConfig | None, ...] = dataclasses.field(repr=False)  # one per layer
+    feed_forwards: tuple[MLPConfig | MoEConfig | None, ...] = dataclasses.field(repr=False)
     norm: NormConfig
     tied_head: bool
     multipliers: Multipliers = dataclasses.field(default_factory=Multipliers)
@@ -63,11 +63,16 @@ class ModelConfig:
         """Those that read an earlier layer's keys and values."""
         return tuple(index for index in range(len(self.mixers)) if self.layer(index).kv_source is not None)
 
+    @property
+    def last_feed_forward(self) -> MLPConfig | MoEConfig:
+        """In a model with none, an MLP of the usual size."""
+        return next(filter(None, reversed(self.feed_forwards)), MLPConfig(4 * self.hidden_size))
+
     def with_mtp(self, mlp_size: int | None = None) -> "ModelConfig":
         """With an MTP head shaped like the model's last layers, or with a dense MLP of `mlp_size` in it."""
         if not self.attentions:
             raise ValueError("An MTP head takes its shape from the model's full attention, and this model has none.")
-        feed_forward = self.feed_forwards[-1]
+        feed_forward = self.last_feed_forward
         if mlp_size is not None:
             feed_forward = MLPConfig(mlp_size, bias=isinstance(feed_forward, MLPConfig) and feed_forward.bias)
         attention = dataclasses.replace(

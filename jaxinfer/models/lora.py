@@ -23,6 +23,7 @@ from jaxinfer.models.adapter_layout import Factors, Updates, module_of
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.conversion import check_whole
 from jaxinfer.models.decoder import Model
+from jaxinfer.models.families import FAMILIES
 from jaxinfer.models.named_weights import (
     embedding_name,
     head_name,
@@ -47,7 +48,7 @@ class Adapter:
     _alphas: tuple[tuple[str, float], ...] = struct.field(pytree_node=False)  # by module
     _rslora: bool = struct.field(pytree_node=False)
     _base: tuple[str | None, str | None] = struct.field(pytree_node=False)  # the model's name and revision
-    # What its file has in the place of "model.", if it was made on a class that has an image encoder too.
+    # What its file has in the place of "model." or "backbone.", as when it was made on a class with an image encoder.
     _prefix: str | None = struct.field(pytree_node=False, default=None)
 
     def __repr__(self) -> str:
@@ -69,7 +70,8 @@ def new_adapter(model: Model, rank: Any, alpha: Any, targets: Any, seed: int | N
         else:
             a = rng.uniform(-1, 1, (rank, inputs)) / math.sqrt(inputs)
         factors[module] = Factors(*jax.device_put((a.astype(np.float32), b.astype(np.float32))))
-    return Adapter(factors, {}, tuple((module, float(alpha)) for module in sorted(factors)), False, base)
+    alphas = tuple((module, float(alpha)) for module in sorted(factors))
+    return Adapter(factors, {}, alphas, False, base, FAMILIES[model.config.family].module_prefix)
 
 
 def with_adapter(model: Model, adapter: Adapter) -> Model:
@@ -170,7 +172,8 @@ def _targeted(config: ModelConfig, targets: str | Sequence[str]) -> list[str]:
         raise RequestError(f"targets={quoted(targets)} must be {ALL_LINEAR!r}, or a list such as ['q_proj', 'v_proj'].")
     for target in listing:
         found = [module for module in modules if f".{module}".endswith(f".{target}") or _matches(target, module)]
-        found += modules[:-2] * (target == ALL_LINEAR)  # the last two are the embedding and the head
+        if target == ALL_LINEAR:  # the last two are the embedding and the head
+            found += [each for each in modules[:-2] if not each.endswith(FAMILIES[config.family].refused_by_peft)]
         if not found:
             endings = dict.fromkeys(module.rpartition(".")[2] for module in modules)
             raise RequestError(

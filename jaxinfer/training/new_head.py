@@ -16,7 +16,7 @@ def attach_head(model: Model, *, seed: int = 0) -> Model:
     """The model with a new, untrained head in the place of any that it has. The head's feed-forward is always dense."""
     check_model(model)
     check_seed(seed)
-    last = model.config.feed_forwards[-1]
+    last = model.config.last_feed_forward
     config = model.config.with_mtp(
         last.top_k * last.size + last.shared_size * last.shared_gate if isinstance(last, MoEConfig) else last.size
     )

@@ -62,7 +62,9 @@ def test_with_drafts_preemption_and_prefix_hits(engine, drafting, monkeypatch, s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "granite_hybrid_moe", "gemma4", "gpt2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name", ["llama", "granite_hybrid_moe", "gemma4", "gpt2", "gpt_oss", "deepseek_v3", "nemotron_h"]
+)
 def test_a_plan_of_several_passes_mixes_the_last(engine, checkpoint, monkeypatch, name):
     model = ji.load(checkpoint(name), dtype="float32")
     sizes = {"max_model_len": 300, "max_num_batched_tokens": 256, "num_pages": 200, "snapshot_interval": 300}

@@ -18,6 +18,7 @@ from jaxinfer.models.families import (
     granite,
     llama,
     mistral,
+    nemotron_h,
     olmo3,
     phi3,
     qwen,
@@ -55,6 +56,7 @@ FAMILIES: dict[str, Family] = {
     "gpt_oss": gpt_oss.GPT_OSS,
     "deepseek_v3": deepseek.DEEPSEEK_V3,
     "glm4_moe_lite": deepseek.GLM_FLASH,
+    "nemotron_h": nemotron_h.NEMOTRON_H,
 }
 
 

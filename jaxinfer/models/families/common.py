@@ -115,10 +115,10 @@ def read_moe(
 def read_decoder(
     reader: ConfigReader,
     family: str,
-    mixers: tuple[MixerConfig, ...],
+    mixers: Sequence[MixerConfig | None],
     max_model_len: int,
     *,
-    feed_forwards: Sequence[MLPConfig | MoEConfig] | None = None,
+    feed_forwards: Sequence[MLPConfig | MoEConfig | None] | None = None,
     norm_offset: float = 0.0,
 ) -> ModelConfig:
     return ModelConfig(
@@ -126,7 +126,7 @@ def read_decoder(
         vocab_size=reader.count("vocab_size"),
         hidden_size=reader.count("hidden_size"),
         max_model_len=max_model_len,
-        mixers=tuple(_without_idle_window(mixer, max_model_len) for mixer in mixers),
+        mixers=tuple(mixer and _without_idle_window(mixer, max_model_len) for mixer in mixers),
         feed_forwards=tuple(feed_forwards or [read_mlp(reader)] * len(mixers)),
         norm=NormConfig(reader.number("rms_norm_eps", 1e-6), norm_offset),
         tied_head=reader.flag("tie_word_embeddings"),

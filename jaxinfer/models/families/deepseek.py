@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_HEADS
@@ -85,12 +86,16 @@ def _read_experts(reader: ConfigReader) -> MoEConfig:
     for key, only in {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}.items():
         reader.require(key, only)  # DeepSeek's own code reads these
     reader.passes_over("ep_size", "aux_loss_alpha", "seq_aux")
+    shared_size = reader.count("n_shared_experts", 1) * reader.count("moe_intermediate_size")
+    return read_sigmoid_moe(reader, shared_size=shared_size)
+
+
+def read_sigmoid_moe(reader: ConfigReader, **features: Any) -> MoEConfig:
     groups, top_groups = reader.count("n_group"), reader.count("topk_group")
     router = SigmoidRouter(
         groups, top_groups, reader.flag("norm_topk_prob", True), reader.number("routed_scaling_factor")
     )
-    shared_size = reader.count("n_shared_experts", 1) * reader.count("moe_intermediate_size")
-    moe = read_moe(reader, "n_routed_experts", "moe_intermediate_size", router=router, shared_size=shared_size)
+    moe = read_moe(reader, "n_routed_experts", "moe_intermediate_size", router=router, **features)
     check_divides("n_group", groups, "n_routed_experts", moe.num_experts)
     if (size := moe.num_experts // groups) < 2 or top_groups > groups or top_groups * size < moe.top_k:
         raise CheckpointError(

@@ -75,6 +75,8 @@ class Family:
     published: Names = dataclasses.field(default_factory=dict)  # those of the variants that `save` writes
     quantized: Names = dataclasses.field(default_factory=lambda: single_experts("mlp"))  # and for a quantised model
     prefixes: Sequence[str] = ("model.", "model.language_model.")  # of all names but the head's
+    module_prefix: str | None = None  # of transformers' modules, and so of a new adapter, if it is not the first
+    refused_by_peft: tuple[str, ...] = ()  # ends of modules' names, which "all-linear" therefore leaves out
     head: str = "lm_head.weight"
     classes: Sequence[str] = ()  # for `architectures`, beside those that are named after the model_type
     own_code: str | None = None  # a module that published configs name in `auto_map`, and that does nothing else

@@ -26,6 +26,15 @@ from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.layers.rotary import Rotary
 
+MAMBA_NAMES = {
+    "mamba.input": "in_proj.weight",
+    "mamba.conv": "conv1d.weight",
+    "mamba.log_rate": "A_log",
+    "mamba.step_bias": "dt_bias",
+    "mamba.skip": "D",
+    "mamba.norm": "norm.weight",
+    "mamba.output": "out_proj.weight",
+}
 _EXPERTS = "block_sparse_moe"
 _NAMES = {
     "router": f"{_EXPERTS}.router.layer.weight",
@@ -34,13 +43,7 @@ _NAMES = {
         for role, module in {"experts": _EXPERTS, "shared": "shared_mlp", "mlp": "shared_mlp"}.items()
         for part, side in {"gate": "input", "up": "input", "down": "output"}.items()
     },
-    "mamba.input": "mamba.in_proj.weight",
-    "mamba.conv": "mamba.conv1d.weight",
-    "mamba.log_rate": "mamba.A_log",
-    "mamba.step_bias": "mamba.dt_bias",
-    "mamba.skip": "mamba.D",
-    "mamba.norm": "mamba.norm.weight",
-    "mamba.output": "mamba.out_proj.weight",
+    **{role: f"mamba.{name}" for role, name in MAMBA_NAMES.items()},
 }
 _VARIANTS = [
     {"router": f"{_EXPERTS}.router.weight", **fused_experts(_EXPERTS)},
@@ -101,11 +104,11 @@ def _read_mamba(reader: ConfigReader) -> Mamba2Config:
         conv_taps=reader.count("mamba_d_conv", 4),
         conv_bias=reader.flag("mamba_conv_bias", True),
         projection_bias=reader.flag("mamba_proj_bias"),
-        step_limits=_read_step_limits(reader),
+        step_limits=read_step_limits(reader),
     )
 
 
-def _read_step_limits(reader: ConfigReader) -> tuple[float, float]:
+def read_step_limits(reader: ConfigReader) -> tuple[float, float]:
     limits = reader.take("time_step_limit", (0.0, math.inf))
     reader.passes_over("time_step_limit")
     try:  # transformers 5 writes infinity as {"__float__": "Infinity"}

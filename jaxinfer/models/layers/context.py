@@ -18,7 +18,7 @@ from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
 from kernels_pallas.add_norm import add_norm
 from kernels_pallas.backend import Backend
 
-ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
+ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu, "relu2": lambda x: jnp.square(jax.nn.relu(x))}
 
 
 @struct.dataclass

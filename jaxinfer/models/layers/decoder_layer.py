@@ -1,4 +1,4 @@
-"""A mixer and a feed-forward, each behind a norm and added to the residual stream."""
+"""A mixer and a feed-forward, each behind a norm and added to the residual stream. A layer may lack one of them."""
 
 import dataclasses
 import functools
@@ -52,8 +52,8 @@ class MixerConfig(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class LayerConfig:
-    mixer: MixerConfig
-    feed_forward: MLPConfig | MoEConfig
+    mixer: MixerConfig | None
+    feed_forward: MLPConfig | MoEConfig | None
     norm: NormConfig
     post_norms: bool = False  # whether each part's result is normalised too, before it is added
     pre_norms: bool = True  # whether each part's input is
@@ -63,8 +63,10 @@ class LayerConfig:
     def specs(self, scope: WeightScope) -> "Layer":
         norm = functools.partial(self.norm.specs, scope, size=scope.hidden_size)
         post_norms = [norm("mixer_post_norm"), norm("feed_forward_post_norm")] if self.post_norms else []
-        mixer, feed_forward = self.mixer.specs(scope, self.norm), self.feed_forward.specs(scope)
-        first, second = (norm(role) if self.pre_norms else None for role in ("mixer_norm", "feed_forward_norm"))
+        mixer = self.mixer.specs(scope, self.norm) if self.mixer else None
+        feed_forward = self.feed_forward.specs(scope) if self.feed_forward else None
+        first = norm("mixer_norm") if mixer and self.pre_norms else None
+        second = norm("feed_forward_norm") if feed_forward and self.pre_norms else None
         layer = Layer(first, mixer, second, feed_forward, *post_norms)
         return dataclasses.replace(
             layer,
@@ -82,9 +84,9 @@ class LayerConfig:
 @struct.dataclass
 class Layer:
     mixer_norm: Norm
-    mixer: Mixer
+    mixer: Mixer | None
     feed_forward_norm: Norm
-    feed_forward: MLP | MoE
+    feed_forward: MLP | MoE | None
     mixer_post_norm: Norm = None
     feed_forward_post_norm: Norm = None
     gate: EmbeddingGate | None = None
@@ -92,17 +94,24 @@ class Layer:
     kv_source: int | None = struct.field(pytree_node=False, default=None)
 
     def __repr__(self) -> str:
-        return f"{type(self.mixer).__name__} + {type(self.feed_forward).__name__}"
+        return " + ".join(type(part).__name__ for part in (self.mixer, self.feed_forward) if part)
 
     def __call__(self, x: Residual, cache: Any, ctx: StepContext) -> tuple[Residual, Any, jax.Array | None]:
         """Returns the residual stream, the cache and, if there are experts, their load."""
-        x, h = ctx.norm_linear(x, self.mixer_norm, self.mixer.input)
-        h, cache = self.mixer(h, cache, ctx)
-        x = x.add(ctx.linear(h, self.mixer.output), self.mixer_post_norm)
-        x, h, load = self.feed_forward(x, self.feed_forward_norm, ctx)
-        x = x.add(h, self.feed_forward_post_norm)
+        updated = load = None
+        if self.mixer:
+            x, h = ctx.norm_linear(x, self.mixer_norm, self.mixer.input)
+            h, updated = self.mixer(h, cache, ctx)
+            x = x.add(ctx.linear(h, self.mixer.output), self.mixer_post_norm)
+        if self.feed_forward:
+            x, h, load = self.feed_forward(x, self.feed_forward_norm, ctx)
+            x = x.add(h, self.feed_forward_post_norm)
         if self.gate:
             x = self.gate(x, ctx.layer_embedding, ctx)
         if self.scale is not None:
             x = Residual.start(x.total() * self.scale.astype(ctx.dtype), x.factor)
-        return x, cache, load
+        return x, updated, load
+
+    def commit(self, cache: LayerCache, ctx: StepContext) -> LayerCache:
+        """Makes `ctx.tiles` stay, of the tentative ones for which a call returned this cache."""
+        return self.mixer.commit(cache.cut_to(ctx.tiles), ctx) if self.mixer else cache

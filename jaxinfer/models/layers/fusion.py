@@ -204,7 +204,7 @@ def few_experts(moe: MoE, tokens: jax.Array, weights: jax.Array, ids: jax.Array,
     """A few tokens seldom share an expert, and sorting them would cost more than their products."""
     config, matrices = moe.config, moe.gate_up.matrices + moe.down.matrices
     few = not moe.experts.axes and ids.size <= max(config.top_k, config.num_experts // 2)
-    if not few or config.activation != "silu" or len(matrices) > 2:
+    if not few or (config.activation, config.gated) != ("silu", True) or len(matrices) > 2:
         return None
     backends = [ctx.backend(each.op) if each.is_bare else "plain" for each in (moe.gate_up, moe.down)]
     if "plain" in backends:

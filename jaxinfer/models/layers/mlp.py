@@ -50,3 +50,8 @@ class MLP:
         if not self.gated:
             units = ACTIVATIONS[self.activation](units.astype(jnp.float32))
         return x, ctx.linear(units, self.down), None
+
+    def of_normed(self, x: jax.Array, ctx: StepContext) -> jax.Array:
+        if self.gated:
+            return ctx.linear(ctx.gated_linear(x, self.gate_up, self.activation), self.down)
+        return ctx.linear(ACTIVATIONS[self.activation](ctx.linear(x, self.gate_up).astype(jnp.float32)), self.down)

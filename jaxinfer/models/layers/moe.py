@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxinfer.cache.options import StepOptions
 from jaxinfer.core.kernel_report import KernelSelectors
 from jaxinfer.models.layers import fusion
-from jaxinfer.models.layers.context import StepContext, gated
+from jaxinfer.models.layers.context import ACTIVATIONS, StepContext, gated
 from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.mlp import MLP, MLPConfig
@@ -84,29 +84,40 @@ class MoEConfig:
     shared_gate: bool = False  # whether that has a gate of its own
     activation: str | ClampedSwiGLU = "silu"
     bias: bool = False  # in the router and the experts
+    gated: bool = True  # if not, the activation applies to the up projection itself
+    latent_size: int = 0  # if the routed experts work on a narrower projection of the hidden state
+    dense_bias: bool = False  # in the shared expert and in those projections
 
     def specs(self, scope: WeightScope) -> "MoE":
-        count, hidden = self.num_experts, scope.hidden_size
+        count, hidden, width = self.num_experts, scope.hidden_size, self.latent_size or scope.hidden_size
         experts_per_rank(count, scope.mesh.ep)
         experts, units = scope.mesh.split("experts", count), scope.mesh.split("expert units", self.size)
-        sizes = {"experts.gate": self.size, "experts.up": self.size}
+        sizes = dict.fromkeys(["experts.gate"] * self.gated + ["experts.up"], self.size)
         sizes = {"experts.gate_up": 2 * self.size} if isinstance(self.activation, ClampedSwiGLU) else sizes
 
         def gate_up(*shape: int, bias: bool = False) -> FusedWeights:
             parts = scope.sections(sizes, *shape, experts=count, bias=bias)
             return FusedWeights.of([part.split(0, experts).split(1, units) for part in parts], axis=1)
 
+        def latent(role: str, outputs: int, inputs: int) -> Linear | None:
+            if not self.latent_size:
+                return None
+            bias = scope.tensor(role, outputs, bias=True) if self.dense_bias else None
+            return Linear(scope.tensor(role, outputs, inputs), bias)
+
         biases: list[Any] = [None] * 3
         if self.bias:
-            of_down = scope.tensor("experts.down", hidden, experts=count, bias=True).split(0, experts)
+            of_down = scope.tensor("experts.down", width, experts=count, bias=True).split(0, experts)
             biases = [scope.tensor("router", count, bias=True), gate_up(bias=True), of_down]
-        down = scope.tensor("experts.down", hidden, self.size, experts=count)
-        shared = MLPConfig(self.shared_size)
+        down = scope.tensor("experts.down", width, self.size, experts=count)
+        shared = MLPConfig(self.shared_size, self.dense_bias, str(self.activation), self.gated)
         is_corrected = isinstance(self.router, SigmoidRouter)
         return MoE(
             router=Linear(scope.tensor("router", count, hidden), biases[0]),
-            gate_up=Linear(gate_up(hidden), biases[1]),
+            to_latent=latent("experts.to_latent", width, hidden),
+            gate_up=Linear(gate_up(width), biases[1]),
             down=Linear(down.split(0, experts).split(2, units), biases[2], inputs=units),
+            from_latent=latent("experts.from_latent", hidden, width),
             shared=shared.specs(scope, "shared") if shared.size else None,
             shared_gate=Linear(scope.tensor("shared_gate", 1, hidden)) if self.shared_gate else None,
             correction=scope.tensor("router.correction", count, float32=True) if is_corrected else None,
@@ -115,17 +126,24 @@ class MoEConfig:
             units=units,
         )
 
+    def activate(self, projected: Float[Array, "rows outputs"]) -> Float[Array, "rows units"]:
+        if not isinstance(activation := self.activation, str):
+            return activation(projected)
+        return gated(projected, activation) if self.gated else ACTIVATIONS[activation](projected.astype(jnp.float32))
+
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
         size = options.mesh.split("expert units", self.size).local
-        shapes: Any = {"dtype": options.dtype, "inputs": options.hidden_size, "outputs": size}
+        shapes: Any = {"dtype": options.dtype, "inputs": self.latent_size or options.hidden_size, "outputs": size}
         return {"grouped_matmul": functools.partial(grouped_matmul.select, **shapes)}
 
 
 @struct.dataclass
 class MoE:
     router: Linear
+    to_latent: Linear | None
     gate_up: Linear  # [experts, units, hidden]
     down: Linear  # [experts, hidden, units]
+    from_latent: Linear | None
     shared: MLP | None
     shared_gate: Linear | None
     correction: Float[Array, " experts"] | None  # of a SigmoidRouter
@@ -152,12 +170,17 @@ class MoE:
 
         tokens = own_share(x)
         weights, ids = self.route(tokens, ctx)
+        if self.to_latent:
+            tokens = own_share(ctx.linear(x, self.to_latent))
         mixed, load = self._run_experts(tokens, weights, jnp.where(own_share(real), ids, NO_EXPERT), ctx)
-        mixed = self.experts.gather(self.units.sum(mixed.astype(jnp.float32)), axis=0)[: real.size].reshape(x.shape)
+        mixed = self.experts.gather(self.units.sum(mixed.astype(jnp.float32)), axis=0)[: real.size]
+        mixed = mixed.reshape(*real.shape, -1)
+        if self.from_latent:
+            mixed = ctx.linear(mixed, self.from_latent, jnp.float32)
 
         if shared := self.shared:
             gate = jax.nn.sigmoid(ctx.linear(x, self.shared_gate, jnp.float32)) if self.shared_gate else 1
-            mixed += gate * ctx.linear(ctx.gated_linear(x, shared.gate_up, shared.activation), shared.down)
+            mixed += gate * shared.of_normed(x, ctx)
         return mixed.astype(x.dtype), self.experts.gather(load, axis=0)
 
     def route(self, tokens: Float[Array, "tokens hidden"], ctx: StepContext) -> tuple[jax.Array, jax.Array]:
@@ -178,6 +201,5 @@ class MoE:
         )
         # A token chooses an expert at most once.
         groups = work.tokens_per_expert, len(tokens) * self.experts.ways, ctx.backend
-        projected, activation = self.gate_up.by_expert(work.tokens, *groups), self.config.activation
-        units = gated(projected, activation) if isinstance(activation, str) else activation(projected)
+        units = self.config.activate(self.gate_up.by_expert(work.tokens, *groups))
         return combine(self.down.by_expert(units, *groups), weights, work), work.tokens_per_expert
