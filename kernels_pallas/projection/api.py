@@ -20,6 +20,7 @@ from kernels_pallas.quantized.weight import INPUTS, OUTPUTS, Weight, is_quantize
 MAX_ROWS = 64
 NARROW_OUTPUTS, MAX_NARROW_ROWS = 8192, 16
 MAX_QUANTIZED_ROWS = 256  # in runs of MAX_ROWS. With more, it is quicker to widen the matrix once
+MIN_GATED_SUMS = 2**24  # tokens times outputs, from which the kernel for many tokens fills the card a few times
 MAX_NORM_ROWS = 8  # every thread block repeats the norm
 
 Matrices = Weight | Sequence[Weight]  # each is [outputs, inputs], and their outputs lie side by side
@@ -53,6 +54,11 @@ def linear(
         shares = jnp.pad(rows, ((0, -len(rows) % runs), (0, 0))).reshape(runs, -1, x.shape[-1])
         (result,) = _kernel(shares, _as_experts(matrices), dtype, gated, backend, upcoming=upcoming)
         return result.reshape(-1, result.shape[-1])[: len(rows)].reshape(*x.shape[:-1], -1)
+    if backend != "plain" and gated and _suits_many_tokens(rows, matrices, dtype):
+        from kernels_pallas.projection import mosaic_gpu_gated  # slow to import, and needs a recent JAX
+
+        result = mosaic_gpu_gated.multiply(rows.astype(dtype), *matrices, interpret=backend == "interpret")
+        return result.reshape(*x.shape[:-1], -1)
 
     def multiply(matrix: Weight) -> jax.Array:
         if len(matrices) > 1:  # each may suit the kernel by itself
@@ -130,6 +136,12 @@ def _fits_steps(weight: Weight) -> bool:
     depth, scheme = math.gcd(weight.shape[INPUTS], 256), weight.scheme
     is_coarse = all(factor.group >= 16 for factor in scheme.scales + scheme.minima)
     return not scheme.reordered and is_coarse and scheme.suits_steps_of(depth)
+
+
+def _suits_many_tokens(rows: jax.Array, matrices: Sequence[Weight], dtype: DTypeLike) -> bool:
+    weight, (outputs, inputs) = matrices[0], matrices[0].shape
+    is_plain = len(matrices) == 1 and not is_quantized(weight) and weight.dtype == dtype
+    return is_plain and outputs % 256 == 0 and inputs % 64 == 0 and len(rows) * outputs >= MIN_GATED_SUMS
 
 
 def _most_rows(matrices: Sequence[Weight], fp8_products: Backend) -> int:
