@@ -20,7 +20,7 @@ class LayerCache:
     pool: Pool
     table: Int[Array, "tiles columns"]  # the blocks of each tile's sequence; none for an empty tile
     spec: GroupSpec = struct.field(pytree_node=False)
-    pending: Any = None  # what a layer that has seen tentative tiles keeps for their commit
+    pending: Any = None  # what a layer has yet to store: its tentative tiles, or its journal
 
     def updated(self, **arrays: jax.Array) -> "LayerCache":
         return dataclasses.replace(self, pool=self.pool | arrays)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 from jaxinfer.cache.groups import Cache
 from jaxinfer.cache.tiles import Tiles, one_tile_each
 from jaxinfer.decoding.config import Plugins
+from jaxinfer.decoding.journals import Journals
 from jaxinfer.decoding.passes import Pass, commit, reserve, run_tiles
 from jaxinfer.models.decoder import ExpertLoad, Model, compute_logits, no_load
 from jaxinfer.models.layers.context import StepContext
@@ -21,7 +22,7 @@ from jaxinfer.sampling.sampler import History
 from jaxinfer.speculation.acceptance import accept, count_leading
 from jaxinfer.speculation.drafter import DraftContext, Drafter
 
-_Progress = tuple[jax.Array, Cache, RowState, Emitted, ExpertLoad]
+_Progress = tuple[jax.Array, Cache, RowState, Emitted, ExpertLoad, Journals]
 
 
 def start_rows(history: History, sampling: Any, keys: jax.Array, plugins: Plugins, num_drafts: int) -> RowState:
@@ -46,16 +47,20 @@ def decode(
     """Steps until no row is running. The token at position `origin` goes to the first column of `emitted`."""
 
     def turn(carry: _Progress) -> _Progress:
-        count, cache, before, emitted, load_so_far = carry
+        count, cache, before, emitted, load_so_far, journals = carry
         cache, rows, tokens, tiles = begin_step(cache, before, plugins)
-        done = run_tiles(model, cache, tokens, tiles, ctx)
+        done = run_tiles(model, cache, tokens, tiles, ctx, given := journals.for_step(count, max_steps))
         cache, rows, new = end_step(model, cache, rows, plugins, done, ctx)
         starts, counts = before.history.lengths - origin, rows.history.lengths - before.history.lengths
         emitted = jax.tree.map(lambda old, values: put_runs(old, starts, counts, values), emitted, new)
-        return count + 1, cache, rows, emitted, load_so_far + done.load
+        return count + 1, cache, rows, emitted, load_so_far + done.load, journals.after(given, done)
 
-    start = (jnp.int32(0), cache, rows, emitted, no_load(model))
-    return lax.while_loop(lambda carry: (carry[0] < max_steps) & carry[2].running.any(), turn, start)[1:]
+    def goes_on(carry: _Progress) -> jax.Array:
+        return (carry[0] < max_steps) & carry[2].running.any()
+
+    start = (jnp.int32(0), cache, rows, emitted, no_load(model), Journals.start(model, rows, ctx))
+    _, cache, rows, emitted, load, journals = lax.while_loop(goes_on, turn, start)
+    return journals.flush(cache), rows, emitted, load
 
 
 def next_writes(rows: RowState, drafter: Drafter | None) -> tuple[Int[Array, " rows"], dict[str, jax.Array]]:

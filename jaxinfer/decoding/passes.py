@@ -1,7 +1,7 @@
 """Passes of the model over a cache. Each plans its blocks, allocates them and only then writes."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -60,8 +60,18 @@ def tokens_of(tokens: Int[Array, "seqs length"], tiles: Tiles, shifts: Int[Array
     return tokens.at[tiles.seq[:, None], columns].get(mode="clip")
 
 
-def run_tiles(model: Model, cache: Cache, tokens: Int[Array, "tiles width"], tiles: Tiles, ctx: StepContext) -> Pass:
+def run_tiles(
+    model: Model,
+    cache: Cache,
+    tokens: Int[Array, "tiles width"],
+    tiles: Tiles,
+    ctx: StepContext,
+    pending: Mapping[int, Any] | None = None,
+) -> Pass:
+    """`pending` has, by layer, what earlier steps have left for it to store."""
     views = layer_caches(cache, range(len(model.layers)), tiles)
+    for index, left in (pending or {}).items():
+        views[index] = dataclasses.replace(views[index], pending=left)
     inputs, ctx = [], ctx.over(tiles)
     results = run_decoder(model, tokens, views, ctx, watch=lambda index, layer, x: inputs.append(x))
     return Pass(ctx, *results, inputs[-1].total())
@@ -102,10 +112,8 @@ def prefill_runs(
         tiles = cut_tiles(cached, counts, width, index * chunk_tiles + jnp.arange(chunk_tiles, dtype=jnp.int32))
         tokens = tokens_of(runs.tokens, tiles, runs.first - cached)
         done = run_tiles(model, cache, tokens[:, :-1], tiles, ctx)
-        cache, chunk = (
-            commit(model, cache, done, tiles.count),
-            Chunk(tiles, done.hidden, tokens[:, 1:], done.last_input),
-        )
+        cache = commit(model, cache, done, tiles.count)
+        chunk = Chunk(tiles, done.hidden, tokens[:, 1:], done.last_input)
         cache = cache if drafter is None else drafter._on_prefill(model, cache, chunk, ctx)
         return cache, visit(chunk, notes), load + done.load
 

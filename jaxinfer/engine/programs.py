@@ -220,12 +220,9 @@ def mixed(
     kernels: KernelReport,
 ) -> tuple[Cache, RowState, Notes, Outcome]:
     """One chunk, which scores nothing, and one step."""
-    runs, ctx = (
-        Runs(all_rows.history.tokens, prompts.cached, prompts.counts, chunk, tile_width),
-        plugins.context(model, kernels),
-    )
+    runs = Runs(all_rows.history.tokens, prompts.cached, prompts.counts, chunk, tile_width)
     parts = *_take_rows(cache, all_rows, steps), _with_tables(cache, prompts.tables, prompts.cached)
-    cache, rows, emitted, done, status = mixed_step(model, *parts, runs, plugins, ctx)
+    cache, rows, emitted, done, status = mixed_step(model, *parts, runs, plugins, plugins.context(model, kernels))
     all_rows, outcome = _put_rows(all_rows, steps, rows, emitted)
     return only_pools(cache), all_rows, Notes(None, _count_non_finite(done, jnp.zeros_like(status)), status), outcome
 

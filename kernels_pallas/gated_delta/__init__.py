@@ -15,24 +15,30 @@ from kernels_pallas.gated_delta.api import (
     delta_rule_chunks,
     delta_rule_step,
     mix_tokens,
+    norm_tiles,
     select,
     select_chunks,
     select_mixer,
     takes_tiles,
 )
-from kernels_pallas.gated_delta.inputs import UNIT_EPS, DecodeRows, DeltaInputs, MixerWeights
+from kernels_pallas.gated_delta.inputs import UNIT_EPS, DecodeRows, DeltaInputs, Journal, MixerWeights
+from kernels_pallas.gated_delta.journal import empty_journal, flush_row
 from kernels_pallas.gated_delta.plain import delta_rule_sequences
 
 __all__ = [
     "UNIT_EPS",
     "DecodeRows",
     "DeltaInputs",
+    "Journal",
     "MixerWeights",
     "convolve_tiles",
     "delta_rule_chunks",
     "delta_rule_sequences",
     "delta_rule_step",
+    "empty_journal",
+    "flush_row",
     "mix_tokens",
+    "norm_tiles",
     "select",
     "select_chunks",
     "select_mixer",

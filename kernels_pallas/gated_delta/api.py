@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.backend import Backend, Choice, choose, choose_if_suited
 from kernels_pallas.gated_delta import plain
-from kernels_pallas.gated_delta.inputs import DIM, DecodeRows, DeltaInputs, MixerWeights
+from kernels_pallas.gated_delta.inputs import DIM, DecodeRows, DeltaInputs, Journal, MixerWeights
 
 
 def select(request: str, device: Any, *, key_dim: int, value_dim: int) -> Choice:
@@ -47,24 +47,26 @@ def mix_tokens(
     states: Float[Array, "slots heads value_dim key_dim"],
     windows: Float[Array, "slots taps-1 channels"],
     rows: DecodeRows,
+    journal: Journal | None = None,
     *,
     eps: float,
     store: bool,
     backend: Backend,
-) -> tuple[Float[Array, "rows width heads*value_dim"], jax.Array, jax.Array]:
-    """The convolution, `delta_rule_step` and the gated norm as one kernel. Returns the output and both pools.
+) -> tuple[Float[Array, "rows width heads*value_dim"], jax.Array, jax.Array, Journal | None]:
+    """The convolution, `delta_rule_step` and the gated norm as one kernel. Returns the output, and what it updates.
 
     `projected` is q, k and v, then the gate, the step size and the strength. The layer itself is the plain version.
+    A `journal` is for one token a row, which is stored.
     """
     from kernels_pallas.gated_delta import mosaic_gpu_decode
 
     return mosaic_gpu_decode.decode(
-        projected, weights, states, windows, rows, eps=eps, store=store, interpret=backend == "interpret"
+        projected, weights, states, windows, rows, journal, eps=eps, store=store, interpret=backend == "interpret"
     )
 
 
 def takes_tiles(projected: jax.Array) -> bool:
-    """Whether `convolve_tiles` can share such tiles out over its threads."""
+    """Whether `convolve_tiles` and `norm_tiles` can share such tiles out over its threads."""
     return projected.shape[1] in (16, 32, 48, 64) and projected.shape[2] % 4 == 0
 
 
@@ -86,6 +88,21 @@ def convolve_tiles(
     from kernels_pallas.gated_delta import mosaic_gpu_conv
 
     return mosaic_gpu_conv.convolve(projected, before, taps, counts, key_heads, interpret=backend == "interpret")
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "backend"))
+def norm_tiles(
+    mixed: Float[Array, "tiles width heads value_dim"],
+    projected: Float[Array, "tiles width outputs"],
+    weight: Float[Array, " value_dim"],
+    *,
+    eps: float,
+    backend: Backend,
+) -> Float[Array, "tiles width heads*value_dim"]:
+    """Each head's RMS norm, times the SiLU of its gate in `projected`. The layer itself is the plain version."""
+    from kernels_pallas.gated_delta import mosaic_gpu_norm
+
+    return mosaic_gpu_norm.gated_norm(mixed, projected, weight, eps, interpret=backend == "interpret")
 
 
 @functools.partial(jax.jit, static_argnames=("precision", "backend"))

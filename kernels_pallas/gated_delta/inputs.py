@@ -5,6 +5,7 @@ from typing import NamedTuple
 from jaxtyping import Array, Float, Int
 
 DIM = 128  # of keys and of values, in every kernel but the step's
+TOKEN_BLOCK = 16  # of a tile, in registers at a time in the kernels around prefill
 UNIT_EPS = 1e-6  # under the root that scales queries and keys to unit length
 
 
@@ -32,3 +33,17 @@ class DecodeRows(NamedTuple):
     slots: Int[Array, " rows"]  # -1 for an idle row
     starts: Int[Array, " rows"]  # at 0 a row starts from nothing, whatever its slot holds
     counts: Int[Array, " rows"]  # real tokens; the others' outputs are 0
+
+
+class Journal(NamedTuple):
+    """What a run of decoding steps has added to each row's state, and not yet stored in it.
+
+    Half of a step's traffic is the writing of the states. An entry is a sixty-fourth of one, so most steps only add an
+    entry, and replay the earlier ones in registers: `S = decay * S + outer(update, key)`.
+    """
+
+    vectors: Float[Array, "rows heads entries 2 dim"]  # the update and the key; this and the next are f32
+    decays: Float[Array, "rows heads entries"]
+    # Of the next step, and the same for every row that takes it.
+    length: Int[Array, "1"] | None = None
+    flushes: Int[Array, "1"] | None = None  # 1 if it stores the states. It must, once the journal is full

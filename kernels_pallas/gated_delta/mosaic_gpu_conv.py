@@ -12,14 +12,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
-from kernels_pallas.gated_delta.inputs import DIM, UNIT_EPS
+from kernels_pallas.gated_delta.inputs import DIM, TOKEN_BLOCK, UNIT_EPS
 
 
 def convolve(
     projected: jax.Array, before: jax.Array, taps: jax.Array, counts: jax.Array, key_heads: int, *, interpret: bool
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """See `api.convolve_tiles`."""
-    (tiles, width, _), (_, kept, channels) = projected.shape, before.shape
+    (tiles, width, _), (_, kept, channels), shape = projected.shape, before.shape, (TOKEN_BLOCK, DIM)
 
     def kernel(projected: Any, before: Any, taps: Any, counts: Any, *others: Any) -> None:
         queries, keys, values, extended_smem = others
@@ -27,29 +27,33 @@ def convolve(
         own = pl.ds(head * DIM, DIM)
         earlier = [hopper.load_vector(before.at[tile, past, own]) for past in range(kept)]
         inputs = plgpu.load(projected.at[tile, :, own], layout=hopper.ROW_RUNS, optimized=False)
-        weights = [hopper.load_spread(taps.at[tap, own], (width, DIM), 1) for tap in range(kept + 1)]
-        real = plgpu.broadcasted_iota(jnp.int32, (width, DIM), 0, layout=hopper.ROW_RUNS) < counts[tile]
+        weights = [hopper.load_spread(taps.at[tap, own], shape, 1) for tap in range(kept + 1)]
+        count = counts[tile]
         for past, row in enumerate(earlier):
             extended_smem[past] = row.astype(inputs.dtype)
         extended_smem[kept:] = inputs
-        terms = [
-            plgpu.load(extended_smem.at[tap : tap + width], layout=hopper.ROW_RUNS, optimized=False).astype(jnp.float32)
-            * weight
-            for tap, weight in enumerate(weights)
-        ]
-        total = sum(terms[1:], terms[0])
-        x = jnp.where(real, total / (1 + jnp.exp(-total)), 0.0)
 
-        def store_direction(target: Any, index: jax.Array, length: float) -> None:
-            scale = length * lax.rsqrt((x * x).sum(axis=1) + UNIT_EPS)
-            target[tile, :, index] = (x * hopper.spread(scale, x.shape, 0)).astype(target.dtype)
+        @pl.loop(0, width, step=TOKEN_BLOCK)  # few registers, so that more blocks wait for memory at once
+        def _(first: jax.Array) -> None:
+            windows = (extended_smem.at[pl.ds(first + tap, TOKEN_BLOCK)] for tap in range(kept + 1))
+            terms = [
+                plgpu.load(window, layout=hopper.ROW_RUNS, optimized=False).astype(jnp.float32) * weight
+                for window, weight in zip(windows, weights, strict=True)
+            ]
+            total, tokens = sum(terms[1:], terms[0]), pl.ds(first, TOKEN_BLOCK)
+            real = plgpu.broadcasted_iota(jnp.int32, shape, 0, layout=hopper.ROW_RUNS) < count - first
+            x = jnp.where(real, total / (1 + jnp.exp(-total)), 0.0)
 
-        pl.when(head < key_heads)(lambda: store_direction(queries, head, DIM**-0.5))
-        pl.when((head >= key_heads) & (head < 2 * key_heads))(lambda: store_direction(keys, head - key_heads, 1.0))
+            def store_direction(target: Any, index: jax.Array, length: float) -> None:
+                scale = length * lax.rsqrt((x * x).sum(axis=1) + UNIT_EPS)
+                target[tile, tokens, index] = (x * hopper.spread(scale, shape, 0)).astype(target.dtype)
 
-        @pl.when(head >= 2 * key_heads)
-        def _() -> None:
-            values[tile, :, head - 2 * key_heads] = x
+            pl.when(head < key_heads)(lambda: store_direction(queries, head, DIM**-0.5))
+            pl.when((head >= key_heads) & (head < 2 * key_heads))(lambda: store_direction(keys, head - key_heads, 1.0))
+
+            @pl.when(head >= 2 * key_heads)
+            def _() -> None:
+                values[tile, tokens, head - 2 * key_heads] = x
 
     directions = jax.ShapeDtypeStruct((tiles, width, key_heads, DIM), projected.dtype)
     values = jax.ShapeDtypeStruct((tiles, width, channels // DIM - 2 * key_heads, DIM), jnp.float32)

@@ -3,10 +3,12 @@
 A thread block takes one value head of one row. It convolves the head's queries, keys and values, one channel to a
 thread, folds the tokens into the state, and applies the gated norm. The heads of one key head form a cluster, because
 they read the same window of the convolution and one of them overwrites it.
+
+With a `Journal`, it replays that before the token, and then either stores the state or adds the token's entry.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +17,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
-from kernels_pallas.gated_delta.inputs import DIM, UNIT_EPS, DecodeRows, MixerWeights
+from kernels_pallas.gated_delta.inputs import DIM, UNIT_EPS, DecodeRows, Journal, MixerWeights
 from kernels_pallas.hopper import load_vector
 
 ROWS = 64  # of a state, in registers at a time
 PARTS = DIM // ROWS
-_QUERY, _KEY, _VALUE, _OUTPUT = range(4)
+_QUERY, _KEY, _VALUE, _OUTPUT = range(4)  # a token's vectors. Its update takes the place of its value
 
 
 def decode(
@@ -29,22 +31,24 @@ def decode(
     states: jax.Array,
     windows: jax.Array,
     rows: DecodeRows,
+    journal: Journal | None,
     *,
     eps: float,
     store: bool,
     interpret: bool = False,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array, jax.Array, Journal | None]:
     """See `api.mix_tokens`."""
     batch, width, _ = projected.shape
     heads, (_, kept, channels) = states.shape[1], windows.shape
     key_heads = (channels // DIM - heads) // 2
     group = heads // key_heads
     state_pool, window_pool = jax.new_ref(states), jax.new_ref(windows)
+    entries: Any = journal and [jax.new_ref(array) for array in journal[:2]]
 
     def kernel(
-        projected: Any, weights: MixerWeights, rows: DecodeRows, outputs: Any, state_smem: Any, *scratch: Any
+        projected: Any, weights: MixerWeights, rows: DecodeRows, place: Any, outputs: Any, *scratch: Any
     ) -> None:
-        vector_smem, gate_smem, state_ready, windows_read = scratch
+        state_smem, vector_smem, gate_smem, state_ready, windows_read, *replay_smem = scratch
         row, key_head = lax.axis_index("row"), lax.axis_index("key_head")
         member = lax.axis_index("member") if group > 1 else 0
         head = key_head * group + member
@@ -53,6 +57,9 @@ def decode(
         taps = [[load_vector(weights.conv.at[tap, section]) for tap in range(kept + 1)] for section in sections]
         log_rate, step_bias, scale = weights.log_rate[head], weights.step_bias[head], load_vector(weights.norm)
         slot, count, resumes = rows.slots[row], rows.counts[row], rows.starts[row] > 0
+        replay = entries and _Replay(*(ref.at[row, head] for ref in entries), *replay_smem, *(ref[0] for ref in place))
+        # A row's first step must overwrite what its slot held. Its entry is then one that changes nothing.
+        stores_state = (replay.flushes > 0) | ~resumes if replay else store
 
         def idle() -> None:
             for token in range(width):
@@ -62,6 +69,8 @@ def decode(
             for part in range(PARTS):
                 stored = state_pool.at[slot, head, _part_rows(part)]
                 plgpu.copy_gmem_to_smem(stored, state_smem.at[part], state_ready.at[part])
+            if replay:
+                replay.fetch()
             recent = [
                 [load_vector(window_pool.at[slot, past, section]) for past in range(kept)]
                 + [load_vector(projected.at[row, token, section]) for token in range(width)]
@@ -89,13 +98,24 @@ def decode(
             if store and group > 1:
                 plgpu.barrier_arrive(windows_read)
 
+            if replay:
+                replay.wait()
+
             @pl.loop(0, PARTS)
             def _(part: jax.Array) -> None:
                 plgpu.barrier_wait(state_ready.at[part])
-                _fold(state_smem, vector_smem, gate_smem, part, count, resumes, store)
-                if store:
+                state = _fold(state_smem, vector_smem, gate_smem, part, count, resumes, replay)
+
+                @pl.when(stores_state)
+                def _() -> None:
+                    state_smem[part] = state
                     plgpu.commit_smem()
                     plgpu.copy_smem_to_gmem(state_smem.at[part], state_pool.at[slot, head, _part_rows(part)])
+
+            if replay:
+                update, key = (load_vector(vector_smem.at[kind, 0]) for kind in (_VALUE, _KEY))
+                decay, update = _select(resumes, (gate_smem[0, 0], update), (jnp.float32(1), _zeros()))
+                replay.append(decay, update, key)
 
             for token in range(width):
                 mixed = load_vector(vector_smem.at[_OUTPUT, token])
@@ -129,14 +149,47 @@ def decode(
             plgpu.SMEM((width, 2), jnp.float32),
             plgpu.Barrier(num_barriers=PARTS),
             plgpu.ClusterBarrier(collective_axes=("member",)) if clustered else plgpu.Barrier(),
+            *(_Replay.scratch_types(journal) if journal else ()),
         ],
         grid=(batch, key_heads),
         grid_names=("row", "key_head"),
         **({"cluster": (group,), "cluster_names": ("member",)} if clustered else {}),
         kernel_name="gated_delta_decode",
         **hopper.options(interpret),
-    )(projected, weights, rows)
-    return outputs, jax.freeze(state_pool), jax.freeze(window_pool)
+    )(projected, weights, rows, journal and journal[2:])
+    return outputs, jax.freeze(state_pool), jax.freeze(window_pool), entries and Journal(*map(jax.freeze, entries))
+
+
+class _Replay(NamedTuple):
+    """One head's part of a `Journal`."""
+
+    vectors: Any
+    decays: Any
+    vector_smem: Any
+    decay_smem: Any
+    ready: Any
+    length: jax.Array
+    flushes: jax.Array
+
+    @staticmethod
+    def scratch_types(journal: Journal) -> list[Any]:
+        buffers = [plgpu.SMEM(array.shape[2:], jnp.float32) for array in (journal.vectors, journal.decays)]
+        return [*buffers, plgpu.Barrier()]
+
+    def fetch(self) -> None:
+        """Every entry, so that nothing waits for the length."""
+        plgpu.copy_gmem_to_smem(self.vectors, self.vector_smem, self.ready)
+
+    def wait(self) -> None:
+        for entry, decay in enumerate([self.decays[entry] for entry in range(self.decays.shape[0])]):
+            self.decay_smem[entry] = decay
+        plgpu.barrier_wait(self.ready)
+
+    def append(self, decay: jax.Array, update: jax.Array, key: jax.Array) -> None:
+        @pl.when(self.flushes == 0)
+        def _() -> None:
+            self.decays[self.length] = decay
+            self.vectors[self.length, 0], self.vectors[self.length, 1] = update, key
 
 
 def _fold(
@@ -146,8 +199,8 @@ def _fold(
     part: jax.Array,
     count: jax.Array,
     resumes: jax.Array,
-    store: bool,
-) -> None:
+    replay: _Replay | None,
+) -> jax.Array:
     """Folds the tokens into some rows of the state. Rows do not interact, and a row's sums stay inside a warp."""
     rows = _part_rows(part)
 
@@ -161,15 +214,23 @@ def _fold(
         key, query = (spread(load(vector_smem.at[kind, token], 1), 1) for kind in (_KEY, _QUERY))
         state *= gate_smem[token, 0]
         error = load(vector_smem.at[_VALUE, token, rows], 0) - (state * key).sum(axis=1)
-        state += spread(gate_smem[token, 1] * error, 0) * key
+        update = gate_smem[token, 1] * error
+        state += spread(update, 0) * key
+        if replay:
+            vector_smem[_VALUE, token, rows] = update
         vector_smem[_OUTPUT, token, rows] = (state * query).sum(axis=1)
         return state
 
+    def fold_entry(entry: jax.Array, state: jax.Array) -> jax.Array:
+        assert replay
+        update, key = load(replay.vector_smem.at[entry, 0, rows], 0), load(replay.vector_smem.at[entry, 1], 1)
+        return state * replay.decay_smem[entry] + spread(update, 0) * spread(key, 1)
+
     zero = plgpu.layout_cast(jnp.zeros((ROWS, DIM), jnp.float32), plgpu.Layout.WGMMA)
     state = _select(resumes, plgpu.load(state_smem.at[part], layout=plgpu.Layout.WGMMA), zero)
-    state = lax.fori_loop(0, count, fold_token, state)
-    if store:
-        state_smem[part] = state
+    if replay:
+        state = lax.fori_loop(0, replay.length, fold_entry, state)
+    return lax.fori_loop(0, count, fold_token, state)
 
 
 def _part_rows(part: Any) -> Any:

@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from kernels_pallas.gated_delta import DecodeRows, DeltaInputs, MixerWeights, convolve_tiles, mix_tokens
+from kernels_pallas.gated_delta import (
+    DecodeRows,
+    DeltaInputs,
+    MixerWeights,
+    convolve_tiles,
+    empty_journal,
+    flush_row,
+    mix_tokens,
+    norm_tiles,
+)
 from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
 from tests.kernels.test_gated_delta import token_by_token
 
@@ -52,7 +61,7 @@ def reference(projected, weights, state, window):
 def test_it_mixes_the_real_tokens_and_updates_only_their_slots(width, key_heads, heads, store, backend):
     projected, weights, states, windows, rows = problem(width, key_heads, heads)
     pools = jnp.array(states), jnp.array(windows)
-    outputs, *pools = jax.device_get(
+    outputs, *pools, _ = jax.device_get(
         mix_tokens(projected, weights, *pools, rows, eps=1e-3, store=store, backend=backend)
     )
     for row, (slot, start, count) in enumerate(zip(*rows, strict=True)):
@@ -69,9 +78,35 @@ def test_it_mixes_the_real_tokens_and_updates_only_their_slots(width, key_heads,
         np.testing.assert_array_equal(pool[untouched], old[untouched])
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_journal_stands_in_for_the_stores_between_flushes(backend):
+    """The first row resumes, the second starts in a slot of NaNs, and the third stops after two steps."""
+    _, weights, states, windows, _ = problem(1, 1, 2)
+    projected = np.random.default_rng(1).standard_normal((3, 3, 4 * 128 + 260), np.float32)
+    slots, starts, counts = np.array([[3, 1, 0], [5, 0, 9], [3, 3, 2]], np.int32)
+    pools, outputs = (jnp.array(states), jnp.array(windows)), []
+    journal = jax.tree.map(lambda array: jnp.full_like(array, np.nan), empty_journal(3, 2, 2))
+    for step in range(3):
+        rows = DecodeRows(slots, starts + step, (step < counts).astype(np.int32))
+        journal = journal._replace(length=np.int32([step]), flushes=np.int32([step == 2]))
+        mixed, *pools, journal = mix_tokens(
+            projected[:, step, None], weights, *pools, rows, journal, eps=1e-3, store=True, backend=backend
+        )
+        outputs.append(mixed)
+        assert np.array_equal(pools[0][3], states[3]) == (step < 2)
+    pools[0], outputs = flush_row(pools[0], journal, 2, 0, 2), np.concatenate(outputs, axis=1)
+    for row, (slot, start, count) in enumerate(zip(slots, starts, counts, strict=True)):
+        before = [pool[slot] if start else np.zeros_like(pool[slot]) for pool in (states, windows)]
+        results = outputs[row, :count], *(pool[slot] for pool in pools)
+        for got, expected in zip(results, reference(projected[row, :count], weights, *before), strict=True):
+            assert relative_error(got, expected) < 1e-5
+
+
 @needs_mosaic
-def test_lowers_for_cuda():
-    traced = mix_tokens.trace(*problem(2, 1, 2), eps=1e-6, store=True, backend="mosaic_gpu")
+@pytest.mark.parametrize("width", [1, 2])
+def test_lowers_for_cuda(width):
+    journal = empty_journal(4, 2, 3)._replace(length=np.int32([0]), flushes=np.int32([0])) if width == 1 else None
+    traced = mix_tokens.trace(*problem(width, 1, 2), journal, eps=1e-6, store=True, backend="mosaic_gpu")
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -101,4 +136,25 @@ def test_the_prefill_convolution_follows_its_window_and_zeroes_padding(width, ba
 @needs_mosaic
 def test_the_prefill_convolution_lowers_for_cuda():
     traced = convolve_tiles.trace(*tiles_problem(64), key_heads=1, backend="mosaic_gpu")
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def norm_problem():
+    rng = np.random.default_rng(0)
+    mixed, projected = rng.standard_normal((2, 32, 2, 128), np.float32) / 20, rng.standard_normal((2, 32, 6 * 128 + 4))
+    return mixed, projected.astype(jnp.bfloat16), rng.standard_normal(128).astype(jnp.bfloat16)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_the_prefill_norm_takes_each_heads_own_gate(backend):
+    mixed, projected, weight = (each.astype(np.float64) for each in norm_problem())
+    gate = projected[..., 4 * 128 : 6 * 128]
+    normed = mixed / np.sqrt((mixed * mixed).mean(3, keepdims=True) + 1e-3) * weight
+    got = norm_tiles(*norm_problem(), eps=1e-3, backend=backend)
+    assert relative_error(got, normed.reshape(gate.shape) * gate * expit(gate)) < 3e-3
+
+
+@needs_mosaic
+def test_the_prefill_norm_lowers_for_cuda():
+    traced = norm_tiles.trace(*norm_problem(), eps=1e-3, backend="mosaic_gpu")
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

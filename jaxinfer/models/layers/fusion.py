@@ -21,6 +21,7 @@ from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
 from jaxinfer.parallel.experts import NO_EXPERT
 from kernels_pallas import gated_delta, paged_attention, projection
+from kernels_pallas.backend import Backend
 from kernels_pallas.numerics import on_accelerator
 from kernels_pallas.quantized import api as quantized
 
@@ -177,27 +178,38 @@ def delta_mixer(mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCache | 
     if cache is None or ctx.tiles.chained or (backend := ctx.backend("gated_delta_mixer")) == "plain":
         return None
     vectors = (each.astype(jnp.float32) for each in (mixer.log_rate, mixer.step_bias, mixer.norm.weight))
-    mixed, states, windows = gated_delta.mix_tokens(
+    mixed, states, windows, journal = gated_delta.mix_tokens(
         projected,
         gated_delta.MixerWeights(mixer.conv.joined()[:, 0], *vectors),
         cache.pool["states"],
         cache.pool["windows"],
         gated_delta.DecodeRows(cache.table[:, 0], ctx.tiles.start, ctx.tiles.count),
+        cache.pending if isinstance(cache.pending, gated_delta.Journal) else None,
         eps=mixer.norm.config.eps,
         store=not ctx.tiles.tentative,
         backend=backend,
     )
-    return mixed, cache.updated(states=states, windows=windows)
+    return mixed, dataclasses.replace(cache.updated(states=states, windows=windows), pending=journal)
 
 
 def delta_convolution(mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> Any:
-    backend = ctx.backend("gated_delta_chunks")
-    if cache is None or not ctx.tiles.chained or backend == "plain" or not gated_delta.takes_tiles(projected):
+    if cache is None or (backend := _around_delta_prefill(projected, ctx)) == "plain":
         return None
     taps, key_heads = mixer.conv.joined()[:, 0], mixer.split.keys.local
     before, cache = mixer.slide_window(projected[..., : taps.shape[1]], cache, ctx.tiles)
     heads = gated_delta.convolve_tiles(projected, before, taps, ctx.tiles.count, key_heads=key_heads, backend=backend)
     return heads, cache
+
+
+def delta_norm(mixer: GatedDeltaNet, mixed: jax.Array, projected: jax.Array, ctx: StepContext) -> jax.Array | None:
+    if (backend := _around_delta_prefill(projected, ctx)) == "plain":
+        return None
+    return gated_delta.norm_tiles(mixed, projected, mixer.norm.weight, eps=mixer.norm.config.eps, backend=backend)
+
+
+def _around_delta_prefill(projected: jax.Array, ctx: StepContext) -> Backend:
+    suits = ctx.tiles is not None and ctx.tiles.chained and gated_delta.takes_tiles(projected)
+    return ctx.backend("gated_delta_chunks") if suits else "plain"
 
 
 def few_experts(moe: MoE, tokens: jax.Array, weights: jax.Array, ids: jax.Array, ctx: StepContext) -> Any:

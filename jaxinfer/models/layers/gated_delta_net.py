@@ -87,16 +87,20 @@ class GatedDeltaNet(RecurrentMixer):
     @or_fused(fusion.delta_mixer)
     def mix(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[jax.Array, Any]:
         heads = self.split.heads.local
-        channels = self.config.channels(heads, self.split.keys.local)
-        _, *gates = lax.split(projected, (sum(channels), channels[2], heads, heads), axis=2)
-        gate, step_size, strength = (each.astype(jnp.float32) for each in gates)
+        step_size, strength = jnp.split(projected[..., -2 * heads :].astype(jnp.float32), 2, axis=2)
         log_decay = -jnp.exp(self.log_rate.astype(jnp.float32)) * jax.nn.softplus(step_size + self.step_bias)
         (*directions, values), cache = self._convolve_heads(projected, cache, ctx)
         queries, keys = (self.split.keys_in_use(each, axis=2) for each in directions)
         rates = zero_padding((log_decay, jax.nn.sigmoid(strength)), ctx.positions)
         inputs = gated_delta.DeltaInputs(queries, keys, values, *rates)
         mixed, cache = fold(inputs, cache, ctx, ("gated_delta_step", "gated_delta_chunks"))
-        return self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate), cache
+        return self._gated_norm(mixed, projected, ctx), cache
+
+    @or_fused(fusion.delta_norm)
+    def _gated_norm(self, mixed: jax.Array, projected: jax.Array, ctx: StepContext) -> jax.Array:
+        heads, size = mixed.shape[2:]
+        gate = projected[..., -heads * (size + 2) : -2 * heads].astype(jnp.float32)
+        return self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate)
 
     @or_fused(fusion.delta_convolution)
     def _convolve_heads(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[Any, Any]:
