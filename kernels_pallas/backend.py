@@ -66,6 +66,11 @@ def is_hopper(device: Any) -> bool:
     return device.platform == "gpu" and getattr(device, "compute_capability", None) == "9.0"
 
 
+def interprets_warpgroups(count: int) -> bool:
+    """The interpreter hangs unless XLA has a thread for each warpgroup, which only a count of CPU devices assures."""
+    return jax.default_backend() == "cpu" and jax.local_device_count() > count
+
+
 def setup_remedy() -> str | None:
     """What would let the kernels run, if this installation or its configuration keeps them from it."""
     if _version_obstacle():

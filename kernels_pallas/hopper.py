@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 SXM_MULTIPROCESSORS = 132
-WARPGROUP = 128  # threads
+WARP, WARPGROUP = 32, 128  # threads
 WGMMA_ROWS = 64  # the fixed height of a warpgroup's product
 
 # For arithmetic along the rows of a [16 m, 32 n] matrix. Eight lanes share a row, in runs of four, so a vector along it
@@ -40,10 +40,15 @@ def tiled_by(columns: int, shape: tuple[int, ...], dtype: Any) -> Any:
 
 
 def load_vector(ref: Any, most_per_load: int = 4) -> jax.Array:
-    """In f32, spread over the warpgroup. Its size is a multiple of that."""
+    """In f32, spread over the warpgroup. If its size is only a multiple of 32, each warp holds all of it."""
     (size,) = ref.shape
-    per_load = math.gcd(most_per_load, size // WARPGROUP)
-    return plgpu.load(ref, layout=plgpu.Layout.WG_STRIDED((size,), per_load), optimized=False).astype(jnp.float32)
+    if size % WARPGROUP:
+        layout = plgpu.Layout.TILED(
+            plgpu.Tiling(((WARP,), (1,))), warp_dims=(plgpu.Replicated(4),), lane_dims=(-2,), vector_dim=-1
+        )
+    else:
+        layout = plgpu.Layout.WG_STRIDED((size,), math.gcd(most_per_load, size // WARPGROUP))
+    return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
 
 
 def load_widened(ref: Any, dtype: Any) -> jax.Array:

@@ -88,12 +88,14 @@ def test_packed_rows_and_attention_probs_keep_to_the_window(model, checkpoint):
     assert_close(ji.attention_probs(model, tokens), np.stack([each.detach().numpy() for each in expected]))
 
 
-def test_full_layers_keep_their_kernel_beside_a_window(monkeypatch):
+def test_sliding_layers_get_the_kernel_or_the_reason(monkeypatch):
     monkeypatch.setattr("kernels_pallas.backend._device_obstacle", lambda device: None)
     monkeypatch.setattr("kernels_pallas.backend._version_obstacle", lambda: None)
-    report = ji.select_kernels(ji.random_model(CONFIGS[NAME] | {"head_dim": 64}, dtype="bfloat16"), kernels="pallas")
-    assert [report[op].backend for op in ("paged_attention", GROUP)] == ["mosaic_gpu", "plain"]
-    assert "window" in report[GROUP].reason
+    suited, unsuited = (
+        ji.select_kernels(ji.random_model(CONFIGS[NAME] | {"head_dim": size}, dtype="bfloat16"))[GROUP]
+        for size in (64, 80)
+    )
+    assert (suited.backend, unsuited.backend) == ("mosaic_gpu", "plain") and "not 80" in unsuited.reason
 
 
 def test_a_window_as_long_as_the_model_is_full_attention():

@@ -16,6 +16,7 @@ from kernels_pallas.backend import Backend
 
 MAX_ERROR = 1e-2  # two bfloat16 results differ by about 3e-3
 TILE = 64  # queries, in a prefill
+ROTARY_DIM = 64  # of a latent entry
 
 
 class Shape(NamedTuple):
@@ -35,6 +36,8 @@ DECODE_SHAPES = (
     Shape(64, 8192, 16, 4, 256, ragged=True),
 )
 PREFILL_SHAPES = (Shape(1, 8192, 16, 4, 256), Shape(1, 8192, 32, 8, 128))
+# DeepSeek-V3 on one of 8 devices, GLM-4.7-Flash, and DeepSeek-V3 whole. An entry is a latent and a rotary key.
+LATENT_SHAPES = (*(Shape(64, 4096, heads, 1, 576) for heads in (16, 20, 128)), Shape(1, 1024, 20, 1, 576))
 
 
 def decode_case(shape: Shape, kernels: str, fp8: bool = False) -> Case:
@@ -58,12 +61,28 @@ def prefill_case(shape: Shape, kernels: str) -> Case:
     )
 
 
-def _case(shape: Shape, kernels: str, lengths: np.ndarray, positions: np.ndarray, fp8: bool = False) -> Case:
+def latent_case(shape: Shape, kernels: str, fp8: bool = False) -> Case:
+    lengths, value_dim = np.full(shape.batch, shape.context), shape.head_dim - ROTARY_DIM
+    case = _case(shape, kernels, lengths, lengths[:, None] - 1, fp8, value_dim)
+    return dataclasses.replace(case, flops=2 * int(lengths.sum()) * shape.heads * (shape.head_dim + value_dim))
+
+
+def _case(
+    shape: Shape,
+    kernels: str,
+    lengths: np.ndarray,
+    positions: np.ndarray,
+    fp8: bool = False,
+    latent_dim: int | None = None,
+) -> Case:
     """`positions` is `[tiles, width]`, with the same number of tiles for each sequence."""
     device = default_device()
-    choice = paged_attention.select(
-        kernels, device, dtype=jnp.bfloat16, head_dim=shape.head_dim, page_size=PAGE_SIZE, fp8=fp8
-    )
+    shapes: Any = {"dtype": jnp.bfloat16, "page_size": PAGE_SIZE}
+    if latent_dim:
+        choice = paged_attention.select_latent(kernels, device, latent_dim=latent_dim, rotary_dim=ROTARY_DIM, **shapes)
+    else:
+        choice = paged_attention.select(kernels, device, head_dim=shape.head_dim, fp8=fp8, **shapes)
+    halves = 1 if latent_dim else 2
     cached = jnp.dtype(jnp.float8_e4m3fn if fp8 else jnp.bfloat16)
     used = np.arange(0, shape.context, PAGE_SIZE) < lengths[:, None]
     table, num_pages = np.full(used.shape, -1), int(used.sum())
@@ -71,7 +90,9 @@ def _case(shape: Shape, kernels: str, lengths: np.ndarray, positions: np.ndarray
 
     def make(key: jax.Array) -> tuple[Any, None]:
         query_key, page_key = jax.random.split(key)
-        pages = jax.random.normal(page_key, (num_pages, 2, shape.kv_heads, PAGE_SIZE, shape.head_dim), jnp.bfloat16)
+        pages = jax.random.normal(
+            page_key, (num_pages, halves, shape.kv_heads, PAGE_SIZE, shape.head_dim), jnp.bfloat16
+        )
         return (
             jax.random.normal(query_key, (*positions.shape, shape.heads, shape.head_dim), jnp.bfloat16),
             pages.astype(cached).view(paged_attention.storage_dtype(cached, device.platform)),
@@ -80,7 +101,7 @@ def _case(shape: Shape, kernels: str, lengths: np.ndarray, positions: np.ndarray
         ), None
 
     def attend(backend: Backend, inputs: Any, state: None, call: int) -> tuple[jax.Array, None]:
-        return paged_attention.paged_attention(*inputs, backend=backend)[0], None
+        return paged_attention.paged_attention(*inputs, value_dim=latent_dim, backend=backend)[0], None
 
     return Case(
         shape._asdict(),
@@ -89,7 +110,7 @@ def _case(shape: Shape, kernels: str, lengths: np.ndarray, positions: np.ndarray
         step=functools.partial(attend, choice.backend),
         reference=functools.partial(attend, "plain"),
         max_error=MAX_ERROR,
-        size=2 * cached.itemsize * int(lengths.sum()) * shape.kv_heads * shape.head_dim,
+        size=halves * cached.itemsize * int(lengths.sum()) * shape.kv_heads * shape.head_dim,
         calls=24,
         common=2,
     )

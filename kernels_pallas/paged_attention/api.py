@@ -1,6 +1,7 @@
 """The entry point of paged attention, and the choice of its back end."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,11 +17,18 @@ from kernels_pallas.backend import (
     choose,
     choose_if_suited,
     half_precision_obstacle,
+    interprets_warpgroups,
     refusal,
 )
 from kernels_pallas.paged_attention import plain
-from kernels_pallas.paged_attention.inputs import HeadNorms, Turn
-from kernels_pallas.paged_attention.layout import UNSPLIT, TokenSplit, find_slots, holds_fp8, page_dtype
+from kernels_pallas.paged_attention.inputs import HeadNorms, Sections, Turn
+from kernels_pallas.paged_attention.layout import UNSPLIT, TokenSplit, find_slots, holds_fp8, page_dtype, skip_to_window
+from kernels_pallas.paged_attention.merge import merge_sinks
+
+HEAD_DIMS = (64, 96, 128, 256, 512)
+LATENT_DIM, ROTARY_DIM = 512, 64
+
+_Result = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
 
 
 def select(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_size: int, fp8: bool = False) -> Choice:
@@ -29,12 +37,19 @@ def select(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_s
         if fp8:
             raise refusal("paged_attention", request, "the TPU kernel does not read an FP8 cache")
         return _select_tpu(request, device, dtype, head_dim, page_size)
-    obstacle = half_precision_obstacle(dtype)
-    if head_dim not in (64, 128, 256):
-        obstacle = f"the kernel takes head sizes 64, 128 and 256, not {head_dim}"
-    elif page_size % 64:
-        obstacle = f"the kernel takes a page_size that is a multiple of 64, not {page_size}"
-    return choose("paged_attention", request, device, obstacle)
+    return choose("paged_attention", request, device, _head_obstacle(head_dim) or _page_obstacle(dtype, page_size))
+
+
+def _head_obstacle(head_dim: int) -> str | None:
+    if head_dim in HEAD_DIMS:
+        return None
+    return f"the kernel takes head sizes {', '.join(map(str, HEAD_DIMS[:-1]))} and {HEAD_DIMS[-1]}, not {head_dim}"
+
+
+def _page_obstacle(dtype: DTypeLike, page_size: int) -> str | None:
+    if page_size % 64:
+        return f"the kernel takes a page_size that is a multiple of 64, not {page_size}"
+    return half_precision_obstacle(dtype)
 
 
 def _select_tpu(request: str, device: Any, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
@@ -51,13 +66,27 @@ def _select_tpu(request: str, device: Any, dtype: DTypeLike, head_dim: int, page
     return Choice("paged_attention", "mosaic_tpu", "asked for; it has not yet been run on a TPU")
 
 
-def select_sliding(request: str, device: Any) -> Choice:
-    """Layers with a window are an op of their own, so that a model's other layers keep the kernel."""
-    return choose_if_suited("sliding_attention", request, device, "the attention kernels take no window")
+def select_sliding(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
+    """Layers with a window are an op of their own, since their heads may differ, and the TPU kernel takes none."""
+    obstacle = _head_obstacle(head_dim) or _page_obstacle(dtype, page_size)
+    return choose_if_suited("sliding_attention", request, device, obstacle)
 
 
-def select_latent(request: str, device: Any) -> Choice:
-    return choose_if_suited("latent_attention", request, device, "the attention kernels take no latent pages")
+def select_latent(
+    request: str, device: Any, *, dtype: DTypeLike, latent_dim: int, rotary_dim: int, page_size: int
+) -> Choice:
+    obstacle = _latent_obstacle(latent_dim, rotary_dim) or _page_obstacle(dtype, page_size)
+    if request == "interpret" and not interprets_warpgroups(3):
+        obstacle = obstacle or "the interpreter needs jax_num_cpu_devices of 4 or more for this kernel's warpgroups"
+    return choose_if_suited("latent_attention", request, device, obstacle)
+
+
+def _latent_obstacle(latent_dim: int, rotary_dim: int) -> str | None:
+    if (latent_dim, rotary_dim) == (LATENT_DIM, ROTARY_DIM):
+        return None
+    return (
+        f"the kernel takes a latent of {LATENT_DIM} and a rotary key of {ROTARY_DIM}, not {latent_dim} and {rotary_dim}"
+    )
 
 
 def select_inputs(
@@ -67,17 +96,15 @@ def select_inputs(
 
     `unusual` names a step that the layer takes beside those of `prepare_heads`.
     """
-    obstacle = half_precision_obstacle(dtype)
-    if head_dim not in (128, 256):
-        obstacle = f"the kernel takes head sizes 128 and 256, not {head_dim}"
-    elif not own_heads:
+    obstacle = _head_obstacle(head_dim) or half_precision_obstacle(dtype)
+    if not own_heads:
         obstacle = "the kernel needs dcp=1, and a device that uses all the KV heads that it projects"
     elif unusual:
         obstacle = f"the kernel does not take {unusual}"
     return choose_if_suited("attention_inputs", request, device, obstacle)
 
 
-@functools.partial(jax.jit, static_argnames=("heads", "eps", "offset", "backend"))
+@functools.partial(jax.jit, static_argnames=("heads", "eps", "offset", "sections", "value_norm", "backend"))
 def prepare_heads(
     projected: Float[Array, "tiles width outputs"],
     norms: HeadNorms | None,
@@ -89,25 +116,26 @@ def prepare_heads(
     heads: int,
     eps: float = 0.0,
     offset: float = 0.0,
+    sections: Sections = "qkv",
+    value_norm: bool = False,
     backend: Backend,
 ) -> tuple[Float[Array, "tiles width heads dim"], Shaped[Array, "pages 2 kv_heads page_size dim"]]:
     """The heads' RMS norms, the rotary embedding and `write_pages` as one kernel. Returns the queries and the pages.
 
-    `projected` is the queries, each with any gate after it, then the keys and the values. The layer itself is the plain
-    version.
+    `projected` is the queries, each with any gate after it, then any keys and values. With `value_norm`, each value
+    gets an RMS norm with no weight. The layer itself is the plain version.
     """
     from kernels_pallas.paged_attention import mosaic_gpu_inputs
 
     slots = jnp.stack(find_slots(pages, table, positions, UNSPLIT, 0)).reshape(2, -1)
     projected, turn = jax.tree.map(lambda x: x.reshape(positions.size, x.shape[-1]), (projected, turn))
     pool = lax.bitcast_convert_type(pages, page_dtype(pages, projected.dtype))
-    queries, pool = mosaic_gpu_inputs.prepare(
-        projected, norms, turn, pool, slots, heads=heads, eps=eps, offset=offset, interpret=backend == "interpret"
-    )
+    layer = mosaic_gpu_inputs.Layer(heads, eps, offset, sections, value_norm)
+    queries, pool = mosaic_gpu_inputs.prepare(projected, norms, turn, pool, slots, layer, backend == "interpret")
     return queries.reshape(*positions.shape, heads, -1), lax.bitcast_convert_type(pool, pages.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "window", "split", "backend"))
+@functools.partial(jax.jit, static_argnames=("scale", "window", "value_dim", "split", "backend"))
 def paged_attention(
     queries: Float[Array, "tiles width heads dim"],
     pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
@@ -116,45 +144,85 @@ def paged_attention(
     *,
     scale: float | None = None,
     window: int | None = None,
+    sinks: Float[Array, " heads"] | None = None,
+    value_dim: int | None = None,
     split: TokenSplit = UNSPLIT,
     rank: ArrayLike = 0,
     backend: Backend = "plain",
-) -> tuple[Float[Array, "tiles width heads dim"], Float[Array, "tiles width heads"]]:
+) -> tuple[Float[Array, "tiles width heads value_dim"], Float[Array, "tiles width heads"]]:
     """Attends from each query to the tokens that `rank` holds at global positions up to the query's own.
 
     A tile is a run of queries from one sequence, whose keys and values are already in `pages`. Returns the output
     and the f32 log-sum-exp of the scores. A query that sees nothing, such as padding at position -1, gives (0, -inf).
 
     With a `window`, a query sees only so many tokens, its own included, and the pages before them may be missing.
+    A head's sink is one more score in its softmax and its log-sum-exp, on rank 0. In a pool of latents, the first
+    `value_dim` columns of an entry are its value.
     """
-    if window and (backend != "plain" or split.size > 1):
-        raise ValueError("A window needs the plain back end, and all of a sequence's tokens on one rank.")
-    if pages.shape[1] == 1 and backend != "plain":
-        raise ValueError("Latent pages need the plain back end.")
-    tiles, width, heads, dim = queries.shape
-    kv_heads = pages.shape[2]
-    group = heads // kv_heads
-    scale = dim**-0.5 if scale is None else scale
+    dim, is_latent, is_tpu = queries.shape[-1], pages.shape[1] == 1, backend in ("mosaic_tpu", "tpu_interpret")
+    scale, value_dim = dim**-0.5 if scale is None else scale, value_dim or dim
+    if window and split.size > 1:
+        raise ValueError("A window needs all of a sequence's tokens on one rank.")
+    if (is_tpu and (window or is_latent)) or (is_latent and backend != "plain" and (window or sinks is not None)):
+        raise ValueError("The TPU kernel takes no window or latents, and the kernel for latents no window or sinks.")
+    if is_latent and backend != "plain" and (obstacle := _latent_obstacle(value_dim, dim - value_dim)):
+        raise ValueError(f"Use the plain back end: {obstacle}.")
 
     # A rank's tokens are stored in order, so the causal mask is a count per query and no back end knows of DCP.
     visible = split.count_on_rank(positions + 1, rank)
-    attend: Any = functools.partial(plain.attend, window=window)
-    if backend in ("mosaic_tpu", "tpu_interpret"):
+    if window:
+        table, visible = skip_to_window(table, visible, window, pages.shape[3])
+    if sinks is not None:
+        sinks = (sinks if split.size == 1 else jnp.where(rank == 0, sinks, -jnp.inf)).astype(jnp.float32)
+    arguments = queries, pages, table, visible, scale
+    if is_tpu:
         from kernels_pallas.paged_attention import mosaic_tpu
 
-        attend = functools.partial(mosaic_tpu.attend, interpret=backend == "tpu_interpret")
-    elif backend != "plain":
-        # These are slow to import, and need a recent JAX.
-        from kernels_pallas.paged_attention import mosaic_gpu, mosaic_gpu_prefill
+        output, lse = _by_kv_head(mosaic_tpu.attend, *arguments, interpret=backend == "tpu_interpret")
+    elif backend == "plain":
+        output, lse = _by_kv_head(plain.attend, *arguments, window=window)
+    else:
+        output, lse = _on_hopper(*arguments, window=window, sinks=sinks, interpret=backend == "interpret")
+        sinks = None  # these kernels have counted them
+    output = output[..., :value_dim]
+    return (output, lse) if sinks is None else merge_sinks(output, lse, sinks)
 
-        interpret = backend == "interpret"
-        if not holds_fp8(pages) and mosaic_gpu_prefill.suits(tiles, width, heads, kv_heads, scale, interpret):
-            return mosaic_gpu_prefill.attend(queries, pages, table, visible, scale, interpret=interpret)
-        attend = functools.partial(mosaic_gpu.attend, interpret=interpret)
 
+def _on_hopper(
+    queries: jax.Array, pages: jax.Array, table: jax.Array, visible: jax.Array, scale: float, **options: Any
+) -> _Result:
+    # These are slow to import, and need a recent JAX.
+    from kernels_pallas.paged_attention import mosaic_gpu, mosaic_gpu_latent, mosaic_gpu_prefill
+
+    dtype, interpret = queries.dtype, options["interpret"]
+    if holds_fp8(pages):  # which widens to float16 in one instruction, and to bfloat16 in four
+        queries = queries.astype(jnp.float16)
+    arguments = queries, lax.bitcast_convert_type(pages, page_dtype(pages, dtype)), table, visible, scale
+    if pages.shape[1] == 1:
+        output, lse = _by_kv_head(mosaic_gpu_latent.attend, *arguments, interpret=interpret)
+    elif not holds_fp8(pages) and mosaic_gpu_prefill.suits(queries.shape, pages.shape[2], scale, interpret):
+        output, lse = mosaic_gpu_prefill.attend(*arguments, **options)
+    else:
+        output, lse = _by_kv_head(mosaic_gpu.attend, *arguments, **options)
+    return output.astype(dtype), lse
+
+
+def _by_kv_head(
+    attend: Callable[..., _Result],
+    queries: jax.Array,
+    pages: jax.Array,
+    table: jax.Array,
+    visible: jax.Array,
+    scale: float,
+    **options: Any,
+) -> _Result:
+    """Calls `attend` with a row for each token and each query head of a KV head."""
+    tiles, width, heads, dim = queries.shape
+    kv_heads = pages.shape[2]
+    group = heads // kv_heads
     rows = queries.reshape(tiles, width, kv_heads, group, dim).swapaxes(1, 2).reshape(tiles, kv_heads, -1, dim)
-    output, lse = attend(rows, pages, table, jnp.repeat(visible, group, axis=1), scale)
+    output, lse = attend(rows, pages, table, jnp.repeat(visible, group, axis=1), scale, **options)
     return (
-        output.reshape(tiles, kv_heads, width, group, dim).swapaxes(1, 2).reshape(queries.shape),
+        output.reshape(tiles, kv_heads, width, group, -1).swapaxes(1, 2).reshape(tiles, width, heads, -1),
         lse.reshape(tiles, kv_heads, width, group).swapaxes(1, 2).reshape(tiles, width, heads),
     )

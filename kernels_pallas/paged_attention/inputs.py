@@ -1,13 +1,18 @@
 """What is done to queries and keys on their way into attention."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jaxtyping import Array, Float
 
+# What a layer projects. With "qk" the values are the keys before their norm, and with "q" it reads another's pages.
+Sections = Literal["qkv", "qk", "q"]
+
 
 class HeadNorms(NamedTuple):
-    queries: Float[Array, " dim"]
-    keys: Float[Array, " dim"]
+    """A weight as long as all the heads together is that of one norm over them all."""
+
+    queries: Float[Array, " size"]
+    keys: Float[Array, " key_size"] | None
 
 
 class Turn(NamedTuple):

@@ -78,6 +78,17 @@ def find_slots(
     return jnp.where(stored, page, len(pages)), offset
 
 
+def skip_to_window(
+    table: Int[Array, "tiles columns"], visible: Int[Array, "tiles width"], window: int, page_size: int
+) -> tuple[Int[Array, "tiles window_columns"], Int[Array, "tiles width"]]:
+    """Drops the columns behind each tile's window, whose pages may be freed, and counts the tokens from there."""
+    fewest = jnp.where(visible > 0, visible, visible.max(axis=1, keepdims=True)).min(axis=1, keepdims=True)
+    skipped = jnp.maximum(fewest - window, 0) // page_size
+    span = window + visible.shape[1] - 1  # a tile's positions are consecutive
+    columns = skipped + jnp.arange(min(table.shape[1], -(-(span - 1) // page_size) + 1))
+    return jnp.take_along_axis(table, columns, axis=1, mode="clip"), jnp.maximum(visible - skipped * page_size, 0)
+
+
 def write_pages(
     pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
     keys: Float[Array, "tiles width kv_heads dim"],

@@ -16,6 +16,14 @@ def merge_parts(
     return (outputs * weights[..., None]).sum(axis=0).astype(outputs.dtype), lse
 
 
+def merge_sinks(
+    output: Float[Array, "... heads dim"], lse: Float[Array, "... heads"], sinks: Float[Array, " heads"]
+) -> tuple[Float[Array, "... heads dim"], Float[Array, "... heads"]]:
+    """A sink is a score with no value, and so one more part, whose output is 0."""
+    weights, lse = part_weights(jnp.stack([lse, jnp.broadcast_to(sinks, lse.shape)]))
+    return (output * weights[0][..., None]).astype(output.dtype), lse
+
+
 def part_weights(lses: Float[Array, "parts ..."]) -> tuple[Float[Array, "parts ..."], Float[Array, "..."]]:
     """Each part's share of the softmax, and the log-sum-exp of them all."""
     top = jnp.maximum(lses.max(axis=0), jnp.finfo(lses.dtype).min)

@@ -17,8 +17,8 @@ from kernels_pallas import hopper
 MAX_SPLITS = 66
 
 
-def suits(splits: int, dim: int) -> bool:
-    return 1 < splits <= MAX_SPLITS and dim % hopper.WARPGROUP == 0
+def suits(splits: int) -> bool:
+    return 1 < splits <= MAX_SPLITS
 
 
 def merge_splits(

@@ -7,7 +7,6 @@ for each head. Sharing the stream halves the traffic from L2. Queries and output
 
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
 from kernels_pallas import hopper
-from kernels_pallas.paged_attention.merge import LOWEST_SCORE
-from kernels_pallas.paged_attention.mosaic_gpu import KEYS, ROWS, accumulate, across, matmul, zero_rows_from
+from kernels_pallas.backend import interprets_warpgroups
+from kernels_pallas.paged_attention import mosaic_gpu_steps as steps
+from kernels_pallas.paged_attention.mosaic_gpu_steps import KEYS, ROWS, accumulate, across
 
 CONSUMERS = 2
 STAGES = 2
@@ -93,10 +93,10 @@ class _Schedule:
         return round_ * self.blocks + jnp.where(lax.rem(round_, 2) == 0, self.block, self.blocks - 1 - self.block)
 
 
-def suits(tiles: int, width: int, heads: int, kv_heads: int, scale: float, interpret: bool) -> bool:
-    """Whether this kernel takes the shapes, and beats the general one on them."""
-    # The interpreter hangs unless XLA has a thread for each warpgroup, which only a count of CPU devices assures.
-    if interpret and not (jax.default_backend() == "cpu" and jax.local_device_count() > CONSUMERS + 1):
+def suits(shape: tuple[int, ...], kv_heads: int, scale: float, interpret: bool) -> bool:
+    """Whether this kernel takes queries of that shape, and beats the general one on them."""
+    tiles, width, heads, dim = shape
+    if dim not in (64, 128, 256) or (interpret and not interprets_warpgroups(CONSUMERS + 1)):
         return False
     fills_card = 2 * tiles * heads > hopper.multiprocessors()  # or else splitting the keys is faster
     return width == ROWS and heads > kv_heads and fills_card and scale > 0  # maxima are taken before scaling
@@ -104,14 +104,16 @@ def suits(tiles: int, width: int, heads: int, kv_heads: int, scale: float, inter
 
 def attend(
     queries: Float[Array, "tiles width heads dim"],
-    pages: Shaped[Array, "pages 2 kv_heads page_size dim"],
+    pages: Float[Array, "pages 2 kv_heads page_size dim"],
     table: Int[Array, "tiles columns"],
     visible: Int[Array, "tiles width"],
     scale: float,
     *,
+    window: int | None = None,
+    sinks: Float[Array, " heads"] | None = None,
     interpret: bool = False,
 ) -> tuple[Float[Array, "tiles width heads dim"], Float[Array, "tiles width heads"]]:
-    """Each query attends to the first `visible` tokens in its tile's pages."""
+    """Each query attends to the first `visible` tokens in its tile's pages, or to the last `window` of those."""
     tiles, _, heads, dim = queries.shape
     kv_heads, dtype = pages.shape[2], queries.dtype
     pairs = pl.cdiv(heads // kv_heads, CONSUMERS)
@@ -125,7 +127,7 @@ def attend(
     most_visible = visible.max(axis=1)
     _, order = lax.sort_key_val(most_visible, jnp.arange(tiles, dtype=jnp.int32))
     output, lse = plgpu.kernel(
-        functools.partial(_kernel, pairs=pairs, blocks=blocks, scale=scale, interpret=interpret),
+        functools.partial(_kernel, pairs=pairs, blocks=blocks, scale=scale, window=window, interpret=interpret),
         out_type=(jax.ShapeDtypeStruct(queries.shape, dtype), jax.ShapeDtypeStruct((tiles, heads, ROWS), jnp.float32)),
         scratch_types={
             "query_smem": hopper.swizzled((CONSUMERS, ROWS, dim), dtype),
@@ -142,7 +144,7 @@ def attend(
         thread_name="warpgroup",
         kernel_name="paged_attention_prefill",
         **hopper.options(interpret, approx_math=True, reduction_scratch_bytes=0),
-    )(queries, lax.bitcast_convert_type(pages, dtype), table, visible, order, visible.min(axis=1), most_visible)
+    )(queries, pages, table, visible, order, visible.min(axis=1), most_visible, sinks)
     return output, lse.swapaxes(1, 2)
 
 
@@ -154,6 +156,7 @@ def _kernel(
     order: Any,
     fewest_visible: Any,
     most_visible: Any,
+    sinks: Any,
     outputs: Any,
     lses: Any,
     *,
@@ -167,6 +170,7 @@ def _kernel(
     pairs: int,
     blocks: int,
     scale: float,
+    window: int | None,
     interpret: bool,
 ) -> None:
     block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
@@ -206,10 +210,11 @@ def _kernel(
 
         def run(round_: jax.Array, done: jax.Array) -> jax.Array:
             job = schedule.job(round_)
-            row_limit = plgpu.load(visible.at[job.tile], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+            row_limit = plgpu.load(visible.at[job.tile], layout=steps.PER_ROW, optimized=False)
+            sink = None if sinks is None else steps.for_each_row(sinks[head_of(job)])
             plgpu.barrier_wait(queries_ready.at[warpgroup])
             weighted, weights, top, total = _score_all(
-                job, done, rows, row_limit, keys, values, turns, scale, interpret
+                job, done, rows, row_limit, sink, keys, values, turns, scale, window, interpret
             )
             pl.when(round_ + 1 < rounds)(lambda: fetch_queries(round_ + 1))
 
@@ -220,9 +225,9 @@ def _kernel(
 
             @pl.when(group % CONSUMERS == 0 or job.pair * CONSUMERS + warpgroup < group)
             def store() -> None:
-                output = (weighted * across(1 / jnp.maximum(total, 1e-30), weighted.shape[1])).astype(rows.dtype)
+                output = (weighted * across(steps.normaliser(total), weighted.shape[1])).astype(rows.dtype)
                 _store(output, output_smem.at[warpgroup], outputs.at[job.tile, :, head_of(job)])
-                lses[job.tile, head_of(job)] = top * math.log(2) + jnp.log(total)
+                lses[job.tile, head_of(job)] = steps.log_sum_exp(top, total)
 
             return done + job.steps
 
@@ -272,7 +277,7 @@ def _stream(
         plgpu.barrier_wait(last_values_loaded)
         for first in range(0, step_keys, KEYS):
             piece = values.smem.at[stage, pl.ds(first, KEYS)]
-            pl.when(used - first < KEYS)(functools.partial(zero_rows_from, piece, used - first))
+            pl.when(used - first < KEYS)(functools.partial(steps.zero_rows_from, piece, used - first))
         for _ in range(copies):
             plgpu.barrier_arrive(values.ready.at[stage])
 
@@ -282,10 +287,12 @@ def _score_all(
     done: jax.Array,
     rows: Any,
     row_limit: jax.Array,
+    sink: jax.Array | None,
     keys: _Ring,
     values: _Ring,
     turns: tuple[Any, Any],
     scale: float,
+    window: int | None,
     interpret: bool,
 ) -> _Softmax:
     """The online softmax over a job's steps, short of the last step's product with its values.
@@ -295,13 +302,11 @@ def _score_all(
     """
     _, step_keys, dim = keys.smem.shape
     my_turn, other_turn = turns
-    per_row = plgpu.Layout.WGMMA.reduce(1)
-    to_log2 = scale * math.log2(math.e)
+    to_log2 = scale * steps.LOG2_E
 
     def weigh(step: Any, scores: jax.Array, top: jax.Array, total: jax.Array, masked: bool) -> tuple[jax.Array, ...]:
         if masked:
-            key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=plgpu.Layout.WGMMA)
-            scores = jnp.where(key < across(row_limit - step * step_keys, step_keys), scores, -jnp.inf)
+            scores = steps.masked(scores, row_limit - step * step_keys, window)
         new_top = jnp.maximum(top, scores.max(axis=1) * to_log2)
         decay = jnp.exp2(top - new_top)
         weights = jnp.exp2(scores * to_log2 - across(new_top, step_keys))
@@ -336,14 +341,13 @@ def _score_all(
 
     stage = _stage(done)
     plgpu.barrier_wait(keys.ready.at[stage])
-    scores = matmul(rows, keys.smem.at[stage].transpose((1, 0)))
+    scores = steps.matmul((rows, keys.smem.at[stage].transpose((1, 0))))
     plgpu.barrier_arrive(keys.free.at[stage])
-    top = plgpu.layout_cast(jnp.full((ROWS,), LOWEST_SCORE, jnp.float32), per_row)
-    total = plgpu.layout_cast(jnp.zeros((ROWS,), jnp.float32), per_row)
-    weights, _, top, total = weigh(0, scores, top, total, masked=True)
-    weighted = plgpu.layout_cast(jnp.zeros((ROWS, dim), jnp.float32), plgpu.Layout.WGMMA)
+    weights, _, top, total = weigh(0, scores, *steps.start_softmax(sink), masked=True)
 
-    softmax = weighted, weights.astype(rows.dtype), top, total
+    softmax = steps.zeros(dim), weights.astype(rows.dtype), top, total
+    if window:  # which masks the first steps too
+        return lax.fori_loop(1, job.steps, functools.partial(fold, masked=True), softmax)
     first_masked = jnp.maximum(job.first_masked, 1)
     softmax = lax.fori_loop(1, first_masked, functools.partial(fold, masked=False), softmax)
     return lax.fori_loop(first_masked, job.steps, functools.partial(fold, masked=True), softmax)
@@ -359,5 +363,5 @@ def _store(output: jax.Array, staged: Any, target: Any) -> None:
         plgpu.copy_smem_to_gmem(staged, target.at[:, pl.ds(column, columns)])
 
 
-def _stage(steps: jax.Array) -> jax.Array:
-    return steps & (STAGES - 1)
+def _stage(step: jax.Array) -> jax.Array:
+    return step & (STAGES - 1)

@@ -37,28 +37,19 @@ def attend(
     is_prefill = on_accelerator() and rows > MAX_DECODE_ROWS
     span_pages = max(1, SPAN_TOKENS * (1 + is_prefill) // page_size)
     span_tokens = span_pages * page_size
-    columns_read = table.shape[1]
-    if window:  # a tile's positions are consecutive, so it has no more of them than rows
-        columns_read = min(columns_read, (window + rows) // page_size + 2)
-    batch, most = tiles, tiles * -(-columns_read // span_pages)  # spans: in a turn, and in all the tables
+    batch, most = tiles, tiles * -(-table.shape[1] // span_pages)  # spans: in a turn, and in all the tables
     if on_accelerator():
         tokens = PREFILL_TURN_TOKENS if is_prefill else max(tiles * TURN_TOKENS_PER_TILE, MIN_TURN_TOKENS)
         batch = max(tiles, min(tokens, TURN_BYTES // (2 * kv_heads * dim * queries.dtype.itemsize)) // span_tokens)
         batch = most if most <= batch * (1 if is_prefill else MAX_TURNS_AT_ONCE) else batch
 
-    tile_tokens = tokens_read = visible.max(axis=1)
-    if window:  # the spans start at the page of the first token that any row sees
-        tile_first = jnp.maximum(jnp.where(visible > 0, visible, tile_tokens[:, None]).min(axis=1) - window, 0)
-        skipped = tile_first - tile_first % page_size
-        tokens_read = tile_tokens - skipped
-    num_spans = count_pieces(tokens_read, span_tokens).sum()
+    tile_tokens = visible.max(axis=1)
+    num_spans = count_pieces(tile_tokens, span_tokens).sum()
 
     def fold_spans(iteration: jax.Array | int, softmax: _Softmax) -> _Softmax:
         weighted, top, total = softmax
         # Spans past the last one lie beyond the last tile's tokens, and are masked.
-        tile, offset = locate_pieces(tokens_read, span_tokens, iteration * batch + jnp.arange(batch))
-        if window:
-            offset += skipped[tile]
+        tile, offset = locate_pieces(tile_tokens, span_tokens, iteration * batch + jnp.arange(batch))
         columns = jnp.minimum(offset[:, None] // page_size + jnp.arange(span_pages), table.shape[1] - 1)
         page = jnp.maximum(table[tile[:, None], columns], 0)
         token = offset[:, None] + jnp.arange(span_tokens)  # [batch, span_tokens]
@@ -69,12 +60,10 @@ def attend(
 
         scores = product("bhrd,bhtd->bhrt", queries[tile], gather(0)) * scale
         scores = jnp.where(token[:, None, None, :] < visible[tile][:, None, :, None], scores, -jnp.inf)
-        is_read = token < tile_tokens[tile, None]
         if window:
             scores = jnp.where(token[:, None, None, :] >= visible[tile][:, None, :, None] - window, scores, -jnp.inf)
-            is_read &= token >= tile_first[tile, None]
         # Unused slots may hold NaN, which a weight of 0 would not hide.
-        values = jnp.where(is_read[:, None, :, None], gather(pages.shape[1] - 1), 0)
+        values = jnp.where((token < tile_tokens[tile, None])[:, None, :, None], gather(pages.shape[1] - 1), 0)
 
         def by_tile(x: jax.Array, neutral: float) -> jax.Array:  # [tiles, batch, kv_heads, rows]
             return jnp.where((tile == jnp.arange(tiles)[:, None])[..., None, None], x, neutral)

@@ -26,12 +26,15 @@ class Problem:
     page_size: int = 64
     dtype: type = jnp.bfloat16
     window: int | None = None
+    has_sinks: bool = False
+    value_dim: int | None = None  # if there is one, the pages hold latents
 
     def __post_init__(self):
         self.rng = np.random.default_rng(0)
         tiles, width = len(self.lengths), max(self.counts)
         self.queries = self._normal(tiles, width, self.heads, self.dim) * 2
         self.keys, self.values = self._normal(2, tiles, max(self.lengths), self.kv_heads, self.dim)
+        self.sinks = 3 + 2 * self.rng.standard_normal(self.heads, np.float32) if self.has_sinks else None
         self.positions = np.full((tiles, width), -1, np.int32)
         for tile, (length, count) in enumerate(zip(self.lengths, self.counts, strict=True)):
             self.positions[tile, :count] = np.arange(length - count, length)
@@ -55,16 +58,21 @@ class Problem:
             if self.window:  # what lies before it has been freed
                 dead = max(0, length - self.counts[tile] - self.window + 1) // self.page_size
                 pages[table[tile, :dead]], table[tile, :dead] = np.nan, -1
-        return pages, table
+        return pages[:, :1] if self.value_dim else pages, table
 
-    def run(self, backend, split=None, rank=0):
+    def run(self, backend, split=None, rank=0, fp8=False):
         split = split or TokenSplit()
-        queries = self.queries.astype(self.dtype)
+        if fp8:
+            self.keys, self.values = (x.astype(jnp.float8_e4m3fn).astype(x.dtype) for x in (self.keys, self.values))
+        pages, table = self.pool(split, rank)
         return paged_attention(
-            queries,
-            *self.pool(split, rank),
+            self.queries.astype(self.dtype),
+            pages.astype(jnp.float8_e4m3fn).view(np.uint8) if fp8 else pages,
+            table,
             self.positions,
             window=self.window,
+            sinks=self.sinks,
+            value_dim=self.value_dim,
             split=split,
             rank=rank,
             backend=backend,
@@ -72,18 +80,20 @@ class Problem:
 
     def check(self, output, lse):
         """Compares with a softmax in float64 over the unpaged keys."""
-        expected, expected_lse = np.zeros(self.queries.shape), np.full(self.queries.shape[:-1], -np.inf)
+        expected = np.zeros(self.queries[..., : self.value_dim].shape)
+        sinks = self.sinks.astype(float) if self.has_sinks else -np.inf
+        expected_lse = np.full(self.queries.shape[:-1], sinks)
         for tile, query in np.argwhere(self.positions >= 0):
             seen = self.positions[tile, query] + 1
             keys, values = (
-                np.repeat(
-                    x[tile, :seen][-(self.window or seen) :].astype(np.float64), self.heads // self.kv_heads, axis=1
-                )
-                for x in (self.keys, self.values)
+                x[tile, :seen][-(self.window or seen) :].astype(np.float64)
+                for x in (self.keys, self.keys[..., : self.value_dim] if self.value_dim else self.values)
             )
-            weights = np.exp(np.einsum("hd,thd->ht", self.queries[tile, query].astype(float), keys) / self.dim**0.5)
-            expected[tile, query] = np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), values)
-            expected_lse[tile, query] = np.log(weights.sum(1))
+            groups = self.queries[tile, query].astype(float).reshape(self.kv_heads, -1, self.dim)
+            weights = np.exp(groups @ keys.transpose(1, 2, 0) / self.dim**0.5)  # [kv_heads, group, tokens]
+            total = weights.sum(-1).ravel() + np.exp(sinks)
+            expected[tile, query] = (weights @ values.swapaxes(0, 1)).reshape(self.heads, -1) / total[:, None]
+            expected_lse[tile, query] = np.log(total)
         for tile, count in enumerate(self.counts):
             assert not np.asarray(output[tile, count:], np.float32).any()
             assert count == 0 or relative_error(output[tile], expected[tile]) < TOLERANCE[self.dtype]
@@ -100,6 +110,13 @@ PROBLEMS = {
     "prefill-256": ((128, 70), (64, 64), 2, 1, 256),
     "large-pages": ((300, 129), (2, 1), 2, 1, 64, 128),
     "float16": ((70, 3), (3, 3), 2, 2, 64, 64, jnp.float16),
+    # With a window, and then with sinks
+    "gpt-oss": ((1, 700, 0, 192), (1, 1, 0, 1), 6, 2, 64, 64, jnp.bfloat16, 128, True),
+    "window-verify-96": ((3, 450), (3, 4), 1, 1, 96, 128, jnp.bfloat16, 200),
+    "window-prefill": ((383, 40), (64, 40), 3, 1, 128, 64, jnp.bfloat16, 37, True),
+    "verify-512": ((5, 130), (2, 2), 2, 1, 512, 64, jnp.bfloat16, None, True),
+    "latent": ((1, 0, 170), (1, 0, 1), 20, 1, 576, 128, jnp.bfloat16, None, False, 512),
+    "latent-verify": ((66,), (4,), 20, 1, 576, 64, jnp.bfloat16, None, False, 512),
 }
 
 
@@ -119,15 +136,10 @@ def test_a_window_reads_only_its_own_pages(monkeypatch, window, counts, accelera
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", ["decode-64", "verify", "prefill-256", "float16"])
+@pytest.mark.parametrize("name", ["decode-64", "verify", "prefill-256", "float16", "window-verify-96", "verify-512"])
 def test_an_fp8_cache_gives_attention_over_the_rounded_keys_and_values(name, backend):
     problem = Problem(*PROBLEMS[name])
-    problem.keys, problem.values = (x.astype(jnp.float8_e4m3fn).astype(x.dtype) for x in (problem.keys, problem.values))
-    pages, table = problem.pool(TokenSplit(), 0)
-    stored = pages.astype(jnp.float8_e4m3fn).view(np.uint8)
-    problem.check(
-        *paged_attention(problem.queries.astype(problem.dtype), stored, table, problem.positions, backend=backend)
-    )
+    problem.check(*problem.run(backend, fp8=True))
 
 
 def test_an_fp8_cache_rounds_saturates_and_keeps_nan():
@@ -168,9 +180,17 @@ def test_long_ragged_batch(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("split", [TokenSplit(2, 1), TokenSplit(4, 8)], ids=str)
-def test_dcp_ranks_merge_to_the_unsplit_result(split, backend):
-    problem = Problem((1, 9, 150), (1, 3, 4), 2, 1, 32 * split.size)  # the short ones leave some ranks empty
+@pytest.mark.parametrize(
+    ("split", "shape"),
+    [
+        (TokenSplit(2, 1), {"dim": 64, "has_sinks": True}),
+        (TokenSplit(4, 8), {"dim": 128}),
+        (TokenSplit(2, 8), {"dim": 576, "value_dim": 512}),
+    ],
+    ids=["sinks", "four", "latent"],
+)
+def test_dcp_ranks_merge_to_the_unsplit_result(split, shape, backend):
+    problem = Problem((1, 9, 150), (1, 3, 4), 2, 1, **shape)  # the short ones leave some ranks empty
     outputs, lses = zip(*(problem.run(backend, split, rank) for rank in range(split.size)), strict=True)
     problem.check(*merge_parts(jnp.stack(outputs), jnp.stack(lses)))
 
@@ -194,6 +214,7 @@ FULL_PREFILLS = {
     "two-kv-heads-128": ((7, 390, 256), (7, 64, 64), 4, 2, 128),
     "256": ((64, 0, 300, 192), (64, 0, 64, 20), 4, 1, 256),
     "large-pages-float16": ((330, 129), (64, 1), 4, 1, 64, 192, jnp.float16),
+    "window-and-sinks": ((510, 20, 0), (64, 20, 0), 3, 1, 64, 64, jnp.bfloat16, 150, True),
 }
 
 
@@ -205,7 +226,7 @@ def test_prefill_that_fills_the_card(name, backend, small_card):
     if backend != "plain":
         from kernels_pallas.paged_attention.mosaic_gpu_prefill import suits
 
-        assert suits(*problem.queries.shape[:3], problem.kv_heads, 1.0, backend == "interpret")
+        assert suits(problem.queries.shape, problem.kv_heads, 1.0, backend == "interpret")
     problem.check(*problem.run(backend))
 
 
@@ -225,6 +246,15 @@ def test_ragged_decoding_that_fills_the_card(multiprocessors, dim, backend, smal
     small_card(multiprocessors)
     problem = Problem((70, 600, 0, 250, 130, 65, 200), (1, 2, 0, 1, 2, 1, 1), 2, 1, dim)
     problem.check(*problem.run(backend))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_latents_that_fill_the_card(fp8, backend, small_card):
+    """With no splits, so that a block reuses its stages."""
+    small_card(2)
+    problem = Problem((70, 0, 300), (2, 0, 1), 5, 1, 576, value_dim=512)
+    problem.check(*problem.run(backend, fp8=fp8))
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
@@ -271,6 +301,30 @@ def test_lowers_for_cuda(tiles, width, dim, stored):
         shape((100, 2, 2, 64, dim), stored),
         shape((tiles, 32), jnp.int32),
         shape((tiles, width), jnp.int32),
+    )
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("queries", "pages", "options"),
+    [
+        ((1, 1, 64, 64), (2, 8), {"window": 128, "sinks": np.zeros(64, np.float32)}),
+        ((8, 64, 64, 64), (2, 8), {"window": 128, "sinks": np.zeros(64, np.float32)}),
+        ((1, 1, 32, 96), (2, 32), {"window": 2047}),
+        ((1, 4, 32, 512), (2, 4), {}),
+        ((1, 1, 20, 576), (1, 1), {"value_dim": 512}),
+    ],
+    ids=["gpt-oss", "gpt-oss prefill", "Phi-3", "Gemma 4", "GLM"],
+)
+@pytest.mark.parametrize("stored", [jnp.bfloat16, jnp.uint8])
+def test_the_other_families_lower_for_cuda(queries, pages, options, stored):
+    shape = jax.ShapeDtypeStruct
+    traced = jax.jit(functools.partial(paged_attention, backend="mosaic_gpu", **options)).trace(
+        shape(queries, jnp.bfloat16),
+        shape((100, *pages, 64, queries[-1]), stored),
+        shape((queries[0], 32), jnp.int32),
+        shape(queries[:2], jnp.int32),
     )
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 

@@ -23,6 +23,8 @@ from tests.tiny import CONFIGS, random_tokens
 CONFIG = CONFIGS["qwen3_5_moe"] | {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
 CONFIG |= {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 4}
 CONFIG |= {"hidden_size": 128, "moe_intermediate_size": 64, "num_experts": 3}  # all are chosen, so rounding picks none
+LATENT = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64, "q_lora_rank": 128}
+LATENT |= {"num_key_value_heads": 2, "n_routed_experts": 3, "num_experts_per_tok": 3}
 
 
 def run(model, tokens, lengths, kernels, **options):
@@ -81,25 +83,20 @@ def test_tiny_dense_model(family, backend):
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize(
-    ("family", "plain_ops"),
-    [
-        ("gpt_oss", {"sliding_attention"}),
-        ("smollm3", {"sliding_attention"}),
-        ("gemma3", {"sliding_attention"}),
-        ("olmo3", {"sliding_attention", "attention_inputs"}),
-        ("gemma4", {"sliding_attention", "attention_inputs"}),
-        ("gemma4-moe", {"sliding_attention", "attention_inputs"}),
-        ("gpt2", {"add_norm"}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
+    "family", ["gpt_oss", "glm4_moe_lite", "smollm3", "gemma3", "olmo3", "gemma4", "gemma4-moe", "gpt2"]
 )
-def test_a_family_keeps_the_kernels_that_suit_its_layers(family, plain_ops, backend):
+def test_a_family_keeps_the_kernels_that_suit_its_layers(family, backend):
     """All experts are chosen, so rounding picks none."""
-    if backend == "interpret" and family not in ("gpt_oss", "gemma4") and not os.environ.get("JAXINFER_LARGE_TESTS"):
+    if (
+        backend == "interpret"
+        and family not in ("gpt_oss", "glm4_moe_lite")
+        and not os.environ.get("JAXINFER_LARGE_TESTS")
+    ):
         pytest.skip("the interpreter is slow; set JAXINFER_LARGE_TESTS=1 to run it")
     sizes = dict.fromkeys(["hidden_size", "n_embd", "intermediate_size", "n_inner", "moe_intermediate_size"], 128)
     sizes |= {"head_dim": 128, "global_head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1, "n_head": 1}
     sizes |= {"num_local_experts": 3, "num_experts": 3, "sliding_window": 5, "query_pre_attn_scalar": 128}
+    sizes |= {"gpt_oss": {"head_dim": 64}, "glm4_moe_lite": LATENT}.get(family, {})
     model = ji.random_model({key: sizes.get(key, value) for key, value in CONFIGS[family].items()}, dtype="bfloat16")
     is_small = family.startswith("gemma4")  # its scores are not scaled, so its heads' norms must keep them small
     model = jax.tree.map_with_path(
@@ -107,7 +104,9 @@ def test_a_family_keeps_the_kernels_that_suit_its_layers(family, plain_ops, back
     )
     arguments, kernels = (model, random_tokens(2, 9), [9, 4]), "interpret" if backend == "interpret" else "auto"
     report = ji.select_kernels(model, kernels=kernels)
-    assert {op for op, choice in report.items() if choice.backend != backend} == plain_ops
+    assert {op for op, choice in report.items() if choice.backend != backend} == (
+        {"add_norm"} if family == "gpt2" else set()
+    )
     assert relative_error(run(*arguments, kernels)[0], run(*arguments, "plain")[0]) < 2e-2
 
 

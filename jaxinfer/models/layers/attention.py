@@ -24,6 +24,7 @@ from jaxinfer.parallel.dcp import merge_ranks
 from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
 from kernels_pallas import paged_attention
 from kernels_pallas.add_norm import rms_norm
+from kernels_pallas.paged_attention.inputs import Sections
 from kernels_pallas.whole_attention import attention_weights, whole_attention, within
 
 Lent = tuple[jax.Array, jax.Array] | None  # with no cache, the keys and values that a layer hands to later ones
@@ -51,6 +52,10 @@ class AttentionConfig:
     @property
     def op(self) -> str:
         return "sliding_attention" if self.window else "paged_attention"
+
+    @property
+    def sections(self) -> Sections:
+        return "q" if self.kv_source is not None else "qk" if self.keys_as_values else "qkv"
 
     @property
     def query_dim(self) -> int:
@@ -95,24 +100,21 @@ class AttentionConfig:
         shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim}
         cached = self._cached_heads(options.mesh)
         own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
-        select = functools.partial(paged_attention.select, page_size=options.page_size, fp8=options.has_fp8_pages)
-        return {
-            "attention_inputs": functools.partial(
-                paged_attention.select_inputs, own_heads=own_heads, unusual=self._unusual_inputs, **shapes
-            ),
-            self.op: paged_attention.select_sliding if self.window else functools.partial(select, **shapes),
-        }
+        select_inputs = functools.partial(
+            paged_attention.select_inputs, own_heads=own_heads, unusual=self._unusual_inputs(cached), **shapes
+        )
+        shapes["page_size"] = self.cache_spec(options).page_tokens
+        if self.window:
+            select = functools.partial(paged_attention.select_sliding, **shapes)
+        else:
+            select = functools.partial(paged_attention.select, fp8=options.has_fp8_pages, **shapes)
+        return {"attention_inputs": select_inputs, self.op: select}
 
-    @property
-    def _unusual_inputs(self) -> str | None:
+    def _unusual_inputs(self, cached: HeadSplit) -> str | None:
         """What it does to its heads that the kernel of `attention_inputs` does not."""
-        steps = {
-            "a norm over all heads together": self.joint_norm,
-            "a norm of the values": self.value_norm,
-            "values that are keys": self.keys_as_values,
-            "another layer's keys": self.kv_source is not None,
-        }
-        return next((step for step, is_taken in steps.items() if is_taken), None)
+        if self.joint_norm and (cached.heads.axes or self.gated):
+            return "a norm over heads that are gated, or lie on several devices"
+        return None
 
     def _cached_heads(self, mesh: MeshShape) -> HeadSplit:
         return mesh.split_heads("attention heads" if self.window else "cached heads", self.heads, self.kv_heads)
@@ -133,18 +135,17 @@ class Attention:
 
     def __call__(self, projected: jax.Array, cache: LayerCache | Lent, ctx: StepContext) -> tuple[jax.Array, Any]:
         """A layer with a `kv_source` takes what that layer returned as its cache."""
-        options: Any = {"scale": self.config.scale, "window": self.config.window}
+        options: Any = {"scale": self.config.scale, "window": self.config.window, "sinks": self.sinks}
         if not isinstance(cache, LayerCache):
-            heads = self.split_heads(projected, ctx.positions, cache)
-            mixed = whole_attention(*heads, ctx.positions, packed=ctx.packed, sinks=self.sinks, **options)
-            return self.join_heads(self.heads.own(mixed, axis=2), projected), heads[
-                1:
-            ] if self.config.is_kv_source else None
+            queries, keys, values = self.split_heads(projected, ctx.positions, cache)
+            mixed = whole_attention(queries, keys, values, ctx.positions, packed=ctx.packed, **options)
+            lent = (keys, values) if self.config.is_kv_source else None
+            return self.join_heads(self.heads.own(mixed, axis=2), projected), lent
         spec = cast(PagedAttentionSpec, cache.spec)
         queries, pages = self._write_pages(projected, cache, ctx)  # before they are read, so that XLA does it in place
         options |= spec.place() | {"backend": ctx.backend(self.config.op)}
         mixed, lse = paged_attention.paged_attention(queries, pages, cache.table, ctx.positions, **options)
-        mixed = merge_ranks(mixed, lse, spec.ranks, self.heads, self.sinks)
+        mixed = merge_ranks(mixed, lse, spec.ranks, self.heads)
         return self.join_heads(mixed, projected), cache.updated(pages=pages)
 
     def commit(self, cache: LayerCache, ctx: StepContext) -> LayerCache:

@@ -166,9 +166,10 @@ def fp8_mlp(mlp: MLP, x: Residual, norm: Norm, ctx: StepContext) -> Any:
 def attention_inputs(attention: Attention, projected: jax.Array, cache: LayerCache, ctx: StepContext) -> Any:
     if ctx.tiles.chained or (backend := ctx.backend("attention_inputs")) == "plain":
         return None
-    norms, options = None, {"heads": attention.heads.local, "backend": backend}
-    if attention.query_norm and attention.key_norm:
-        norms = paged_attention.HeadNorms(attention.query_norm.weight, attention.key_norm.weight)
+    norms, options = None, dict[str, Any](heads=attention.heads.local, backend=backend)
+    options |= {"sections": attention.config.sections, "value_norm": attention.config.value_norm}
+    if attention.query_norm:
+        norms = paged_attention.HeadNorms(attention.query_norm.weight, attention.key_norm and attention.key_norm.weight)
         options |= dataclasses.asdict(attention.query_norm.config)
     turn, pages = attention.config.rotary.turn(ctx.positions), cache.pool["pages"]
     return paged_attention.prepare_heads(projected, norms, turn, pages, cache.table, ctx.positions, **options)

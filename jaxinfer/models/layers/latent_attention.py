@@ -79,7 +79,8 @@ class LatentAttentionConfig(AttentionConfig):
         return LatentAttentionSpec(heads, self.rank + self.rotary_dim, options, options.mesh.dcp, latent=True)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
-        return {"latent_attention": paged_attention.select_latent}
+        shapes: Any = {"latent_dim": self.rank, "rotary_dim": self.rotary_dim, "page_size": options.page_size}
+        return {"latent_attention": functools.partial(paged_attention.select_latent, dtype=options.dtype, **shapes)}
 
 
 @struct.dataclass
@@ -101,8 +102,9 @@ class LatentAttention(Attention):
         _, transposed = jax.vjp(to_keys, jnp.zeros((*content.shape[:3], config.rank), ctx.dtype))  # it is linear
         (absorbed,) = transposed(content)
         queries = self.heads.gather(jnp.concatenate([absorbed, rotary], axis=-1), axis=2)
-        mixed, lse = paged_attention.paged_attention(queries, pages, *where, scale=config.scale, **spec.place())
-        mixed = merge_ranks(mixed[..., : config.rank], lse, spec.ranks, self.heads).astype(ctx.dtype)
+        options = spec.place() | {"scale": config.scale, "backend": ctx.backend("latent_attention")}
+        mixed, lse = paged_attention.paged_attention(queries, pages, *where, value_dim=config.rank, **options)
+        mixed = merge_ranks(mixed, lse, spec.ranks, self.heads).astype(ctx.dtype)
         values = self._by_head(self._up_matrix(mixed), mixed, slice(config.content_dim, None), ctx)
         return self.join_heads(values, projected), cache.updated(pages=pages)
 
