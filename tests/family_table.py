@@ -47,6 +47,11 @@ HYBRID = _COMMON | {
 _STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 128}
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 28}
 _HYBRID_MOE = HYBRID | _EXPERTS | {"shared_expert_intermediate_size": 40}
+# With so many heads in the indexer, no two blocks tie at a score of 0, where transformers' choice is arbitrary.
+_QWEN4 = {"hc_count": 3, "hc_lowrank": 14, "indexer_n_heads": 21, "indexer_kv_heads": 1, "indexer_head_dim": 34}
+_QWEN4 |= {"indexer_budget": 12, "indexer_compress_ratio": 4}
+_NGRAMS = {"ple_embed_dim": 30, "heads_per_ngram": 3, "ngram_vocab_size_base": 50, "split_ngram_parts": 12}
+_NGRAMS |= {"eos_token_id": [7, 3], "ple_layer_ids": [3]}
 _MULTIPLIERS = {
     "embedding_multiplier": 3.0,
     "residual_multiplier": 0.6,
@@ -111,6 +116,31 @@ TABLE = {
     ),
     "qwen3_next": Row(
         _HYBRID_MOE | {"model_type": "qwen3_next", "rope_parameters": {"rope_theta": 1e3}}, "Qwen3-Next", quick=True
+    ),
+    "qwen4": Row(
+        HYBRID
+        | _QWEN4
+        | {"model_type": "qwen4_text", "num_hidden_layers": 2, "indexer_compress_ratio": 2}
+        | {"layer_types": ["full_attention", "linear_attention"]},
+        "Qwen4, dense, text only",
+    ),
+    "qwen4_moe": Row(
+        _HYBRID_MOE
+        | _QWEN4
+        | _NGRAMS
+        | {"model_type": "qwen4_moe_text", "output_gate_type": "sigmoid"}
+        | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "indexed_attention"], "ple_layer_ids": [1]}
+        | {"indexer_compress_ratio": 3},  # its blocks straddle pages
+        "Qwen4 MoE, text only",
+        quick=True,
+    ),
+    "qwen4_exp": Row(
+        _HYBRID_MOE
+        | _QWEN4
+        | _NGRAMS
+        | {"model_type": "qwen4_exp_text", "norm_topk_prob": False, "seed": 5}
+        | {"ple_layer_ids": [1, 3], "ngram_size": 4, "heads_per_ngram": 2, "ple_conv_kernel_size": 3},
+        "Qwen4-Exp, text only",
     ),
     "granite": Row(_COMMON | _MULTIPLIERS | {"model_type": "granite", "mlp_bias": True}, "Granite 3, dense"),
     "granitemoe": Row(
@@ -216,6 +246,7 @@ QUICK = [name for name, row in TABLE.items() if row.quick]
 _LAYERS = {
     "AttentionConfig": "full attention",
     "LatentAttentionConfig": "latent attention",
+    "SparseAttentionConfig": "sparse attention",
     "window": "sliding window",
     "GatedDeltaConfig": "Gated DeltaNet",
     "Mamba2Config": "Mamba2",
@@ -236,6 +267,8 @@ def support_page():
         kinds = {"window" if getattr(mixer, "window", None) else type(mixer).__name__ for mixer in mixers}
         layers = [words for kind, words in _LAYERS.items() if kind in kinds]
         layers += ["experts"] * any(config.mixtures for config in configs)
+        layers += ["hyper-connections"] * any(config.connection for config in configs)
+        layers += ["n-gram embeddings"] * any(config.ngrams for config in configs)
         lines.append(f"| {names} | {row.models} | {', '.join(layers)} | {row.real or 'none'} |\n")
     before, _, rest = read(PAGE).partition(HEADER)
     return before + HEADER + "|---|---|---|---|\n" + "".join(lines) + rest[rest.index("\n\n") + 1 :]

@@ -43,8 +43,10 @@ def test_logits_and_logprobs(pair):
 def test_64_greedy_tokens(pair):
     model, reference = pair
     tokens, lengths = random_tokens(3, 100), [100, 1, 37]
-    output = ji.generate(model, tokens, lengths, jax.random.key(0), max_new_tokens=64)
-    assert output.tokens.tolist() == [reference.greedy(row[:n], 64) for row, n in zip(tokens, lengths, strict=True)]
+    options = {"sampling": greedy(64)} if model.config.stop_token_ids else {}  # n-grams need an EOS, which is passed
+    output = ji.generate(model, tokens, lengths, jax.random.key(0), max_new_tokens=64, **options)
+    expected = [reference.greedy(row[:n], 64, eos_token_id=None) for row, n in zip(tokens, lengths, strict=True)]
+    assert output.tokens.tolist() == expected
     np.testing.assert_allclose(output.logprobs[0], logprobs_after(reference, tokens[0], output.tokens[0]), atol=1e-4)
 
 
@@ -61,7 +63,7 @@ def test_drafts_a_prefix_hit_and_preemption(pair, devices):
     if devices == "mesh":
         model = ji.reshard(model, ji.make_mesh(dcp=2, ep=2 if model.config.mixtures else 1))
     prompts = random_tokens(3, 21).tolist()
-    expected = [reference.greedy(prompt, 100) for prompt in prompts]
+    expected = [reference.greedy(prompt, 100, eos_token_id=None) for prompt in prompts]
     drafter = scripted([prompt + tokens for prompt, tokens in zip(prompts, expected, strict=True)], [3, 0, 1, -1, 2])
     sizes = SIZES | {"max_model_len": 128, "num_pages": 16 if devices == "mesh" else 32}  # room for one that long
     llm = ji.LLM(model, num_speculative_tokens=3, drafter=drafter, **sizes)
@@ -138,9 +140,12 @@ def assert_same_gradients(model, reference, folder, **options):
 
     ids = reference.torch.tensor(tokens).long()
     reference.model(ids, labels=ids).loss.backward()
-    expected = {name: each.grad.numpy() for name, each in reference.model.named_parameters() if each.numel()}
+    weights = {name: each for name, each in reference.model.named_parameters() if each.numel()}
+    for name in [name for name in weights if ".indexer." in name]:  # it only chooses
+        assert weights[name].grad is None and not gradients[name].any(), name
+    expected = {name: each.grad.numpy() for name, each in weights.items() if ".indexer." not in name}
     untrained = sum(each.numel() for each in stored_buffers(reference.model).values())
-    assert sum(each.size for each in expected.values()) + untrained == model.num_parameters
+    assert sum(each.numel() for each in weights.values()) + untrained == model.num_parameters
     for name, gradient in expected.items():
         error = np.abs(gradients[name].detach().numpy() - gradient).max() / np.abs(gradient).max()
         assert error < 1e-4, name

@@ -30,7 +30,8 @@ def small_shards(monkeypatch):
 @pytest.mark.slow_except(*QUICK)
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_family_comes_back_and_runs_in_transformers(checkpoint, tmp_path, small_shards, name):
-    model = training.attach_head(ji.load(checkpoint(name), dtype="float32"))
+    model = ji.load(checkpoint(name), dtype="float32")
+    model = model if model.config.connection else training.attach_head(model)
     ji.save(model, tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert_same_model(ji.load(tmp_path, dtype="float32"), model)

@@ -46,7 +46,9 @@ def save_checkpoint(name, folder, **changes):
 
 def stored_buffers(model):
     """Weights that have no gradient."""
-    return {name: each for name, each in model.named_buffers() if name in model.state_dict()}
+    return {
+        name: each for name, each in model.named_buffers() if name in model.state_dict() and each.is_floating_point()
+    }
 
 
 def add_mtp_head(folder, *, fuse_experts=False):

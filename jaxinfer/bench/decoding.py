@@ -21,6 +21,7 @@ from jaxinfer.decoding.cache_setup import cache_layout, check_cache_fits, step_o
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.moe import MoE
+from jaxinfer.models.layers.ngram_embedding import NgramLayer
 from jaxinfer.models.lora import with_adapter
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import model_sharding
@@ -151,6 +152,7 @@ def _weight_bytes_per_step(model: Model, batch: int) -> float:
 
     unread: float = size(model.mtp) + (0 if model.head is None else size(model.embedding))
     unread += size((model._positions, model._layer_embeddings and model._layer_embeddings.table))
+    unread += size([layer.ngrams.table for layer in model.layers if isinstance(layer, NgramLayer)])
     for layer in (layer.feed_forward for layer in model.layers):
         if isinstance(layer, MoE):
             unread += size((layer.gate_up, layer.down)) * (1 - layer.config.top_k / layer.config.num_experts) ** batch

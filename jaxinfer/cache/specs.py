@@ -151,6 +151,34 @@ class LatentAttentionSpec(PagedAttentionSpec):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
+class SparseAttentionSpec(PagedAttentionSpec):
+    """The pages of full attention, and beside each one a page of the indexer's keys, with a slot for each token."""
+
+    kind: ClassVar[str] = "sparse_attention"
+    index_dim: int
+    index_stride: int  # the indexer scores one key in so many
+    reach: int  # the most tokens that a query reads
+
+    def index_place(self) -> dict[str, Any]:
+        """Those keys are dealt out a page at a time. Dealt one by one, all that are scored could fall to one rank."""
+        return {"split": TokenSplit(self.dcp_size, self.page_tokens), "rank": self.ranks.index()}
+
+    def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        dtype = storage_dtype(self.options.dtype, self.options.platform)  # never FP8, which would change the choice
+        keys = jax.ShapeDtypeStruct((1, 1, self.page_tokens, self.index_dim), dtype)
+        return super().block_shapes() | {"index_pages": keys}
+
+    def block_splits(self) -> dict[str, tuple[Split | None, ...]]:
+        return super().block_splits() | {"index_pages": (None, None, self.ranks, None)}
+
+    def bytes_per_step(self, length: int) -> int:
+        of_indexer = self.index_dim * self.options.dtype.itemsize
+        scored = length // self.index_stride if length > self.reach else 0
+        of_heads = self.block_bytes // self.page_tokens - of_indexer
+        return (of_heads * min(length, self.reach) + of_indexer * scored) // self.dcp_size
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class SlidingAttentionSpec(PagedAttentionSpec):
     """Keys and values of the last `window` tokens. They are few, so DCP splits their heads and not their tokens."""
 
@@ -235,3 +263,21 @@ class RecurrentSpec(GroupSpec):
 
     def bytes_per_step(self, length: int) -> int:
         return 2 * self.block_bytes  # read and written
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class NgramRecurrentSpec(RecurrentSpec):
+    """A slot that also has the last tokens, and the last inputs of the convolution over their n-gram embeddings."""
+
+    kind: ClassVar[str] = "ngram_recurrent"
+    num_tokens: int
+    inputs_shape: tuple[int, int]  # [tokens, channels]
+
+    def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return super().block_shapes() | {
+            "ngram_tokens": jax.ShapeDtypeStruct((self.num_tokens, 1), jnp.int32),
+            "ngram_inputs": jax.ShapeDtypeStruct(self.inputs_shape, jnp.float32),
+        }
+
+    def block_splits(self) -> dict[str, tuple[Split | None, ...]]:
+        return super().block_splits() | {"ngram_tokens": (), "ngram_inputs": ()}

@@ -21,13 +21,13 @@ from jaxinfer.checkpoint.quantization import as_declared, as_stored, default_for
 from jaxinfer.checkpoint.shards import read_weight
 from jaxinfer.checkpoint.source import ADAPTER_CONFIG, GENERATION_CONFIG, Source, lasting_name
 from jaxinfer.checkpoint.staging import CONFIG
-from jaxinfer.checkpoint.tensors import Tensors
+from jaxinfer.checkpoint.tensors import StoredTensor, Tensors
 from jaxinfer.checkpoint.tokenizer import has_vocabulary, stop_tokens_of_tokenizer, tokenizer_files
 from jaxinfer.core.devices import check_fits, format_bytes, resolve_dtype, warn_if_gpu_is_unused
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.models.config import ModelConfig
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.decoder import Model, stored_constants
 from jaxinfer.models.families import FAMILIES, read_config
 from jaxinfer.models.families.family import Family
 from jaxinfer.models.families.reader import ConfigReader
@@ -87,6 +87,8 @@ def load_source(
         family = FAMILIES[config.family]
         for name in family.unused_tensors(config):
             tensors.pop(name, None)
+        for name, values in stored_constants(config, tensors).items():
+            _check_constant(tensors.pop(name, None), values)
         if (nested := f"language_model.{family.head}") in tensors:  # beside an image encoder
             tensors[family.head] = tensors.pop(nested)
         if config.tied_head and family.head in tensors:
@@ -154,6 +156,16 @@ def _check_kind(source: Source, tensors: Tensors) -> None:
         raise CheckpointError(f"{source.name} holds a LoRA adapter that is not merged. Merge it with merge_and_unload.")
     if source.has(ADAPTER_CONFIG):
         warnings.warn(f"{source.name} also holds an adapter, which is not applied.", stacklevel=4)
+
+
+def _check_constant(tensor: StoredTensor | None, values: np.ndarray) -> None:
+    if tensor is not None:
+        tensor.check(values.shape, ("I64",))
+        if not np.array_equal(tensor.rows(()), values):
+            raise CheckpointError(
+                f"The tensor {tensor.name} differs from what the config gives, so its n-grams would be looked up in "
+                "other rows. Restore the config's seed, vocab_size and ngram_vocab_size_base."
+            )
 
 
 def _settle_stored_head(config: ModelConfig, family: Family, tensors: Tensors) -> ModelConfig:

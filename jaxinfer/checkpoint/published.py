@@ -19,7 +19,7 @@ def published_config(model: Model, origin: Origin) -> dict[str, Any]:
     if isinstance(names := entries.get("architectures"), list):
         entries["architectures"] = [name.replace("ConditionalGeneration", "CausalLM") for name in names]
     # Other engines take these to mean a head shaped like the model's layers.
-    for key in entries.keys() & {"mtp_num_hidden_layers", "num_nextn_predict_layers"}:
+    for key in entries.keys() & {"mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_layers"}:
         entries[key] = int(config.mtp is not None and config.with_schemes(()).mtp == config.with_mtp().mtp)
     if "torch_dtype" in entries:
         entries["torch_dtype"] = model.dtype.name

@@ -17,7 +17,7 @@ from jaxinfer.checkpoint.shards import as_tensors
 from jaxinfer.checkpoint.source import INDEX
 from jaxinfer.checkpoint.staging import CONFIG
 from jaxinfer.core.quoting import listed
-from jaxinfer.models.decoder import Model
+from jaxinfer.models.decoder import Model, stored_constants
 from jaxinfer.models.spmd import placed_specs
 from jaxinfer.models.weights import weights_of
 
@@ -41,6 +41,7 @@ def write_weights(model: Model, folder: Path) -> dict[str, Any] | None:
     for filename, names in shards.filename_to_tensors.items():
         tensors = as_tensors(specs, model, set(names), wide)
         arrays = dict(item for name in names for item in writer.arrays(name, tensors.pop(name)).items())
+        arrays |= {} if file_of else stored_constants(model.config)
         safetensors.numpy.save_file(arrays, folder / filename, {"format": "pt"})
         shutil.copymode(folder / CONFIG, folder / filename)  # the library ignores the umask
         file_of |= dict.fromkeys(arrays, filename)

@@ -59,7 +59,7 @@ def cache_layout(
 ) -> CacheLayout:
     if check_count("max_model_len", max_model_len) > config.max_model_len:
         raise ValueError(f"max_model_len={max_model_len} is more than this model's {config.max_model_len}.")
-    specs = [mixer.cache_spec(options) if mixer else None for mixer in config.mixers]
+    specs = config.cache_specs(options)
     specs += drafter._cache_specs(config, options) if drafter is not None else []
     return CacheLayout(
         layer_specs=tuple(specs),

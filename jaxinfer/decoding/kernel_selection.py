@@ -15,7 +15,7 @@ from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.norm import LayerNormConfig
 from jaxinfer.models.spmd import model_devices
 from kernels_pallas import add_norm, projection, truncation
-from kernels_pallas.backend import Choice, is_hopper, setup_remedy
+from kernels_pallas.backend import Choice, choose_if_suited, is_hopper, setup_remedy
 from kernels_pallas.quantized import api as quantized
 
 # Asking for a plain op also turns off the kernel that contains it, or that writes its pages.
@@ -39,6 +39,9 @@ def select_kernels(
             add_norm.select, rms=not isinstance(model.config.norm, LayerNormConfig), **shapes
         ),
     }
+    if model.config.connection:
+        obstacle = "the kernel reads one residual stream, and the model has hyper-connections"
+        selectors["add_norm"] = functools.partial(choose_if_suited, "add_norm", shape_obstacle=obstacle)
     for part in dict.fromkeys(filter(None, (*model.config.mixers, *model.config.feed_forwards))):
         for op, select in part.kernel_selectors(options).items():
             selectors[op] = functools.partial(_for_both, selectors[op], select) if op in selectors else select

@@ -5,7 +5,7 @@ either kind of work. The decoding tokens lie in empty tiles at the chunk's end, 
 """
 
 import dataclasses
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,10 +40,7 @@ def mixed_step(
     chunk = cut_tiles(prompts.lengths, counts, runs.tile_width, jnp.arange(num_tiles, dtype=jnp.int32))
     tokens, parts = tokens_of(runs.tokens, chunk, runs.first - prompts.lengths), _Parts(chunk, step)
 
-    layers = tuple(
-        dataclasses.replace(each, mixer=each.mixer and cast(Mixer, _PartByPart(each.mixer, parts)))
-        for each in model.layers
-    )
+    layers = tuple(each.with_mixers(lambda mixer: _PartByPart(mixer, parts)) for each in model.layers)
     indices, flat = range(len(layers)), parts.join(tokens[:, :-1], stepping)
     views: Any = list(zip(layer_caches(prompts, indices, chunk), layer_caches(cache, indices, step), strict=True))
     hidden, views, load = run_decoder(dataclasses.replace(model, layers=layers), flat, views, ctx.over(parts.flat))

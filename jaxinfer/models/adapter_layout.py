@@ -44,9 +44,9 @@ def lay_out(model: Model) -> Model:
             return node
         return dataclasses.replace(node, lora=_low_rank(jax.tree.leaves(spec.weight), updates))
 
-    trees = ((each.layers, each._layer_embeddings) for each in (model, specs))
-    layers, by_layer = jax.tree.map(adapt, *trees, is_leaf=lambda node: isinstance(node, Linear))
-    model = dataclasses.replace(model, layers=layers, _layer_embeddings=by_layer)
+    trees = ((each.layers, each._layer_embeddings, each.final_norm) for each in (model, specs))
+    layers, by_layer, last = jax.tree.map(adapt, *trees, is_leaf=lambda node: isinstance(node, Linear))
+    model = dataclasses.replace(model, layers=layers, _layer_embeddings=by_layer, final_norm=last)
     ends = _low_rank([embedding], updates), _low_rank([head], updates)
     return dataclasses.replace(model, _adapter=None, _embedding_lora=ends[0], _head_lora=ends[1])
 

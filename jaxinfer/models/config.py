@@ -1,19 +1,26 @@
 """A model's architecture, as a hashable value. It holds nothing of devices or kernels."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxinfer.cache.options import StepOptions
+from jaxinfer.cache.specs import GroupSpec
 from jaxinfer.models.layers.attention import AttentionConfig
 from jaxinfer.models.layers.decoder_layer import LayerConfig, MixerConfig
+from jaxinfer.models.layers.hyper_connection import HyperConnectionConfig
 from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.layers.mtp import MTPConfig
+from jaxinfer.models.layers.ngram_embedding import NgramConfig
 from jaxinfer.models.layers.norm import NormConfig
 from jaxinfer.models.origin import Origin
 from jaxinfer.models.weights import Schemes
 from kernels_pallas.quantized.weight import Scheme
+
+NO_HEAD_ON_STREAMS = "An MTP head is not implemented for a model with hyper-connections. Use drafter='ngram'."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +58,25 @@ class ModelConfig:
     generation_config: tuple[tuple[str, str], ...] | None = None
     mtp: MTPConfig | None = dataclasses.field(default=None, repr=False)
     schemes: Schemes = dataclasses.field(default=(), repr=False)  # but for the MTP head's
+    connection: HyperConnectionConfig | None = None  # in the place of each norm that reads the residual
+    ngrams: tuple[tuple[int, NgramConfig], ...] = dataclasses.field(default=(), repr=False)  # by layer
     # Last, so that it is compared only once all else is equal.
     origin: Origin = dataclasses.field(default_factory=Origin, repr=False)
 
     def layer(self, index: int) -> LayerConfig:
         shape = self.post_norms, self.pre_norms, self.layer_embedding_size, self.scaled_layers
-        return LayerConfig(self.mixers[index], self.feed_forwards[index], self.norm, *shape)
+        return LayerConfig(self.mixers[index], self.feed_forwards[index], self.norm, *shape, self.connection)
+
+    def cache_specs(self, options: StepOptions) -> list[GroupSpec | None]:
+        """One for each layer."""
+        specs: list[Any] = [mixer.cache_spec(options) if mixer else None for mixer in self.mixers]
+        for layer, ngrams in self.ngrams:
+            specs[layer] = ngrams.cache_spec(specs[layer], self.hidden_size)
+        return specs
+
+    @property
+    def residual_size(self) -> int:
+        return self.hidden_size * (self.connection.streams if self.connection else 1)
 
     @property
     def borrowing_layers(self) -> tuple[int, ...]:
@@ -70,6 +90,8 @@ class ModelConfig:
 
     def with_mtp(self, mlp_size: int | None = None) -> "ModelConfig":
         """With an MTP head shaped like the model's last layers, or with a dense MLP of `mlp_size` in it."""
+        if self.connection:
+            raise ValueError(NO_HEAD_ON_STREAMS)
         if not self.attentions:
             raise ValueError("An MTP head takes its shape from the model's full attention, and this model has none.")
         feed_forward = self.last_feed_forward

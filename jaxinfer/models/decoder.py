@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
@@ -50,7 +51,7 @@ class Model:
 
     embedding: Float[Array, "vocab hidden"]
     layers: tuple[Layer, ...]  # unrolled: stacked under a loop, they are copied out on every step
-    final_norm: RMSNorm
+    final_norm: RMSNorm  # or a hyper-connection, which joins the streams
     head: Float[Array, "vocab hidden"] | None  # the output matrix; if tied to the embedding, None or an int8 copy
     mtp: MTPHead | None
     config: ModelConfig = struct.field(pytree_node=False)
@@ -151,10 +152,15 @@ def model_specs(
     vocab = mesh.split("vocabulary entries", config.vocab_size)
     name = scope.name("embedding") if config.tied_head and not published else family.head
     head = scope.matrix("head", tensor(name, config.vocab_size, hidden))
+    layers = [config.layer(index).specs(scope.layer(index)) for index in range(count)]
+    for index, ngrams in config.ngrams:
+        layers[index] = ngrams.added_to(layers[index], scope.layer(index))
     return Model(
         embedding=scope.tensor("embedding", config.vocab_size, hidden).split(0, vocab),
-        layers=tuple(config.layer(index).specs(scope.layer(index)) for index in range(count)),
-        final_norm=norm.specs(scope, "final_norm", hidden),
+        layers=tuple(layers),
+        final_norm=config.connection.specs(scope, "final_norm", hidden, writes=False)
+        if config.connection
+        else norm.specs(scope, "final_norm", hidden),
         head=None if config.tied_head and not head.scheme else head.split(0, vocab),
         mtp=config.mtp.specs(mtp_scope, norm, config.multipliers.residual) if config.mtp else None,
         config=config,
@@ -164,6 +170,13 @@ def model_specs(
         else None,
         _layer_embeddings=LayerEmbeddings.specs(scope, count, size, vocab, norm) if size else None,
     )
+
+
+def stored_constants(config: ModelConfig, stored: Container[str] = ()) -> dict[str, np.ndarray]:
+    """Tensors that are no weights, and that follow from the config. They have the names of those that are `stored`."""
+    blank = WeightScope("", (), config.hidden_size, MeshShape(), stored)
+    scope, _ = FAMILIES[config.family].scopes(blank, None, len(config.mixers))
+    return dict(item for layer, ngrams in config.ngrams for item in ngrams.constants(scope.layer(layer)).items())
 
 
 def run_decoder(
@@ -195,7 +208,10 @@ def run_decoder(
     embeddings = embeddings.astype(model.dtype) * multipliers.embedding
     if model._positions is not None:
         embeddings += embed(model._positions, ctx.positions, Split("positions", len(model._positions)))
-    x = Residual.start(embeddings, multipliers.residual)
+    if model.config.ngrams:
+        ctx = dataclasses.replace(ctx, tokens=tokens)
+    connection = model.config.connection  # each of its streams starts as the embedding
+    x = Residual.start(jnp.tile(embeddings, connection.streams) if connection else embeddings, multipliers.residual)
     by_layer = model._layer_embeddings(tokens, embeddings, ctx) if model._layer_embeddings else None
     x, updated, loads = run_layers(layers, entering(0, x), caches, ctx, after, by_layer)
     return ctx.norm(x, model.final_norm)[1], updated, jnp.stack(loads) if loads else no_load(model)

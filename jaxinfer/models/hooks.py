@@ -40,7 +40,7 @@ def try_hooks(hooks: Hooks, config: ModelConfig, dtype: Any) -> None:
     """Raises now what tracing a step would."""
 
     def run(hooks: Hooks) -> None:
-        x = Residual.start(jnp.zeros((2, 3, config.hidden_size), dtype), 1.0)
+        x = Residual.start(jnp.zeros((2, 3, config.residual_size), dtype), 1.0)
         for layer in range(len(config.mixers)):
             apply_hooks(hooks, layer, x, jnp.zeros((2, 3), jnp.int32))
 

@@ -54,7 +54,13 @@ def hidden_states(
     """
     batch = checked_sequences(model, tokens, inputs_embeds, segment_ids, hooks, remat)
     chosen = _chosen(layers, [True] * (len(model.layers) + 1), "hidden states")
-    _check_fits(model, batch, len(chosen) * model.config.hidden_size * model.dtype.itemsize)
+    sizes = {model.config.residual_size if index < len(model.layers) else model.config.hidden_size for index in chosen}
+    if len(sizes) > 1:
+        raise RequestError(
+            f"This model's layers take several streams, {max(sizes)} wide, and its last state is {min(sizes)} wide. "
+            f"Ask for layers=[-1] and for layers=range({len(model.layers)}) in separate calls."
+        )
+    _check_fits(model, batch, len(chosen) * max(sizes) * model.dtype.itemsize)
     return _read(model, batch, layers=chosen, read=_stream)
 
 
@@ -120,7 +126,7 @@ def _check_fits(model: Model, batch: Sequences, bytes_per_token: int) -> None:
 def _read(model: Model, batch: Sequences, *, layers: tuple[int, ...], read: Reader) -> Any:
     def read_rows(batch: Sequences) -> Any:
         def watch(index: int, layer: Any, x: Residual) -> None:
-            ctx = batch.context(model)
+            ctx = dataclasses.replace(batch.context(model), tokens=batch.tokens)
             if index in sources:
                 lent[index] = layer.mixer(ctx.norm_linear(x, layer.mixer_norm, layer.mixer.input)[1], None, ctx)[1]
             if index in layers:

@@ -159,7 +159,8 @@ def adaptable(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 def _adaptable_pieces(config: ModelConfig) -> list[TensorSlice]:
     specs = named_specs(config)
-    matrices = (spec for spec in jax.tree.leaves((specs.layers, specs._layer_embeddings)) if len(spec.shape) == 2)
+    inner = specs.layers, specs._layer_embeddings, specs.final_norm
+    matrices = (spec for spec in jax.tree.leaves(inner) if len(spec.shape) == 2)
     pieces = (piece for spec in matrices for piece in spec.pieces)
     return [piece for piece in pieces if piece.role and not piece.role.endswith(("router", "embedding"))]
 

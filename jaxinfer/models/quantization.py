@@ -21,6 +21,7 @@ INT4_GROUP = 32
 # As in published checkpoints. They are small, or choose among experts or tokens, where a small error changes much.
 LEFT_WIDE: tuple[str, ...] = ("embedding", "head", "router", "shared_gate", "delta.step", "delta.strength", "mtp.join")
 LEFT_WIDE += ("latent.up",)  # decoding multiplies by its transpose too, for which it would be widened in every step
+LEFT_WIDE += ("attention.indexer", "norm.down", "norm.up", "norm.gains")  # the last three gate the residual streams
 
 Chooser = Callable[[list[TensorSlice]], Scheme | None]  # from the pieces of one role
 

@@ -79,8 +79,8 @@ def checked_sequences(
         raise RequestError(f"remat={quoted(remat)} must be True or False.")
     if inputs_embeds is not None:
         inputs_embeds = _checked_embeddings(model, inputs_embeds)
-        if tokens is None and model._layer_embeddings:
-            raise RequestError("Each layer of this model embeds the tokens too, so give them beside inputs_embeds.")
+        if tokens is None and (model._layer_embeddings or model.config.ngrams):
+            raise RequestError("Layers of this model embed the tokens too, so give them beside inputs_embeds.")
         tokens = np.zeros(inputs_embeds.shape[:2], np.int32) if tokens is None else tokens
     elif tokens is None:
         raise RequestError("Give tokens or inputs_embeds.")

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import is_integer
+from jaxinfer.models.config import NO_HEAD_ON_STREAMS
 from jaxinfer.models.decoder import Model
 from jaxinfer.speculation.drafter import MAX_DRAFTS, Drafter
 from jaxinfer.speculation.mtp import MTPDrafter
@@ -31,6 +32,8 @@ def select_drafter(model: Model, drafter: Any, num_drafts: Any) -> Drafter | Non
             f"drafter={quoted(drafter)} must be {', '.join(map(repr, DRAFTER_NAMES))}, the folder of a trained head, "
             "or an instance of a subclass of ji.Drafter."
         )
+    elif drafter == "mtp" and model.config.connection:
+        raise ValueError(NO_HEAD_ON_STREAMS)
     elif drafter == "mtp" and model.mtp is None:
         raise ValueError(
             "drafter='mtp' needs an MTP head, and this model has none. Train one with jaxinfer.training.train_head, "

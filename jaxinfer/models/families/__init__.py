@@ -23,6 +23,7 @@ from jaxinfer.models.families import (
     phi3,
     qwen,
     qwen3_5,
+    qwen4,
     smollm3,
 )
 from jaxinfer.models.families.family import Family
@@ -39,6 +40,12 @@ FAMILIES: dict[str, Family] = {
     "qwen3_5_moe": qwen3_5.WITH_EXPERTS,
     "qwen3_5_moe_text": qwen3_5.WITH_EXPERTS,
     "qwen3_next": qwen3_5.NEXT,
+    "qwen4": qwen4.DENSE,
+    "qwen4_text": qwen4.DENSE,
+    "qwen4_moe": qwen4.WITH_EXPERTS,
+    "qwen4_moe_text": qwen4.WITH_EXPERTS,
+    "qwen4_exp": qwen4.EXPERIMENTAL,
+    "qwen4_exp_text": qwen4.EXPERIMENTAL,
     "granite": granite.DENSE,
     "granitemoe": granite.MOE,
     "granitemoehybrid": granite.HYBRID,
@@ -90,4 +97,4 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
     origin = Origin(copy.deepcopy(reader.explicit))
     # Some configs write a huge number for "no limit".
     config = dataclasses.replace(config, origin=origin, max_model_len=min(config.max_model_len, MAX_TOKENS))
-    return config.with_mtp() if has_head else config
+    return config.with_mtp() if has_head and not config.connection else config

@@ -45,7 +45,7 @@ POST_NORMS: Names = {
     "feed_forward_norm": "pre_feedforward_layernorm.weight",
     "feed_forward_post_norm": "post_feedforward_layernorm.weight",
 }
-_OUTSIDE_THE_LAYERS = {"embedding", "position_embedding", "final_norm"}
+_OUTSIDE_THE_LAYERS = {"embedding", "position_embedding", "final_norm", "final_norm.down", "final_norm.up"}
 _OUTSIDE_THE_LAYERS |= {"per_layer.embedding", "per_layer.projection", "per_layer.norm"}
 QWEN_VARIANTS = (single_experts("mlp"), {"router": "mlp.router.weight"})
 

@@ -20,7 +20,7 @@ from jaxinfer.models.layers.gated_delta_net import GatedDeltaConfig
 from jaxinfer.models.layers.moe import SoftmaxRouter
 from jaxinfer.models.scope import Interleaved
 
-_NAMES = {
+DELTA_NAMES = {
     **dict.fromkeys(["delta.query", "delta.key", "delta.value"], "linear_attn.in_proj_qkv.weight"),
     "delta.gate": "linear_attn.in_proj_z.weight",
     "delta.strength": "linear_attn.in_proj_b.weight",
@@ -63,12 +63,16 @@ def read_next(reader: ConfigReader) -> ModelConfig:
 
 def _read_mixers(reader: ConfigReader) -> tuple[tuple[MixerConfig, ...], int]:
     reader.restates("output_gate_type", "swish", "silu")  # DeltaNet's gate; attention's is always a sigmoid
-    reader.take("mamba_ssm_dtype")  # the state is kept in float32, whatever would suffice
-
     bias = reader.flag("attention_bias")
     attention, max_model_len = read_attention(
         reader, head_dim=256, partial_rotary=0.25, qkv_bias=bias, output_bias=bias, qk_norm=True, gated=True
     )
+    kinds: dict[str, MixerConfig] = {"linear_attention": read_delta(reader), "full_attention": attention}
+    return read_mixers(reader, kinds, read_pattern(reader)), max_model_len
+
+
+def read_delta(reader: ConfigReader) -> GatedDeltaConfig:
+    reader.take("mamba_ssm_dtype")  # the state is kept in float32, whatever would suffice
     delta = GatedDeltaConfig(
         heads=reader.count("linear_num_value_heads", 32, maximum=MAX_HEADS),
         key_heads=reader.count("linear_num_key_heads", 16),
@@ -81,11 +85,16 @@ def _read_mixers(reader: ConfigReader) -> tuple[tuple[MixerConfig, ...], int]:
         raise CheckpointError(
             f"The config's linear_conv_kernel_dim is {delta.conv_taps}; it must be 2 to {TILE_WIDTH}."
         )
+    return delta
 
+
+def read_pattern(reader: ConfigReader) -> list[str]:
+    """The kinds of layer that repeat, where the config does not list them all."""
     interval = reader.count("full_attention_interval", 4, maximum=MAX_LAYERS)
-    pattern = ["linear_attention"] * (interval - 1) + ["full_attention"]
-    return read_mixers(reader, {"linear_attention": delta, "full_attention": attention}, pattern), max_model_len
+    return ["linear_attention"] * (interval - 1) + ["full_attention"]
 
 
-DENSE, WITH_EXPERTS = (Family(read, _NAMES, [_NEXT_NAMES, *QWEN_VARIANTS]) for read in (read_dense, read_with_experts))
-NEXT = Family(read_next, _NAMES, [_NEXT_NAMES, *QWEN_VARIANTS], published=_NEXT_NAMES)
+DENSE, WITH_EXPERTS = (
+    Family(read, DELTA_NAMES, [_NEXT_NAMES, *QWEN_VARIANTS]) for read in (read_dense, read_with_experts)
+)
+NEXT = Family(read_next, DELTA_NAMES, [_NEXT_NAMES, *QWEN_VARIANTS], published=_NEXT_NAMES)

@@ -13,6 +13,7 @@ from jaxinfer.cache.tiles import Tiles
 from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.models.layers import fusion
 from jaxinfer.models.layers.fusion import or_fused
+from jaxinfer.models.layers.hyper_connection import HyperConnection
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
 from kernels_pallas.add_norm import add_norm
@@ -33,6 +34,7 @@ class StepContext:
     # Whether a row with no cache holds several sequences. Each then starts where its position is 0.
     packed: bool = struct.field(pytree_node=False, default=False)
     layer_embedding: Any = None  # [tiles, width, size], in a model that has one for each layer
+    tokens: Any = None  # [tiles, width], in a model with n-gram embeddings
     read_order: tuple[Any, ...] = ()  # see `fusion.run_layers`
 
     def over(self, tiles: Tiles) -> "StepContext":
@@ -56,8 +58,10 @@ class StepContext:
     def gated_linear(self, x: jax.Array, linear: Linear, activation: str) -> jax.Array:
         return gated(linear(x, self.dtype, self.backend, self.seqs), activation)
 
-    def norm(self, x: Residual, norm: Norm) -> tuple[Residual, jax.Array]:
+    def norm(self, x: Residual, norm: Norm | HyperConnection) -> tuple[Residual, jax.Array]:
         """The stream, and its norm."""
+        if isinstance(norm, HyperConnection):
+            return norm(x, self)
         if not isinstance(norm, RMSNorm):
             return Residual(stream := x.total(), x.factor), norm(stream) if norm else stream
         options: Any = dataclasses.asdict(norm.config) | {"factor": x.factor, "backend": self.backend("add_norm")}

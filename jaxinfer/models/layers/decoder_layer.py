@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -12,6 +13,7 @@ from jaxinfer.cache.specs import GroupSpec
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.core.kernel_report import KernelSelectors
 from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.hyper_connection import HyperConnectionConfig
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.mlp import MLP, MLPConfig
 from jaxinfer.models.layers.moe import MoE, MoEConfig
@@ -59,14 +61,16 @@ class LayerConfig:
     pre_norms: bool = True  # whether each part's input is
     embedding_size: int = 0  # of the layer's own embedding of each token
     scaled: bool = False  # whether a stored factor multiplies the stream after the layer
+    connection: HyperConnectionConfig | None = None  # in the place of the norms before its parts
 
     def specs(self, scope: WeightScope) -> "Layer":
         norm = functools.partial(self.norm.specs, scope, size=scope.hidden_size)
         post_norms = [norm("mixer_post_norm"), norm("feed_forward_post_norm")] if self.post_norms else []
         mixer = self.mixer.specs(scope, self.norm) if self.mixer else None
         feed_forward = self.feed_forward.specs(scope) if self.feed_forward else None
-        first = norm("mixer_norm") if mixer and self.pre_norms else None
-        second = norm("feed_forward_norm") if feed_forward and self.pre_norms else None
+        before = functools.partial((self.connection or self.norm).specs, scope, size=scope.hidden_size)
+        first = before("mixer_norm") if mixer and self.pre_norms else None
+        second = before("feed_forward_norm") if feed_forward and self.pre_norms else None
         layer = Layer(first, mixer, second, feed_forward, *post_norms)
         return dataclasses.replace(
             layer,
@@ -115,3 +119,7 @@ class Layer:
     def commit(self, cache: LayerCache, ctx: StepContext) -> LayerCache:
         """Makes `ctx.tiles` stay, of the tentative ones for which a call returned this cache."""
         return self.mixer.commit(cache.cut_to(ctx.tiles), ctx) if self.mixer else cache
+
+    def with_mixers(self, wrap: Callable[[Any], Any]) -> "Layer":
+        """With `wrap(part)` in the place of each part that looks at earlier tokens."""
+        return dataclasses.replace(self, mixer=self.mixer and wrap(self.mixer))

@@ -203,7 +203,7 @@ def delta_convolution(mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCa
 
 
 def delta_norm(mixer: GatedDeltaNet, mixed: jax.Array, projected: jax.Array, ctx: StepContext) -> jax.Array | None:
-    if (backend := _around_delta_prefill(projected, ctx)) == "plain":
+    if mixer.config.sigmoid_gate or (backend := _around_delta_prefill(projected, ctx)) == "plain":
         return None
     return gated_delta.norm_tiles(mixed, projected, mixer.norm.weight, eps=mixer.norm.config.eps, backend=backend)
 

@@ -24,6 +24,7 @@ from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import transposed
 from jaxinfer.parallel.rules import HeadSplit, MeshShape
 from kernels_pallas import gated_delta
+from kernels_pallas.backend import choose_if_suited
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +34,7 @@ class GatedDeltaConfig:
     key_dim: int
     value_dim: int
     conv_taps: int
+    sigmoid_gate: bool = False  # on its output, in the place of a SiLU
 
     def channels(self, heads: int, key_heads: int) -> list[int]:
         """The convolution's sections: all queries, then all keys, then all values."""
@@ -67,8 +69,12 @@ class GatedDeltaConfig:
             "group": split.heads.local // split.local_keys,
             "whole_groups": split.local_keys == split.keys.local,
         }
+        select_mixer = functools.partial(gated_delta.select_mixer, **sizes, **groups)
+        if self.sigmoid_gate:
+            obstacle = "the kernel's output gate is a SiLU, and the model's is a sigmoid"
+            select_mixer = functools.partial(choose_if_suited, "gated_delta_mixer", shape_obstacle=obstacle)
         return {
-            "gated_delta_mixer": functools.partial(gated_delta.select_mixer, **sizes, **groups),
+            "gated_delta_mixer": select_mixer,
             "gated_delta_step": functools.partial(gated_delta.select, **sizes),
             "gated_delta_chunks": functools.partial(gated_delta.select_chunks, dtype=options.dtype, **sizes),
         }
@@ -100,7 +106,8 @@ class GatedDeltaNet(RecurrentMixer):
     def _gated_norm(self, mixed: jax.Array, projected: jax.Array, ctx: StepContext) -> jax.Array:
         heads, size = mixed.shape[2:]
         gate = projected[..., -heads * (size + 2) : -2 * heads].astype(jnp.float32)
-        return self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate)
+        activation = jax.nn.sigmoid if self.config.sigmoid_gate else jax.nn.silu
+        return self.norm(mixed).reshape(gate.shape) * activation(gate)
 
     @or_fused(fusion.delta_convolution)
     def _convolve_heads(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[Any, Any]:

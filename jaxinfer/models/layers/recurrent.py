@@ -56,10 +56,10 @@ class RecurrentMixer:
 
     @staticmethod
     def slide_window(
-        inputs: Float[Array, "tiles width channels"], view: LayerCache, tiles: Tiles
+        inputs: Float[Array, "tiles width channels"], view: LayerCache, tiles: Tiles, name: str = "windows"
     ) -> tuple[Float[Array, "tiles taps-1 channels"], LayerCache]:
         """Returns the inputs before each tile, and keeps each sequence's last real ones unless they are tentative."""
-        windows, slots = view.pool["windows"], view.table[:, 0]
+        windows, slots = view.pool[name], view.table[:, 0]
         num_slots, size, _ = windows.shape
         before = jnp.where((tiles.start == 0)[:, None, None], 0, windows[jnp.maximum(slots, 0)])
         before = before.astype(inputs.dtype)  # exact: they were such inputs
@@ -77,7 +77,8 @@ class RecurrentMixer:
         newer = jnp.take_along_axis(inputs, jnp.maximum(places - size, 0), axis=1, mode="clip")
         last = jnp.where(places < size, older, newer).astype(windows.dtype)
         stores = (slots != NO_BLOCK) & ~jnp.roll(tiles.follows_previous, -1)
-        return before, view.updated(windows=windows.at[jnp.where(stores, slots, num_slots)].set(last, mode="drop"))
+        windows = windows.at[jnp.where(stores, slots, num_slots)].set(last, mode="drop")
+        return before, view.updated(**{name: windows})
 
 
 def fold(
