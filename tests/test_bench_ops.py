@@ -18,6 +18,7 @@ from tests.tiny import CONFIGS
 SMALL = {
     "decode-attention": [attention.Shape(3, 200, 4, 2, 16, ragged=True)],
     "prefill-attention": [attention.Shape(1, 128, 4, 2, 16)],
+    "sliding-attention": [(attention.Shape(2, 200, 4, 2, 16), 70)],
     "latent-attention": [attention.Shape(2, 130, 3, 1, 80)],
     "delta-rule": [delta_rule.Shape("verify, commit", 2, 4, 4, 2, 8), delta_rule.Shape("prefill", 1, 128, 4, 2, 8)],
     "grouped-matmul": [grouped_matmul.Shape(8, 16, 32, 16)],

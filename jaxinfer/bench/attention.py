@@ -36,6 +36,12 @@ DECODE_SHAPES = (
     Shape(64, 8192, 16, 4, 256, ragged=True),
 )
 PREFILL_SHAPES = (Shape(1, 8192, 16, 4, 256), Shape(1, 8192, 32, 8, 128))
+# gpt-oss and Gemma 3 12B, each with its window.
+SLIDING_SHAPES = tuple(
+    (Shape(batch, 4100, *heads), window)
+    for heads, window in (((64, 8, 64), 128), ((16, 8, 256), 1024))
+    for batch in (64, 1)
+)
 # DeepSeek-V3 on one of 8 devices, GLM-4.7-Flash, and DeepSeek-V3 whole. An entry is a latent and a rotary key.
 LATENT_SHAPES = (*(Shape(64, 4096, heads, 1, 576) for heads in (16, 20, 128)), Shape(1, 1024, 20, 1, 576))
 
@@ -61,9 +67,16 @@ def prefill_case(shape: Shape, kernels: str) -> Case:
     )
 
 
+def sliding_case(shape_and_window: tuple[Shape, int], kernels: str) -> Case:
+    shape, window = shape_and_window
+    lengths = np.full(shape.batch, shape.context)
+    case = _case(shape, kernels, lengths, lengths[:, None] - 1, window=window)
+    return dataclasses.replace(case, shape=case.shape | {"window": window})
+
+
 def latent_case(shape: Shape, kernels: str, fp8: bool = False) -> Case:
     lengths, value_dim = np.full(shape.batch, shape.context), shape.head_dim - ROTARY_DIM
-    case = _case(shape, kernels, lengths, lengths[:, None] - 1, fp8, value_dim)
+    case = _case(shape, kernels, lengths, lengths[:, None] - 1, fp8, latent_dim=value_dim)
     return dataclasses.replace(case, flops=2 * int(lengths.sum()) * shape.heads * (shape.head_dim + value_dim))
 
 
@@ -73,6 +86,8 @@ def _case(
     lengths: np.ndarray,
     positions: np.ndarray,
     fp8: bool = False,
+    *,
+    window: int | None = None,
     latent_dim: int | None = None,
 ) -> Case:
     """`positions` is `[tiles, width]`, with the same number of tiles for each sequence."""
@@ -80,11 +95,15 @@ def _case(
     shapes: Any = {"dtype": jnp.bfloat16, "page_size": PAGE_SIZE}
     if latent_dim:
         choice = paged_attention.select_latent(kernels, device, latent_dim=latent_dim, rotary_dim=ROTARY_DIM, **shapes)
+    elif window:
+        choice = paged_attention.select_sliding(kernels, device, head_dim=shape.head_dim, **shapes)
     else:
         choice = paged_attention.select(kernels, device, head_dim=shape.head_dim, fp8=fp8, **shapes)
     halves = 1 if latent_dim else 2
     cached = jnp.dtype(jnp.float8_e4m3fn if fp8 else jnp.bfloat16)
     used = np.arange(0, shape.context, PAGE_SIZE) < lengths[:, None]
+    tokens_read = np.minimum(lengths, window or shape.context)
+    used &= np.arange(0, shape.context, PAGE_SIZE) + PAGE_SIZE > (lengths - tokens_read)[:, None]
     table, num_pages = np.full(used.shape, -1), int(used.sum())
     table[used] = np.random.default_rng(0).permutation(num_pages)
 
@@ -101,7 +120,7 @@ def _case(
         ), None
 
     def attend(backend: Backend, inputs: Any, state: None, call: int) -> tuple[jax.Array, None]:
-        return paged_attention.paged_attention(*inputs, value_dim=latent_dim, backend=backend)[0], None
+        return paged_attention.paged_attention(*inputs, window=window, value_dim=latent_dim, backend=backend)[0], None
 
     return Case(
         shape._asdict(),
@@ -110,7 +129,7 @@ def _case(
         step=functools.partial(attend, choice.backend),
         reference=functools.partial(attend, "plain"),
         max_error=MAX_ERROR,
-        size=halves * cached.itemsize * int(lengths.sum()) * shape.kv_heads * shape.head_dim,
+        size=halves * cached.itemsize * int(tokens_read.sum()) * shape.kv_heads * shape.head_dim,
         calls=24,
         common=2,
     )

@@ -20,6 +20,7 @@ from jaxinfer.core.devices import check_fits, default_device
 OPS: dict[str, tuple[Sequence[Any], Callable[[Any, str], Case]]] = {
     "decode-attention": (attention.DECODE_SHAPES, attention.decode_case),
     "prefill-attention": (attention.PREFILL_SHAPES, attention.prefill_case),
+    "sliding-attention": (attention.SLIDING_SHAPES, attention.sliding_case),
     "latent-attention": (attention.LATENT_SHAPES, attention.latent_case),
     "delta-rule": (delta_rule.SHAPES, delta_rule.case),
     "grouped-matmul": (grouped_matmul.SHAPES, grouped_matmul.case),
