@@ -21,13 +21,15 @@ from kernels_pallas.backend import (
     refusal,
 )
 from kernels_pallas.paged_attention import plain
-from kernels_pallas.paged_attention.inputs import HeadNorms, Sections, Turn
+from kernels_pallas.paged_attention.inputs import HeadNorms, LatentWeights, Sections, Turn
 from kernels_pallas.paged_attention.layout import UNSPLIT, TokenSplit, find_slots, holds_fp8, page_dtype, skip_to_window
 from kernels_pallas.paged_attention.merge import merge_sinks
 
 HEAD_DIMS = (64, 96, 128, 256, 512)
 LATENT_DIM, ROTARY_DIM = 512, 64
+MAX_LATENT_QUERIES = 160  # tokens times heads, for `prepare_latents`, which reads a head's matrix once for each
 
+_SHARED_HEADS = "the kernel needs dcp=1, and a device that uses all the KV heads that it projects"
 _Result = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
 
 
@@ -90,18 +92,39 @@ def _latent_obstacle(latent_dim: int, rotary_dim: int) -> str | None:
 
 
 def select_inputs(
-    request: str, device: Any, *, dtype: DTypeLike, head_dim: int, own_heads: bool, unusual: str | None = None
+    request: str,
+    device: Any,
+    *,
+    dtype: DTypeLike,
+    head_dim: int,
+    own_heads: bool,
+    rotary_dim: int = 0,
+    unusual: str | None = None,
 ) -> Choice:
     """With `own_heads`, a device projects just the heads that it attends with, and holds all of their tokens.
 
     `unusual` names a step that the layer takes beside those of `prepare_heads`.
     """
-    obstacle = _head_obstacle(head_dim) or half_precision_obstacle(dtype)
-    if not own_heads:
-        obstacle = "the kernel needs dcp=1, and a device that uses all the KV heads that it projects"
-    elif unusual:
+    obstacle = _head_obstacle(head_dim) or _rotary_obstacle(head_dim, rotary_dim) or half_precision_obstacle(dtype)
+    if unusual:
         obstacle = f"the kernel does not take {unusual}"
-    return choose_if_suited("attention_inputs", request, device, obstacle)
+    return choose_if_suited("attention_inputs", request, device, obstacle if own_heads else _SHARED_HEADS)
+
+
+def _rotary_obstacle(head_dim: int, rotary_dim: int) -> str | None:
+    """Small heads are read from shared memory in aligned runs of four, also where a dimension's partner is read."""
+    if head_dim % 128 == 0 or rotary_dim % 8 == 0:
+        return None
+    return f"in heads of {head_dim}, the kernel turns a multiple of 8 dimensions, not {rotary_dim}"
+
+
+def select_latent_inputs(
+    request: str, device: Any, *, dtype: DTypeLike, latent_dim: int, rotary_dim: int, content_dim: int, own_heads: bool
+) -> Choice:
+    obstacle = _latent_obstacle(latent_dim, rotary_dim) or half_precision_obstacle(dtype)
+    if content_dim % 16 or content_dim > 256:
+        obstacle = f"the kernel takes keys with a multiple of 16 other dimensions, up to 256, not {content_dim}"
+    return choose_if_suited("attention_inputs", request, device, obstacle if own_heads else _SHARED_HEADS)
 
 
 @functools.partial(jax.jit, static_argnames=("heads", "eps", "offset", "sections", "value_norm", "backend"))
@@ -125,14 +148,53 @@ def prepare_heads(
     `projected` is the queries, each with any gate after it, then any keys and values. With `value_norm`, each value
     gets an RMS norm with no weight. The layer itself is the plain version.
     """
+    if obstacle := _rotary_obstacle(pages.shape[-1], 2 * turn.cos.shape[-1]):
+        raise ValueError(f"Use the layer's plain version: {obstacle}.")
     from kernels_pallas.paged_attention import mosaic_gpu_inputs
 
-    slots = jnp.stack(find_slots(pages, table, positions, UNSPLIT, 0)).reshape(2, -1)
-    projected, turn = jax.tree.map(lambda x: x.reshape(positions.size, x.shape[-1]), (projected, turn))
-    pool = lax.bitcast_convert_type(pages, page_dtype(pages, projected.dtype))
     layer = mosaic_gpu_inputs.Layer(heads, eps, offset, sections, value_norm)
-    queries, pool = mosaic_gpu_inputs.prepare(projected, norms, turn, pool, slots, layer, backend == "interpret")
-    return queries.reshape(*positions.shape, heads, -1), lax.bitcast_convert_type(pool, pages.dtype)
+    kernel = functools.partial(mosaic_gpu_inputs.prepare, norms=norms, layer=layer, interpret=backend == "interpret")
+    return _by_token(kernel, pages, table, positions, projected=projected, turn=turn)
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "interleaved", "backend"))
+def prepare_latents(
+    queries: Float[Array, "tiles width heads head_dim"],
+    projected: Float[Array, "tiles width outputs"],
+    weights: LatentWeights,
+    turn: Turn,
+    pages: Shaped[Array, "pages 1 1 page_size dim"],
+    table: Int[Array, "tiles columns"],
+    positions: Int[Array, "tiles width"],
+    *,
+    eps: float,
+    interleaved: bool,
+    backend: Backend,
+) -> tuple[Float[Array, "tiles width padded_heads dim"], Shaped[Array, "pages 1 1 page_size dim"]]:
+    """`prepare_heads` for latent attention, which also takes the queries through the keys' matrix.
+
+    `projected` ends with the latent and the rotary key. A lone token's queries are followed by junk up to a multiple of
+    8 heads, since the attention kernel would otherwise need a launch to pad them.
+    """
+    from kernels_pallas.paged_attention import mosaic_gpu_latent_inputs
+
+    _, width, heads, _ = queries.shape
+    options: Any = {"eps": eps, "interleaved": interleaved, "padded_heads": heads + -heads % 8 * (width == 1)}
+    kernel = functools.partial(
+        mosaic_gpu_latent_inputs.prepare, weights=weights, interpret=backend == "interpret", **options
+    )
+    return _by_token(kernel, pages, table, positions, queries=queries, projected=projected, turn=turn)
+
+
+def _by_token(
+    kernel: Callable[..., _Result], pages: jax.Array, table: jax.Array, positions: jax.Array, **tiled: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Calls a kernel that writes to the pages, with the tiles' tokens along one axis."""
+    slots = jnp.stack(find_slots(pages, table, positions, UNSPLIT, 0)).reshape(2, -1)
+    flat = jax.tree.map(lambda x: x.reshape(positions.size, *x.shape[2:]), tiled)
+    pool = lax.bitcast_convert_type(pages, page_dtype(pages, flat["projected"].dtype))
+    queries, pool = kernel(pages=pool, slots=slots, **flat)
+    return queries.reshape(*positions.shape, *queries.shape[1:]), lax.bitcast_convert_type(pool, pages.dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "window", "value_dim", "split", "backend"))

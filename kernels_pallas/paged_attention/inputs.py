@@ -15,6 +15,13 @@ class HeadNorms(NamedTuple):
     keys: Float[Array, " key_size"] | None
 
 
+class LatentWeights(NamedTuple):
+    norm: Float[Array, " latent_dim"]
+    up: Float[
+        Array, "heads*rows latent_dim"
+    ]  # each head's rows give its key, without the rotary part, and then its value
+
+
 class Turn(NamedTuple):
     """A rotary embedding in f32. It turns dimension i with i + half, and leaves those from 2 * half on alone."""
 

@@ -26,14 +26,11 @@ from kernels_pallas.paged_attention.mosaic_gpu_blocks import Block, Launch, coun
 from kernels_pallas.paged_attention.mosaic_gpu_steps import KEYS, ROWS, across
 
 MAX_VALUE_COLUMNS = 256  # that a warpgroup has the registers to sum
-FEW_STEPS = 3  # of heads of 64, which one block is quicker to take than a second kernel is to merge
 
 _Softmax = tuple[jax.Array, jax.Array, jax.Array]  # weighted values, largest score, sum of weights
 
 
 def _decode_launch(blocks: int, dim: int, max_steps: int) -> Launch:
-    if dim == 64 and max_steps <= FEW_STEPS:
-        return Launch(splits=1, stages=max_steps)
     # At 256 a multiprocessor holds two blocks of one stage, or one of two, which leaves fewer splits to merge.
     per_multiprocessor = 1 if dim == 256 and blocks <= 8 else 2
     splits = max(1, min(hopper.multiprocessors() * per_multiprocessor // blocks, max_steps))

@@ -44,9 +44,6 @@ def prepare(
     first_value = outputs - kv_heads * dim
     pool: Any = jax.new_ref(pages) if stores else None
 
-    def as_cached(x: jax.Array) -> jax.Array:
-        return x if pages.dtype == dtype else to_fp8(x.astype(jnp.float32))
-
     def kernel(projected: Any, norms: Any, factors: Any, slots: Any, queries: Any, twice_smem: Any) -> None:
         token, head = lax.axis_index("token"), lax.axis_index("head")
 
@@ -81,8 +78,8 @@ def prepare(
 
             @pl.when(page < num_pages)
             def _() -> None:
-                pool[page, 0, kv_head, in_page] = as_cached(key)
-                pool[page, 1, kv_head, in_page] = as_cached(value)
+                pool[page, 0, kv_head, in_page] = as_cached(key, pages.dtype)
+                pool[page, 1, kv_head, in_page] = as_cached(value, pages.dtype)
 
         if stores:
             lax.cond(head < heads, query, key_and_value)
@@ -99,6 +96,10 @@ def prepare(
         **hopper.options(interpret),
     )(projected, norms, _factors(turn, dim), slots)
     return queries, jax.freeze(pool) if stores else pages
+
+
+def as_cached(x: jax.Array, dtype: Any) -> jax.Array:
+    return x if x.dtype == dtype else to_fp8(x.astype(jnp.float32))
 
 
 def _load(ref: Any) -> jax.Array:

@@ -23,7 +23,6 @@ from kernels_pallas.paged_attention.mosaic_gpu_steps import KEYS, PER_ROW, ROWS,
 
 WEIGHERS = 2
 STAGES = 2  # with the queries, they fill a multiprocessor's shared memory
-PREFETCH = 0
 
 
 class _Scratch(NamedTuple):
@@ -158,12 +157,6 @@ def _weigh(block: Block, keys: Keys, scratch: _Scratch, index: jax.Array, interp
         def refill() -> None:
             plgpu.barrier_wait(scratch.weighed.at[slot])
             _fetch(block, keys, scratch, step + STAGES)
-
-        if PREFETCH:
-
-            @pl.when((index == 1) & (step + STAGES + PREFETCH < keys.steps))
-            def prefetch() -> None:
-                plgpu.async_prefetch(block.entries(keys.first_step + step + STAGES + PREFETCH, 0).reshape(KEYS * 3, -1))
 
         return weighted
 

@@ -5,7 +5,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kernels_pallas.paged_attention import HeadNorms, Turn, prepare_heads, storage_dtype
+from kernels_pallas.paged_attention import (
+    HeadNorms,
+    LatentWeights,
+    Turn,
+    prepare_heads,
+    prepare_latents,
+    select_inputs,
+    storage_dtype,
+)
 from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
 
 HEADS, KV_HEADS, EPS = 4, 2, 0.3
@@ -26,8 +34,8 @@ class Case(NamedTuple):
         return {"heads": HEADS, "eps": EPS, "offset": 1.0, "sections": self.sections, "value_norm": self.value_norm}
 
 
-CASES = [Case(256, 32, True, "each"), Case(64, 32), Case(128, 0, norm="each"), Case(96, 27, norm="each")]
-CASES += [Case(128, 64, norm="joint"), Case(512, 256, False, "each", "qk", True), Case(256, 128, False, "each", "q")]
+CASES = [Case(256, 32, True, "each"), Case(64, 32), Case(128, 0, norm="each"), Case(96, 20, norm="each")]
+CASES += [Case(128, 27, norm="joint"), Case(512, 256, False, "each", "qk", True), Case(256, 128, False, "each", "q")]
 
 
 def problem(case):
@@ -100,4 +108,50 @@ def test_lowers_for_cuda(case, stored):
     traced = prepare_heads.trace(
         *inputs, np.zeros(pages.shape, stored), TABLE, POSITIONS, backend="mosaic_gpu", **case.options
     )
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_small_heads_turn_only_whole_runs_of_dimensions():
+    """The card would fault on the others, and the interpreter would not."""
+    choice = select_inputs("auto", jax.devices()[0], dtype=jnp.bfloat16, head_dim=96, rotary_dim=54, own_heads=True)
+    assert choice.backend == "plain" and "not 54" in choice.reason
+    with pytest.raises(ValueError, match="not 54"):
+        prepare_heads(*problem(Case(96, 27)), TABLE, POSITIONS, heads=HEADS, backend="mosaic_gpu")
+
+
+def latent_problem(stored, heads=2, content_dim=32):
+    rng = np.random.default_rng(0)
+    shapes = (3, 2, heads, content_dim + 64), (3, 2, 128 + 576), (heads * (content_dim + 16), 512)
+    queries, projected, up = (rng.standard_normal(shape).astype(jnp.bfloat16) for shape in shapes)
+    angles, weights = rng.uniform(0, 7, (3, 2, 32)).astype(np.float32), LatentWeights(rng.random(512, np.float32), up)
+    return queries, projected, weights, Turn(np.cos(angles), np.sin(angles)), jnp.zeros((4, 1, 1, 64, 576), stored)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(("interleaved", "stored"), [(True, jnp.bfloat16), (False, jnp.float8_e4m3fn)])
+def test_it_prepares_latent_queries_and_stores_only_real_tokens(interleaved, stored, backend):
+    queries, projected, weights, turn, _ = inputs = latent_problem(storage_dtype(stored, jax.default_backend()))
+    absorbed, pages = prepare_latents(*inputs, TABLE, POSITIONS, eps=EPS, interleaved=interleaved, backend=backend)
+    pages, to_keys = np.array(pages).view(stored), weights.up.reshape(2, -1, 512)[:, :32].astype(np.float64)
+    order = np.arange(64).reshape(32, 2).T.ravel() if interleaved else np.arange(64)
+    for token in zip(*np.nonzero(POSITIONS >= 0), strict=True):
+        content, rotary = np.split(queries[token].astype(np.float64), [32], axis=1)
+        latent, key = np.split(projected[token][None, 128:].astype(np.float64), [512], axis=1)
+        turned = normed_and_turned(np.concatenate([rotary, key])[:, order], None, turn.cos[token], turn.sin[token])
+        assert relative_error(absorbed[token][:, :512], np.einsum("hc,hcr->hr", content, to_keys)) < 4e-3
+        assert relative_error(absorbed[token][:, 512:], turned[:-1]) < 4e-3
+        entry = pages[TABLE[token[0], POSITIONS[token] // 64], 0, 0, POSITIONS[token] % 64]
+        for got, expected in zip(
+            np.split(entry, [512]), (normed(latent[0], weights.norm - 1), turned[-1]), strict=True
+        ):
+            assert relative_error(got, expected) < jnp.finfo(stored).eps / 2
+        entry[:] = 0
+    assert not pages.view(np.uint8).any()
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("interleaved", "stored"), [(True, jnp.bfloat16), (False, np.uint8)])
+def test_the_latents_lower_for_cuda(interleaved, stored):
+    options = {"eps": EPS, "interleaved": interleaved, "backend": "mosaic_gpu"}
+    traced = prepare_latents.trace(*latent_problem(stored, 20, 192), TABLE, POSITIONS, **options)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -58,6 +58,10 @@ class AttentionConfig:
         return "q" if self.kv_source is not None else "qk" if self.keys_as_values else "qkv"
 
     @property
+    def rotary_dim(self) -> int:
+        return 2 * len(self.rotary.frequencies)
+
+    @property
     def query_dim(self) -> int:
         return self.head_dim * (2 if self.gated else 1)
 
@@ -100,9 +104,8 @@ class AttentionConfig:
         shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim}
         cached = self._cached_heads(options.mesh)
         own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
-        select_inputs = functools.partial(
-            paged_attention.select_inputs, own_heads=own_heads, unusual=self._unusual_inputs(cached), **shapes
-        )
+        inputs = {"own_heads": own_heads, "rotary_dim": self.rotary_dim, "unusual": self._unusual_inputs(cached)}
+        select_inputs = functools.partial(paged_attention.select_inputs, **shapes | inputs)
         shapes["page_size"] = self.cache_spec(options).page_tokens
         if self.window:
             select = functools.partial(paged_attention.select_sliding, **shapes)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from jaxinfer.models.layers.context import StepContext
     from jaxinfer.models.layers.decoder_layer import Layer
     from jaxinfer.models.layers.gated_delta_net import GatedDeltaNet
+    from jaxinfer.models.layers.latent_attention import LatentAttention
     from jaxinfer.models.layers.mlp import MLP
     from jaxinfer.models.layers.moe import MoE
 
@@ -173,6 +174,23 @@ def attention_inputs(attention: Attention, projected: jax.Array, cache: LayerCac
         options |= dataclasses.asdict(attention.query_norm.config)
     turn, pages = attention.config.rotary.turn(ctx.positions), cache.pool["pages"]
     return paged_attention.prepare_heads(projected, norms, turn, pages, cache.table, ctx.positions, **options)
+
+
+def latent_inputs(attention: LatentAttention, projected: jax.Array, cache: LayerCache, ctx: StepContext) -> Any:
+    backend, up, config = ctx.backend("attention_inputs"), attention.up, attention.config
+    is_few = ctx.positions.size * attention.heads.local <= paged_attention.MAX_LATENT_QUERIES
+    if backend == "plain" or not is_few or not up.is_bare or up.op != "projection":
+        return None
+    return paged_attention.prepare_latents(
+        attention.project_queries(projected, ctx),
+        projected,
+        paged_attention.LatentWeights(attention.latent_norm.weight, *up.matrices),
+        config.rotary.turn(ctx.positions),
+        *(cache.pool["pages"], cache.table, ctx.positions),
+        eps=attention.latent_norm.config.eps,
+        interleaved=config.interleaved,
+        backend=backend,
+    )
 
 
 def delta_mixer(mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> Any:

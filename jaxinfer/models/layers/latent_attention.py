@@ -17,8 +17,10 @@ from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import LatentAttentionSpec
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.core.kernel_report import KernelSelectors
+from jaxinfer.models.layers import fusion
 from jaxinfer.models.layers.attention import Attention, AttentionConfig, Lent
 from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import NormConfig, RMSNorm
 from jaxinfer.models.scope import WeightScope
@@ -42,8 +44,8 @@ class LatentAttentionConfig(AttentionConfig):
     interleaved: bool  # whether the rotary embedding pairs neighbouring dimensions
 
     @property
-    def rotary_dim(self) -> int:
-        return 2 * len(self.rotary.frequencies)
+    def op(self) -> str:
+        return "latent_attention"
 
     @property
     def content_dim(self) -> int:
@@ -79,8 +81,12 @@ class LatentAttentionConfig(AttentionConfig):
         return LatentAttentionSpec(heads, self.rank + self.rotary_dim, options, options.mesh.dcp, latent=True)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
-        shapes: Any = {"latent_dim": self.rank, "rotary_dim": self.rotary_dim, "page_size": options.page_size}
-        return {"latent_attention": functools.partial(paged_attention.select_latent, dtype=options.dtype, **shapes)}
+        shapes: Any = {"dtype": options.dtype, "latent_dim": self.rank, "rotary_dim": self.rotary_dim}
+        inputs = shapes | {"content_dim": self.content_dim, "own_heads": options.mesh.dcp == 1}
+        return {
+            "attention_inputs": functools.partial(paged_attention.select_latent_inputs, **inputs),
+            self.op: functools.partial(paged_attention.select_latent, page_size=options.page_size, **shapes),
+        }
 
 
 @struct.dataclass
@@ -94,17 +100,10 @@ class LatentAttention(Attention):
         if not isinstance(cache, LayerCache):
             return super().__call__(projected, cache, ctx)
         config, spec = self.config, cast(LatentAttentionSpec, cache.spec)
-        content, rotary, latents, rotary_key = self._parts(projected, ctx)
-        entries, where = jnp.concatenate([latents[:, :, None], rotary_key], axis=-1), (cache.table, ctx.positions)
-        pages = paged_attention.write_pages(cache.pool["pages"], entries, None, *where, **spec.place())
-
-        to_keys = functools.partial(self._by_head, self._up_matrix(content), rows=slice(config.content_dim), ctx=ctx)
-        _, transposed = jax.vjp(to_keys, jnp.zeros((*content.shape[:3], config.rank), ctx.dtype))  # it is linear
-        (absorbed,) = transposed(content)
-        queries = self.heads.gather(jnp.concatenate([absorbed, rotary], axis=-1), axis=2)
-        options = spec.place() | {"scale": config.scale, "backend": ctx.backend("latent_attention")}
-        mixed, lse = paged_attention.paged_attention(queries, pages, *where, value_dim=config.rank, **options)
-        mixed = merge_ranks(mixed, lse, spec.ranks, self.heads).astype(ctx.dtype)
+        queries, pages = self._write_pages(projected, cache, ctx)
+        options = spec.place() | {"scale": config.scale, "value_dim": config.rank, "backend": ctx.backend(config.op)}
+        mixed, lse = paged_attention.paged_attention(queries, pages, cache.table, ctx.positions, **options)
+        mixed = merge_ranks(mixed, lse, spec.ranks, self.heads)[:, :, : self.heads.local].astype(ctx.dtype)
         values = self._by_head(self._up_matrix(mixed), mixed, slice(config.content_dim, None), ctx)
         return self.join_heads(values, projected), cache.updated(pages=pages)
 
@@ -127,6 +126,26 @@ class LatentAttention(Attention):
     def join_heads(self, mixed: Float[Array, "tiles width heads dim"], projected: jax.Array) -> jax.Array:
         return super().join_heads(mixed[..., : self.config.value_dim], projected)
 
+    def project_queries(self, projected: jax.Array, ctx: StepContext) -> Float[Array, "tiles width heads head_dim"]:
+        """This device's."""
+        queries = projected[..., : -self.config.rank - self.config.rotary_dim]
+        if self.query_up:
+            queries = ctx.linear(self.query_norm(queries), self.query_up)
+        return queries.reshape(*queries.shape[:2], -1, self.config.head_dim)
+
+    @or_fused(fusion.latent_inputs)
+    def _write_pages(self, projected: jax.Array, cache: LayerCache, ctx: StepContext) -> tuple[jax.Array, jax.Array]:
+        """Returns the queries, in the space of the entries, and the pages with the new entries."""
+        config, place = self.config, cast(LatentAttentionSpec, cache.spec).place()
+        content, rotary, latents, rotary_key = self._parts(projected, ctx)
+        entries = jnp.concatenate([latents[:, :, None], rotary_key], axis=-1)
+        pages = paged_attention.write_pages(cache.pool["pages"], entries, None, cache.table, ctx.positions, **place)
+
+        to_keys = functools.partial(self._by_head, self._up_matrix(content), rows=slice(config.content_dim), ctx=ctx)
+        _, transposed = jax.vjp(to_keys, jnp.zeros((*content.shape[:3], config.rank), ctx.dtype))  # it is linear
+        (absorbed,) = transposed(content)
+        return self.heads.gather(jnp.concatenate([absorbed, rotary], axis=-1), axis=2), pages
+
     def _parts(self, projected: Float[Array, "tiles width outputs"], ctx: StepContext) -> tuple[jax.Array, ...]:
         """The two parts of this device's queries, the latents, and the rotary key as one head."""
         config = self.config
@@ -135,12 +154,8 @@ class LatentAttention(Attention):
             halves = jnp.concatenate([x[..., ::2], x[..., 1::2]], axis=-1) if config.interleaved else x
             return config.rotary(halves, ctx.positions)
 
-        key_start = projected.shape[-1] - config.rotary_dim
-        queries, latents, rotary_key = jnp.split(projected, [key_start - config.rank, key_start], axis=-1)
-        if self.query_up:
-            queries = ctx.linear(self.query_norm(queries), self.query_up)
-        by_head = queries.reshape(*queries.shape[:2], -1, config.head_dim)
-        content, rotary = jnp.split(by_head, [config.content_dim], axis=-1)
+        latents, rotary_key = jnp.split(projected[..., -config.rank - config.rotary_dim :], [config.rank], axis=-1)
+        content, rotary = jnp.split(self.project_queries(projected, ctx), [config.content_dim], axis=-1)
         return content, turned(rotary), self.latent_norm(latents), turned(rotary_key[:, :, None])
 
     def _up_matrix(self, reader: jax.Array) -> Float[Array, "outputs rank"]:
