@@ -51,11 +51,39 @@ def load_vector(ref: Any, most_per_load: int = 4) -> jax.Array:
     return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
 
 
+def load_pieces(ref: Any, most_per_load: int = 4) -> list[jax.Array]:
+    """`load_vector` for any size from a warpgroup's up. What is left over comes in a second piece, which overlaps."""
+    return [load_vector(ref.at[piece], most_per_load) for piece in _pieces(ref.shape[0])]
+
+
+def store_pieces(ref: Any, pieces: list[jax.Array]) -> None:
+    for piece, values in zip(_pieces(ref.shape[0]), pieces, strict=True):
+        ref[piece] = values.astype(ref.dtype)
+
+
+def sum_of_squares(pieces: list[jax.Array], size: int) -> jax.Array:
+    """Of the `size` entries that `load_pieces` gave, each counted once."""
+    total = (pieces[0] * pieces[0]).sum()
+    for last in pieces[1:]:
+        place = plgpu.layout_cast(lax.iota(jnp.int32, WARPGROUP), plgpu.Layout.WG_STRIDED((WARPGROUP,), 1))
+        total += jnp.where(place >= -size % WARPGROUP, last * last, 0).sum()
+    return total
+
+
+def _pieces(size: int) -> list[slice]:
+    return [slice(0, size - size % WARPGROUP), *[slice(size - WARPGROUP, size)] * bool(size % WARPGROUP)]
+
+
 def load_widened(ref: Any, dtype: Any) -> jax.Array:
+    return widened(load_narrow(ref), dtype)
+
+
+def load_narrow(ref: Any, optimized: bool = True) -> jax.Array:
     """A tile of 8 or 4 bits, in wgmma's layout. Each thread loads a whole word, and neighbours then swap parts."""
     is_narrowest = jax.dtypes.itemsize_bits(ref.dtype) == 4
-    tile = plgpu.load(ref, layout=plgpu.Layout.WGMMA_UPCAST_4X if is_narrowest else plgpu.Layout.WGMMA_UPCAST_2X)
-    return widened(plgpu.layout_cast(tile, plgpu.Layout.WGMMA), dtype)
+    layout = plgpu.Layout.WGMMA_UPCAST_4X if is_narrowest else plgpu.Layout.WGMMA_UPCAST_2X
+    tile = plgpu.load(ref, layout=layout, optimized=optimized)
+    return plgpu.layout_cast(tile, plgpu.Layout.WGMMA)
 
 
 def widened(tile: jax.Array, dtype: Any) -> jax.Array:
@@ -71,6 +99,20 @@ def spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
 def load_spread(ref: Any, shape: tuple[int, int], axis: int) -> jax.Array:
     """In f32."""
     return spread(plgpu.load(ref, layout=ROW_RUNS.reduce(1 - axis), optimized=False).astype(jnp.float32), shape, axis)
+
+
+def sigmoid(x: jax.Array) -> jax.Array:
+    return 1 / (1 + jnp.exp(-x))
+
+
+def silu(x: jax.Array) -> jax.Array:
+    return x * sigmoid(x)
+
+
+def softplus(x: jax.Array) -> jax.Array:
+    """Mosaic has no log1p, and for a small e, log(1 + e) would lose the digits that a slow decay depends on."""
+    e = jnp.exp(jnp.minimum(x, -x))
+    return jnp.maximum(x, 0) + jnp.where(e < 1e-2, e * (1 - e * (0.5 - e / 3)), jnp.log(1 + e))
 
 
 def store_transposed(smem: Any, tile: jax.Array) -> None:

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 FEW_ROWS = 64
+GATES: dict[str, Any] = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
 
 
 def on_accelerator() -> bool:
@@ -62,10 +63,10 @@ def _(operands: tuple[jax.Array, jax.Array], tangents: tuple[Any, Any]) -> tuple
     return _project_to_f32(*operands), functools.reduce(jnp.add, terms).astype(jnp.float32)
 
 
-def swiglu(gate_and_up: jax.Array) -> jax.Array:
+def swiglu(gate_and_up: jax.Array, activation: str = "silu") -> jax.Array:
     """The gradient of a split would be a concatenation, which XLA repeats for each product that reads it."""
     halves = gate_and_up.reshape(*gate_and_up.shape[:-1], 2, gate_and_up.shape[-1] // 2).astype(jnp.float32)
-    return jax.nn.silu(halves[..., 0, :]) * halves[..., 1, :]
+    return GATES[activation](halves[..., 0, :]) * halves[..., 1, :]
 
 
 def gather_rows(table: jax.Array, indices: jax.Array) -> jax.Array:

@@ -15,8 +15,8 @@ MAX_SIZE = 8192  # a row stays in registers
 
 def select(request: str, device: Any, *, dtype: DTypeLike, hidden_size: int, rms: bool = True) -> Choice:
     obstacle = half_precision_obstacle(dtype)
-    if hidden_size % 128 or hidden_size > MAX_SIZE:
-        obstacle = f"the kernel takes a hidden size that is a multiple of 128, up to {MAX_SIZE}, not {hidden_size}"
+    if hidden_size % 64 or not 128 <= hidden_size <= MAX_SIZE:
+        obstacle = f"the kernel takes a hidden size that is a multiple of 64, from 128 to {MAX_SIZE}, not {hidden_size}"
     if not rms:
         obstacle = "the kernel is an RMS norm, and the model has LayerNorm"
     return choose_if_suited("add_norm", request, device, obstacle)

@@ -28,11 +28,13 @@ def add_norm(
 
     def kernel(stream: Any, update: Any, weight: Any, totals: Any, normed: Any) -> None:
         row = lax.axis_index("row")
-        scale = offset + hopper.load_vector(weight)
-        total = (hopper.load_vector(stream.at[row]) + factor * hopper.load_vector(update.at[row])).astype(dtype)
-        wide = total.astype(jnp.float32)
-        normed[row] = (wide * lax.rsqrt((wide * wide).sum() / size + eps) * scale).astype(dtype)
-        totals[row] = total
+        scales, *terms = map(hopper.load_pieces, (weight, stream.at[row], update.at[row]))
+        total = [(old + factor * new).astype(dtype).astype(jnp.float32) for old, new in zip(*terms, strict=True)]
+        inverse_rms = lax.rsqrt(hopper.sum_of_squares(total, size) / size + eps)
+        hopper.store_pieces(
+            normed.at[row], [x * inverse_rms * (offset + w) for x, w in zip(total, scales, strict=True)]
+        )
+        hopper.store_pieces(totals.at[row], total)
 
     return plgpu.kernel(
         kernel,

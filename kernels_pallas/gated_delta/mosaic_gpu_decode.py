@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
 from kernels_pallas.gated_delta.inputs import DIM, UNIT_EPS, DecodeRows, Journal, MixerWeights
-from kernels_pallas.hopper import load_vector
+from kernels_pallas.hopper import load_vector, sigmoid, silu, softplus
 
 ROWS = 64  # of a state, in registers at a time
 PARTS = DIM // ROWS
@@ -86,11 +86,11 @@ def decode(
             for each in recent:  # only now, so that all the loads above are in flight together
                 each[:kept] = _select(resumes, each[:kept], [_zeros()] * kept)
             for token, (step_size, strength) in enumerate(scalars):
-                gate_smem[token, 0] = jnp.exp(-jnp.exp(log_rate) * _softplus(step_size.astype(jnp.float32) + step_bias))
-                gate_smem[token, 1] = _sigmoid(strength.astype(jnp.float32))
+                gate_smem[token, 0] = jnp.exp(-jnp.exp(log_rate) * softplus(step_size.astype(jnp.float32) + step_bias))
+                gate_smem[token, 1] = sigmoid(strength.astype(jnp.float32))
                 for kind in (_QUERY, _KEY, _VALUE):
                     terms = [tap * x for tap, x in zip(taps[kind], recent[kind][token:], strict=False)]
-                    vector = _silu(sum(terms[1:], terms[0]))
+                    vector = silu(sum(terms[1:], terms[0]))
                     if kind != _VALUE:
                         vector *= lax.rsqrt((vector * vector).sum() + UNIT_EPS) * (DIM**-0.5 if kind == _QUERY else 1)
                     vector_smem[kind, token] = vector
@@ -120,7 +120,7 @@ def decode(
             for token in range(width):
                 mixed = load_vector(vector_smem.at[_OUTPUT, token])
                 mixed *= lax.rsqrt((mixed * mixed).sum() / DIM + eps) * scale
-                gated = _select(token < count, mixed * _silu(gates[token]), _zeros())
+                gated = _select(token < count, mixed * silu(gates[token]), _zeros())
                 outputs[row, token, _head_channels(head)] = gated.astype(outputs.dtype)
             if store:
                 store_window(recent, _VALUE)
@@ -247,17 +247,3 @@ def _zeros() -> jax.Array:
 
 def _select(condition: jax.Array, chosen: Any, other: Any) -> Any:
     return lax.cond(condition, lambda: chosen, lambda: other)
-
-
-def _sigmoid(x: jax.Array) -> jax.Array:
-    return 1 / (1 + jnp.exp(-x))
-
-
-def _silu(x: jax.Array) -> jax.Array:
-    return x * _sigmoid(x)
-
-
-def _softplus(x: jax.Array) -> jax.Array:
-    """Mosaic has no log1p, and for a small e, log(1 + e) would lose the digits that a slow decay depends on."""
-    e = jnp.exp(jnp.minimum(x, -x))
-    return jnp.maximum(x, 0) + jnp.where(e < 1e-2, e * (1 - e * (0.5 - e / 3)), jnp.log(1 + e))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from kernels_pallas.backend import Backend, Choice, choose_if_suited, half_preci
 from kernels_pallas.numerics import product, project, swiglu
 from kernels_pallas.projection.inputs import AddNorm
 from kernels_pallas.quantized.api import quantized_matmul, takes_fp8_products
-from kernels_pallas.quantized.weight import INPUTS, OUTPUTS, Weight, is_quantized, widen
+from kernels_pallas.quantized.weight import BITS, INPUTS, OUTPUTS, Weight, is_quantized, widen
 
 # Where XLA's products are as fast or faster: with more rows, and with fewer if the outputs do not fill the card.
 MAX_ROWS = 64
@@ -33,18 +33,20 @@ def select(request: str, device: Any, *, dtype: DTypeLike, hidden_size: int) -> 
     return choose_if_suited("projection", request, device, obstacle)
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "gated", "backend", "fp8_products"))
+@functools.partial(jax.jit, static_argnames=("dtype", "gated", "activation", "backend", "fp8_products"))
 def linear(
     x: Float[Array, "... inputs"],
     weight: Matrices,
+    bias: Float[Array, " outputs"] | None = None,
     *,
     dtype: DTypeLike = jnp.float32,
     gated: bool = False,
+    activation: str = "silu",
     upcoming: jax.Array | None = None,
     backend: Backend = "plain",
     fp8_products: Backend = "plain",
 ) -> Float[Array, "... outputs"]:
-    """x @ weight.T, summed in f32. If `gated`, the result is silu(its first half) * its second half.
+    """x @ weight.T + bias, summed in f32. Or if `gated`, activation(the product's first half) * its second half.
 
     `upcoming` is the weight of the next product. The kernel starts to fetch it as it ends, so the memory never rests.
     """
@@ -52,13 +54,18 @@ def linear(
     if backend != "plain" and 0 < len(rows) <= _most_rows(matrices, fp8_products) and fits(matrices, gated):
         runs = -(-len(rows) // MAX_ROWS)
         shares = jnp.pad(rows, ((0, -len(rows) % runs), (0, 0))).reshape(runs, -1, x.shape[-1])
-        (result,) = _kernel(shares, _as_experts(matrices), dtype, gated, backend, upcoming=upcoming)
+        (result,) = _kernel(
+            shares, _as_experts(matrices), dtype, gated and activation, backend, bias=bias, upcoming=upcoming
+        )
         return result.reshape(-1, result.shape[-1])[: len(rows)].reshape(*x.shape[:-1], -1)
-    if backend != "plain" and gated and _suits_many_tokens(rows, matrices, dtype):
+    if backend != "plain" and gated and activation == "silu" and _suits_many_tokens(rows, matrices, dtype):
         from kernels_pallas.projection import mosaic_gpu_gated  # slow to import, and needs a recent JAX
 
         result = mosaic_gpu_gated.multiply(rows.astype(dtype), *matrices, interpret=backend == "interpret")
         return result.reshape(*x.shape[:-1], -1)
+
+    if bias is not None:
+        return (linear(x, weight, backend=backend, fp8_products=fp8_products) + bias).astype(dtype)
 
     def multiply(matrix: Weight) -> jax.Array:
         if len(matrices) > 1:  # each may suit the kernel by itself
@@ -69,46 +76,53 @@ def linear(
         return project(x, matrix, dtype)
 
     result = jnp.concatenate(list(map(multiply, matrices)), axis=-1)
-    return swiglu(result).astype(dtype) if gated else result
+    return swiglu(result, activation).astype(dtype) if gated else result
 
 
 def takes_norm(stream: jax.Array, matrices: Sequence[Weight], gated: bool) -> bool:
     """Whether `add_norm_linear` suits. It scales before it divides, which could overflow float16."""
     rows = math.prod(stream.shape[:-1])
+    if is_quantized(matrices[0]) and stream.shape[-1] % 128:  # its steps do not hold whole tiles of the norm
+        return False
     return 0 < rows <= MAX_NORM_ROWS and stream.dtype == matrices[0].dtype == jnp.bfloat16 and fits(matrices, gated)
 
 
-@functools.partial(jax.jit, static_argnames=("gated", "backend"))
+@functools.partial(jax.jit, static_argnames=("gated", "activation", "backend"))
 def add_norm_linear(
     stream: Float[Array, "... inputs"],
     norm: AddNorm,
     weight: Matrices,
+    bias: Float[Array, " outputs"] | None = None,
     *,
     gated: bool,
+    activation: str = "silu",
     upcoming: jax.Array | None = None,
     backend: Backend,
 ) -> tuple[Float[Array, "... inputs"], Float[Array, "... outputs"]]:
     """`add_norm` and then `linear` as one kernel. Returns the sum and the product. Those two are its plain version."""
     rows = stream.reshape(1, -1, stream.shape[-1])
-    result, total = _kernel(rows, _as_experts(weight), stream.dtype, gated, backend, norm=norm, upcoming=upcoming)
+    others = {"norm": norm, "bias": bias, "upcoming": upcoming}
+    result, total = _kernel(rows, _as_experts(weight), stream.dtype, gated and activation, backend, **others)
     return total.reshape(stream.shape), result.reshape(*stream.shape[:-1], -1)
 
 
-@functools.partial(jax.jit, static_argnames=("gated", "backend"))
+@functools.partial(jax.jit, static_argnames=("gated", "activation", "backend"))
 def linear_by_expert(
     x: Float[Array, "tokens 1|choices inputs"],
     weights: Weight,
     experts: Int[Array, "tokens choices"],
     *,
     gated: bool = False,
+    activation: str = "silu",
     backend: Backend = "plain",
 ) -> Float[Array, "tokens choices outputs"]:
     """`linear` with a weight for each choice. It reads a weight once for every choice of it, so it suits few tokens."""
     if backend == "plain" or not fits([weights], gated):
         x = jnp.broadcast_to(x, (*experts.shape, x.shape[-1])).astype(weights.dtype)
         result = product("tci,tcoi->tco", x, widen(jax.tree.map(lambda array: array[experts], weights)))
-        return (swiglu(result) if gated else result).astype(weights.dtype)
-    (result,) = _kernel(x.reshape(-1, 1, x.shape[-1]), [weights], weights.dtype, gated, backend, chosen=experts.ravel())
+        return (swiglu(result, activation) if gated else result).astype(weights.dtype)
+    rows = x.reshape(-1, 1, x.shape[-1])
+    (result,) = _kernel(rows, [weights], weights.dtype, gated and activation, backend, chosen=experts.ravel())
     return result.reshape(*experts.shape, -1)
 
 
@@ -124,11 +138,13 @@ def fits(matrices: Sequence[Weight], gated: bool = False) -> bool:
     sizes, inputs = [matrix.shape[OUTPUTS] // (1 + gated) for matrix in matrices], matrices[0].shape[INPUTS]
     if not any(map(is_quantized, matrices)):
         return len(sizes) == 1 and sizes[0] >= 64 and sizes[0] % 32 == 0 and inputs % 64 == 0
+    if inputs % 128:  # as gpt-oss's 2880
+        return len(sizes) == 1 and sizes[0] % 64 == 0 and _fits_odd_steps(matrices[0])
     each = (
         _fits_steps(matrix) and size % 64 == 0 if is_quantized(matrix) else size % 32 == 0
         for matrix, size in zip(matrices, sizes, strict=True)
     )
-    return inputs % 128 == 0 and not (gated and len(matrices) > 1) and all(each)
+    return not (gated and len(matrices) > 1) and all(each)
 
 
 def _fits_steps(weight: Weight) -> bool:
@@ -144,6 +160,14 @@ def _suits_many_tokens(rows: jax.Array, matrices: Sequence[Weight], dtype: DType
     return is_plain and outputs % 256 == 0 and inputs % 64 == 0 and len(rows) * outputs >= MIN_GATED_SUMS
 
 
+def _fits_odd_steps(weight: Weight) -> bool:
+    """A step then has a multiple of 32 inputs."""
+    scheme, inputs = weight.scheme, weight.shape[INPUTS]
+    is_simple = not (scheme.zeros or scheme.minima or scheme.reordered or scheme.scales[1:])
+    has_wide_scales = scheme.group == 32 and weight.scales[0].dtype.itemsize > 1
+    return BITS[scheme.kind] == 4 and is_simple and has_wide_scales and inputs % 64 == 0 and inputs > 128
+
+
 def _most_rows(matrices: Sequence[Weight], fp8_products: Backend) -> int:
     if not (quantized := list(filter(is_quantized, matrices))):
         return MAX_NARROW_ROWS if len(matrices[0]) < NARROW_OUTPUTS else MAX_ROWS
@@ -155,10 +179,10 @@ def _as_experts(matrices: Matrices) -> list[Weight]:
 
 
 def _kernel(
-    x: jax.Array, weights: list[Weight], dtype: DTypeLike, gated: bool, backend: Backend, **others: Any
+    x: jax.Array, weights: list[Weight], dtype: DTypeLike, gate: str | Literal[False], backend: Backend, **others: Any
 ) -> list[jax.Array]:
     from kernels_pallas.projection import mosaic_gpu  # slow to import, and needs a recent JAX
 
     return mosaic_gpu.multiply(
-        x.astype(weights[0].dtype), weights, dtype, gated, interpret=backend == "interpret", **others
+        x.astype(weights[0].dtype), weights, dtype, gate or None, interpret=backend == "interpret", **others
     )

@@ -10,12 +10,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from kernels_pallas import hopper
+from kernels_pallas.numerics import largest_divisor
 from kernels_pallas.quantized.weight import BITS, Weight, is_quantized
 
 STRIP = 64  # wgmma's fixed height
 MAX_HEIGHT = 2 * STRIP
 MAX_SPLITS = 8  # the largest cluster
 MAX_VECTOR = 2**15
+ODD_DEPTHS = (160, 480)  # the most in a step of `plan_odd_steps`, for several tokens and for one
 LARGE = 2**23  # entries of a weight
 IN_FLIGHT_BYTES = 12 * 2**20  # over the card
 BLOCK_BYTES = (48 * 2**10, 104 * 2**10)  # the least and the most in flight for a block
@@ -50,6 +52,8 @@ def plan_launches(
     if not quantized:
         return [plan_launch(groups, outputs, inputs, halves, width, clusters)]
     bits = max(BITS[weight.kind] for weight in quantized)
+    if inputs % 128:
+        return [plan_odd_steps(groups, outputs, inputs, halves, rows, clusters)]
     if is_vector(rows, inputs):
         launch = plan_vector(groups, quantized, halves, bits, clusters)
     else:
@@ -94,6 +98,15 @@ def plan_quantized(
     return Launch(STRIP, splits, depth, min(inputs // splits // depth, max(2, 52 * 2**10 // stage_bytes)))
 
 
+def plan_odd_steps(groups: int, outputs: int, inputs: int, halves: int, rows: int, clusters: bool) -> Launch:
+    """For 4 bits, where no power of two from 128 up divides the inputs. A step is as deep as the registers allow."""
+    depth = 32 * largest_divisor(inputs // 32, ODD_DEPTHS[is_vector(rows, inputs)] // halves // 32)
+    max_splits = min(MAX_SPLITS, inputs // 128, 32 // (halves * pl.cdiv(rows, 8))) if clusters else 1
+    splits = _splits_for(2.4 * hopper.multiprocessors(), groups * outputs // STRIP, inputs // depth, max_splits)
+    stage_bytes = depth * (halves * STRIP // 2 + 2 * rows)
+    return Launch(STRIP, splits, depth, min(inputs // splits // depth, max(2, 48 * 2**10 // stage_bytes)))
+
+
 def _splits_for(blocks: float, strips: int, steps: int, most: int) -> int:
     """The fewest that make so many blocks, or as many as there can be."""
     fitting = [splits for splits in range(1, most + 1) if steps % splits == 0]
@@ -103,7 +116,7 @@ def _splits_for(blocks: float, strips: int, steps: int, most: int) -> int:
 def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int, clusters: bool) -> Launch:
     tallest = MAX_HEIGHT + STRIP * (halves == 1 and width > 8)
     large = groups * halves * outputs * inputs > LARGE
-    if large and groups == 1 and inputs % 256 == 0 and _suits_one_wave(outputs, width, tallest):
+    if large and groups == 1 and (inputs % 256 == 0 or _takes_192(inputs)) and _suits_one_wave(outputs, width, tallest):
         return _even_launch(outputs, inputs, halves, tallest, clusters)
     strips, splits = groups * pl.cdiv(outputs, STRIP), 1
     enough_blocks = hopper.multiprocessors() * 10 // (11 if large else 22)  # a small weight would not repay the sum
@@ -124,11 +137,13 @@ def _suits_one_wave(outputs: int, width: int, tallest: int) -> bool:
 
 def _even_launch(outputs: int, inputs: int, halves: int, tallest: int, clusters: bool) -> Launch:
     """All blocks run at once, so a multiprocessor with more of the weight than the others would finish alone."""
-    splits = 2 if clusters and outputs < 4096 else 1  # or a block's strip would be mostly spare rows
+    splits = (
+        2 if clusters and outputs < 4096 and inputs % 256 == 0 else 1
+    )  # or a block's strip would be mostly spare rows
     blocks_each = pl.cdiv(outputs * splits, tallest * hopper.multiprocessors())
     height = 8 * pl.cdiv(outputs * splits, 8 * blocks_each * hopper.multiprocessors())
     room = EVEN_BLOCK_BYTES // blocks_each  # with 8 tokens; more come on top, so as much of the weight is in flight
-    depth, stages = _pipeline(inputs // splits, halves * height + 8, room, least_depth=128)
+    depth, stages = _pipeline(inputs // splits, halves * height + 8, room, least_depth=math.gcd(inputs, 128))
     return Launch(height, splits, depth, stages, staggered=True)
 
 
@@ -140,8 +155,14 @@ def stagger(step: jax.Array, steps: int, strip: jax.Array, strips: int) -> jax.A
     return lax.rem(step + lax.div(lax.min(strip, max(0, strips - 2)) * steps, strips), steps)
 
 
+def _takes_192(inputs: int) -> bool:
+    """As the depth of a step, where the alternative is 64."""
+    return inputs % 192 == 0 and inputs % 128 != 0
+
+
 def _pipeline(inputs: int, rows: int, room: int, least_depth: int) -> tuple[int, int]:
     """The depth and the stages for a block that reads so many rows, of the weight and the tokens together."""
-    fitting = [size for size in (128, 256) if inputs % size == 0 and 2 * size * rows <= STAGE_BYTES]
+    sizes = (192,) if _takes_192(inputs) else (128, 256)
+    fitting = [size for size in sizes if inputs % size == 0 and 2 * size * rows <= STAGE_BYTES]
     depth = max(fitting, default=least_depth)
     return depth, min(inputs // depth, max(2, room // (2 * depth * rows)))

@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
 from kernels_pallas.projection.inputs import AddNorm
-from kernels_pallas.projection.launch import Launch, is_vector, plan_launches, stagger
+from kernels_pallas.projection.launch import STRIP, Launch, is_vector, plan_launches, stagger
 from kernels_pallas.projection.mosaic_gpu_quantized import QuantizedReader
 from kernels_pallas.projection.mosaic_gpu_tokens import Source
 from kernels_pallas.projection.mosaic_gpu_vector import VectorReader
@@ -35,6 +35,7 @@ class Refs(NamedTuple):
 
     x: Any  # [shares, rows, inputs]
     chosen: Any  # [groups]
+    bias: Any  # [1, outputs]
     upcoming: Any
     of_norm: Any  # its update and its weight
     result: Any  # [groups, rows, outputs]
@@ -66,8 +67,9 @@ def multiply(
     x: jax.Array,
     weights: Sequence[Weight],
     dtype: Any,
-    gated: bool,
+    gate: str | None,
     *,
+    bias: jax.Array | None = None,
     chosen: jax.Array | None = None,
     norm: AddNorm | None = None,
     upcoming: jax.Array | None = None,
@@ -76,9 +78,10 @@ def multiply(
     """Multiplies each `chosen` expert, or the only one, by its share of `x`, which is [shares, rows, inputs].
 
     An expert past the last is skipped, and its result is junk. With a `norm`, the updated `x` is a second result.
+    `gate` names the activation of a gated matrix.
     """
     upcoming = _in_pieces(upcoming)
-    groups, halves, rows = len(x if chosen is None else chosen), 1 + gated, x.shape[1]
+    groups, halves, rows = len(x if chosen is None else chosen), 1 + bool(gate), x.shape[1]
     width, sizes = pl.cdiv(rows, 8) * 8, [weight.shape[1] // halves for weight in weights]
     # The interpreter cannot store to a peer.
     launches = plan_launches(groups, weights, halves, rows, bool(norm), clusters=not interpret)
@@ -101,12 +104,12 @@ def multiply(
         refs, strip, first = Refs(*others), lax.axis_index("strip"), 0
         # The last start first: they are the small wide ones, whose blocks have the most to read.
         for matrix, operand in reversed(list(zip(matrices, operands, strict=True))):
-            options = {"norm": norm, "gated": gated, "width": width, "interpret": interpret}
+            options = {"norm": norm, "gate": gate, "width": width, "interpret": interpret}
             run = functools.partial(_run_strip, matrix, operand, strip - first, refs, **options)
             is_own = len(matrices) == 1 or (first <= strip) & (strip < first + matrix.strips)
             if chosen is not None:
                 is_own &= refs.chosen[lax.axis_index("group")] < matrix.experts
-            scratch = _scratch_types(matrix, x, dtype, norm, halves, width)
+            scratch = _scratch_types(matrix, x, dtype, norm, bias, halves, width)
             pl.when(is_own)(functools.partial(pl.run_scoped, run, **scratch))
             first += matrix.strips
         if upcoming is not None:
@@ -131,6 +134,7 @@ def multiply(
         [matrix.reader.operand for matrix in matrices],
         x,
         chosen,
+        None if bias is None else jnp.pad(bias, (0, 3 * STRIP * interpret))[None],
         upcoming,
         norm and (hopper.pad_rows(norm.update.reshape(1, rows, -1), interpret), norm.weight),
     )
@@ -148,7 +152,7 @@ def _split(splits: int) -> Any:
 
 
 def _scratch_types(
-    matrix: Matrix, x: jax.Array, dtype: Any, norm: AddNorm | None, halves: int, width: int
+    matrix: Matrix, x: jax.Array, dtype: Any, norm: AddNorm | None, bias: jax.Array | None, halves: int, width: int
 ) -> dict[str, Any]:
     (_, splits, _, stages, _), padded, sums = matrix.launch, matrix.launch.padded, halves + bool(norm)
     return {
@@ -156,6 +160,7 @@ def _scratch_types(
         "token_scratch": matrix.reader.tokens.scratch_types(x, norm, matrix.launch, width, matrix.reader.run),
         "part_smem": hopper.swizzled((splits - 1, sums, padded, width) if splits > 1 else (8, 8), jnp.float32, 32),
         "result_smem": hopper.tiled_by(matrix.alignment, (width, padded), dtype),
+        "bias_scratch": None if bias is None else (plgpu.SMEM((padded,), bias.dtype), plgpu.Barrier()),
         "weight_ready": plgpu.Barrier(num_arrivals=halves * matrix.reader.copies, num_barriers=stages),
         "parts_ready": plgpu.Barrier(num_arrivals=max(1, (splits - 1) * sums)),
     }
@@ -168,13 +173,14 @@ def _run_strip(
     refs: Refs,
     *,
     norm: AddNorm | None,
-    gated: bool,
+    gate: str | None,
     width: int,
     interpret: bool,
     weight_smems: Any,
     token_scratch: Any,
     part_smem: Any,
     result_smem: Any,
+    bias_scratch: Any,
     weight_ready: Any,
     parts_ready: Any,
 ) -> None:
@@ -193,7 +199,7 @@ def _run_strip(
         return pl.ds((split * steps + place(step)) * depth, depth)
 
     def fetch(step: Any, stage: Any) -> None:
-        for half in range(1 + gated):  # first, since they come from further away
+        for half in range(1 + bool(gate)):  # first, since they come from further away
             rows, block = pl.ds(half * matrix.outputs + first_row, height), split * steps + place(step)
             matrix.reader.fetch(operand, (expert, rows, block), weight_smems, stage, half, weight_ready.at[stage])
         tokens.fetch(columns(step), stage)
@@ -213,7 +219,11 @@ def _run_strip(
     def finish(sums: list[jax.Array]) -> None:
         if norm:  # the last sum is that of the squares
             sums = [each * lax.rsqrt(sums[-1] / refs.x.shape[2] + norm.eps) for each in sums[:-1]]
-        value = sums[0] / (1 + jnp.exp(-sums[0])) * sums[1] if gated else sums[0]
+        value = _activate(sums[0], gate) * sums[1] if gate else sums[0]
+        if bias_scratch:
+            plgpu.barrier_wait(bias_scratch[1])
+            bias = plgpu.load(bias_scratch[0], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
+            value += lax.broadcast_in_dim(bias.astype(jnp.float32), value.shape, [0])
         hopper.store_transposed(result_smem, value)
         plgpu.commit_smem()
         outputs = pl.ds(pl.multiple_of(matrix.first_output + first_row, matrix.alignment), height)
@@ -223,6 +233,9 @@ def _run_strip(
             plgpu.copy_smem_to_gmem(result_smem.at[first : first + run, :height], target)
 
     pl.loop(0, stages)(lambda stage: fetch(stage, stage))
+    if bias_scratch:  # the copy fills what lies past the last output with zeros
+        own = refs.bias.at[0, pl.ds(matrix.first_output + first_row, padded)]
+        pl.when(split == 0)(lambda: plgpu.copy_gmem_to_smem(own, *bias_scratch))
     parts, squares = matrix.reader.products(weight_smems, over_steps)
     parts += [tokens.sum_squares(squares, (padded, width))] if norm else []
     if splits > 1:
@@ -233,6 +246,12 @@ def _run_strip(
         )
     else:
         finish(parts)
+
+
+def _activate(x: jax.Array, name: str) -> jax.Array:
+    """GELU's tanh form is x times a sigmoid, as SiLU is."""
+    argument = math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x) if name == "gelu_tanh" else x
+    return x / (1 + jnp.exp(-argument))
 
 
 def _in_pieces(weight: jax.Array | None) -> jax.Array | None:

@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
 from kernels_pallas.projection.launch import Launch
+from kernels_pallas.projection.mosaic_gpu_fp4 import widen_fp4
 from kernels_pallas.projection.mosaic_gpu_tokens import TokenTiles
 from kernels_pallas.quantized.weight import BITS, INPUTS, Quantized, decode, lowest_code
 
@@ -36,6 +37,7 @@ class QuantizedReader:
         self.kind, self.launch, self.halves, self.width, self.interpret = weight.kind, launch, halves, width, interpret
         self.run = math.gcd(launch.depth, weight.scheme.group)  # inputs that have one sum
         self.step_bytes = launch.depth * BITS[weight.kind] // 8
+        self.is_swizzled = launch.depth % 128 == 0
         self.has_offsets = weight.zeros is not None or bool(weight.minima)
         factors, self.structure = jax.tree.flatten((weight.scales, weight.zeros, weight.minima))
         self.groups = [weight.shape[INPUTS] // factor.shape[1] for factor in factors]
@@ -49,10 +51,12 @@ class QuantizedReader:
     def scratch_types(self) -> Any:
         (codes, factors), (height, _, depth, stages, _) = self.operand, self.launch
         tiles, row_bytes = stages * self.halves, min(128, self.step_bytes)
+        # Rows of other lengths have no swizzle. Mostly they start in different banks all the same.
+        smem: Any = functools.partial(hopper.swizzled, row_bytes=row_bytes) if self.is_swizzled else plgpu.SMEM
         return [
             plgpu.RefUnion(  # the same bytes, which XLA could not show as codes of 4 bits without a copy
-                hopper.swizzled((tiles, height, self.step_bytes), codes.dtype, row_bytes),
-                hopper.swizzled((tiles, height, depth), VIEWS[self.kind], row_bytes),
+                smem((tiles, height, self.step_bytes), codes.dtype),
+                smem((tiles, height, depth), VIEWS[self.kind]),
             ),
             [
                 plgpu.SMEM((tiles, pl.cdiv(depth, group), height), factor.dtype)
@@ -106,21 +110,17 @@ class QuantizedReader:
         offset = scale * lowest_code(self.kind) + functools.reduce(operator.mul, minima) if minima else scale * zero
         return total - of_ones * lax.broadcast_in_dim(offset, of_ones.shape, [0])
 
-    def _widened(self, smem: Any) -> jax.Array:
-        """The codes' values, which bfloat16 holds exactly."""
-        values = hopper.load_widened(smem, jnp.bfloat16)
-        return fp4_from_int4(values) if self.kind == "fp4" else values
+    def _widened(self, smem: Any, layout: Any = plgpu.Layout.WGMMA) -> jax.Array:
+        """The codes' values, which bfloat16 holds exactly. `layout` is that of `_load`."""
+        codes = self._load(smem)
+        return widen_fp4(codes, layout) if self.kind == "fp4" else hopper.widened(codes, jnp.bfloat16)
+
+    def _load(self, smem: Any) -> jax.Array:
+        return hopper.load_narrow(smem, optimized=self.is_swizzled)
 
     def _interpreted(self, byte_smem: Any) -> jax.Array:
         """The interpreter does not show one view's bytes in another."""
         return jnp.stack(decode(byte_smem[...], self.kind), axis=-1).reshape(self.launch.height, -1)
-
-
-def fp4_from_int4(signed: jax.Array) -> jax.Array:
-    """Hopper converts only the latter. FP4's magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6 lie on three lines."""
-    index = jnp.where(signed < 0, signed + 8, signed)
-    magnitude = jnp.maximum(jnp.maximum(index * 0.5, index - 2), 2 * index - 8)
-    return jnp.where(signed < 0, -magnitude, magnitude)
 
 
 def _products(lefts: list[list[Any]], rows: list[Any], interpret: bool) -> list[list[jax.Array]]:

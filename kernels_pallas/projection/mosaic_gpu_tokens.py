@@ -76,19 +76,19 @@ class OneToken:
 
     def start(self, stores: Any) -> Any:
         x, share, _, inputs, norm, norm_refs = self.source
-        wide, squares = hopper.load_vector(x.at[share, 0, inputs], 8), None
-        if norm:
-            update, weight, totals = norm_refs
-            scale = norm.offset + hopper.load_vector(weight.at[inputs], 8)
-            total = (wide + norm.factor * hopper.load_vector(update.at[0, 0, inputs], 8)).astype(x.dtype)
+        if not norm:
+            return hopper.store_pieces(self.x_smem, hopper.load_pieces(x.at[share, 0, inputs], 8))
+        wide, (update, weight, totals) = hopper.load_vector(x.at[share, 0, inputs], 8), norm_refs
+        scale = norm.offset + hopper.load_vector(weight.at[inputs], 8)
+        total = (wide + norm.factor * hopper.load_vector(update.at[0, 0, inputs], 8)).astype(x.dtype)
 
-            @pl.when(stores)
-            def _() -> None:
-                totals[0, 0, inputs] = total
+        @pl.when(stores)
+        def store() -> None:
+            totals[0, 0, inputs] = total
 
-            wide = total.astype(jnp.float32)
-            wide, squares = wide * scale, (wide * wide).sum()
-        self.x_smem[...] = wide.astype(x.dtype)
+        wide = total.astype(jnp.float32)
+        squares = (wide * wide).sum()
+        self.x_smem[...] = (wide * scale).astype(x.dtype)
         return squares
 
     def take(self, columns: Any, stage: Any, squares: Any, stores: Any) -> tuple[Any, Any]:

@@ -19,7 +19,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
 from kernels_pallas import hopper
-from kernels_pallas.projection.mosaic_gpu_quantized import QuantizedReader, fp4_from_int4
+from kernels_pallas.projection.mosaic_gpu_quantized import QuantizedReader
 from kernels_pallas.projection.mosaic_gpu_tokens import OneToken
 from kernels_pallas.quantized.weight import BITS
 
@@ -55,7 +55,9 @@ class VectorReader(QuantizedReader):
 
     def _add(self, total: jax.Array, smems: Any, tile: Any, x: Any) -> jax.Array:
         (byte_smem, code_smem), factor_smems, _ = smems
-        values = self._interpreted(byte_smem.at[tile]) if self.interpret else self._widened(code_smem.at[tile])
+        values = (
+            self._interpreted(byte_smem.at[tile]) if self.interpret else self._widened(code_smem.at[tile], self._layout)
+        )
         for start in range(0, self.launch.depth, self.run):
             codes, own = values[:, start : start + self.run], x[start : start + self.run]
             lefts = [codes, *[plgpu.layout_cast(jnp.ones_like(codes), self._layout)] * self.has_offsets]
@@ -63,9 +65,8 @@ class VectorReader(QuantizedReader):
             total += self._scaled(self._factors(factor_smems, tile, start), *sums)
         return total
 
-    def _widened(self, smem: Any) -> jax.Array:
-        values = hopper.widened(plgpu.load(smem, layout=self._layout), jnp.bfloat16)
-        return fp4_from_int4(values) if self.kind == "fp4" else values
+    def _load(self, smem: Any) -> jax.Array:
+        return plgpu.load(smem, layout=self._layout, optimized=self.is_swizzled)
 
     def _product(self, matrix: jax.Array, x: jax.Array) -> jax.Array:
         if self.interpret:

@@ -63,7 +63,7 @@ def test_linear_by_expert(shared, gated, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("size", [384, 2560])
+@pytest.mark.parametrize("size", [192, 384, 2560])
 def test_add_norm(size, backend):
     (stream, update), weight = normal(2, 3, size), normal(size, dtype=np.float32)
     total, normed = add_norm(stream, update, weight, factor=0.5, eps=0.3, offset=1.0, backend=backend)
@@ -86,6 +86,34 @@ def test_add_norm_linear(rows, outputs, inputs, gated, backend):
     assert relative_error(total, expected) < 3e-3
     normed = expected / np.sqrt((expected**2).mean(1, keepdims=True) + 0.3) * (1 + scale)
     assert relative_error(result, exact(normed, weight, gated)) < 6e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_gelu_gate(backend):
+    x, weight = normal(3, 256), normal(128, 256, scale=1 / 8)
+    gate, up = np.split(exact(x, weight, False), 2, axis=-1)
+    expected = gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2 * up
+    assert relative_error(linear(x, weight, gated=True, activation="gelu_tanh", backend=backend), expected) < 1e-5
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(5120, 2880), (2880, 4096)])
+def test_a_bias_with_and_without_the_norm(outputs, inputs, backend, monkeypatch):
+    """gpt-oss's, with steps of 192 inputs and with clusters. The last strip's spare rows lie past the bias."""
+    if backend == "interpret":
+        monkeypatch.setattr("kernels_pallas.hopper.multiprocessors", lambda: 4)
+        monkeypatch.setattr("kernels_pallas.projection.launch.LARGE", 0)
+    if backend != "mosaic_gpu":
+        outputs, inputs = 160, {2880: 576, 4096: 512}[inputs]
+    (stream, update), weight, bias = normal(2, 2, inputs), normal(outputs, inputs, scale=inputs**-0.5), normal(outputs)
+    result = linear(stream, weight, bias, backend=backend)
+    assert relative_error(result, exact(stream, weight, False) + bias.astype(np.float64)) < 1e-5
+    if backend != "plain":
+        norm = AddNorm(update, np.zeros(inputs, np.float32), 1.0, 0.0, 1.0)
+        _, result = add_norm_linear(stream, norm, weight, bias, gated=False, backend=backend)
+        total = stream.astype(np.float64) + update.astype(np.float64)
+        expected = exact(total / np.sqrt((total**2).mean(1, keepdims=True)), weight, False) + bias.astype(np.float64)
+        assert relative_error(result, expected) < 6e-3
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])

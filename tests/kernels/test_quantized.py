@@ -26,6 +26,7 @@ SCHEMES = {
     "q4_k": Scheme("int4", TWO_LEVELS, minima=TWO_LEVELS),
     "q6_k": Scheme("int8", (Factor("int8", 16), Factor("float16", 256))),
     "nvfp4": Scheme("fp4", (Factor("float8_e4m3fn", 16), Factor("float32", 0))),
+    "mxfp4": Scheme("fp4", (Factor("bfloat16", 32),)),
 }
 
 
@@ -73,7 +74,7 @@ def test_widening_is_exact_on_the_host_and_on_the_device(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "bound"), list(zip(SCHEMES, [0.01, 0.03, 0.03, 0.085, 0.11, 0.085, 0.007, 0.1], strict=True))
+    ("name", "bound"), list(zip(SCHEMES, [0.01, 0.03, 0.03, 0.085, 0.11, 0.085, 0.007, 0.1, 0.11], strict=True))
 )
 def test_rounding_fills_every_scheme(name, bound):
     """The bounds are a little above the error of rounding a normal distribution to that grid."""
@@ -123,6 +124,9 @@ def test_the_gradient_keeps_no_wide_matrix():
     [
         *((name, rows, 512) for name in SCHEMES for rows in (1, 3)),
         ("int4", 1, 2816),
+        *(("mxfp4", rows, 2880) for rows in (1, 5)),  # no power of two from 128 up divides these inputs
+        ("int4", 1, 448),
+        ("int4", 64, 960),
         ("fp8", 1, 1408),
         ("fp8", 20, 1408),
         ("awq", 64, 384),
@@ -178,6 +182,15 @@ def test_experts(backend, name, sizes, monkeypatch):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_gpt_oss_sized_experts_by_choice_and_in_groups(backend):
+    weights, x, experts = random_weight("mxfp4", (3, 64, 2880)), inputs(4, 2880), np.array([0, 0, 0, 2], np.int32)
+    expected = np.einsum("ri,roi->ro", x.astype(np.float64), reference(weights)[experts])
+    by_choice = projection.linear_by_expert(x[None], weights, experts[None], backend=backend)[0]
+    assert projection.fits([weights]) and relative_error(by_choice, expected) < 5e-3
+    assert relative_error(grouped.grouped_matmul(x, weights, np.array([3, 0, 1]), backend=backend), expected) < 5e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize("size", [128, 768])  # XLA rounds the first
 def test_fp8_products_round_each_token_by_itself_and_only_where_there_are_many(backend, size):
     weight = random_weight("fp8", (64, size))
@@ -222,15 +235,6 @@ def test_one_token_with_one_block_on_each_multiprocessor(backend, name, strips, 
     assert (
         relative_error(projection.linear(x, weight, backend=backend), x.astype(np.float64) @ reference(weight).T) < 2e-5
     )
-
-
-@needs_mosaic
-def test_fp4_from_int4():
-    from kernels_pallas.projection.mosaic_gpu_quantized import fp4_from_int4
-
-    nibbles = np.arange(16, dtype=np.uint8)
-    got = fp4_from_int4(jnp.asarray(nibbles.view(ml_dtypes.int4).astype(jnp.bfloat16)))
-    np.testing.assert_array_equal(got.astype(np.float32), nibbles.view(ml_dtypes.float4_e2m1fn).astype(np.float32))
 
 
 @needs_mosaic

@@ -13,11 +13,13 @@ from jaxinfer.cache.options import StepOptions
 from jaxinfer.models.families import read_config
 from jaxinfer.models.layers import fusion
 from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.moe import MoE
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.parallel.rules import MeshShape
 from kernels_pallas.quantized.weight import is_quantized
 from tests.engine.audit import programs_run
 from tests.kernels.backends import BACKENDS, relative_error
+from tests.speculation.scripted import scripted
 from tests.tiny import CONFIGS, random_tokens
 
 CONFIG = CONFIGS["qwen3_5_moe"] | {"head_dim": 128, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
@@ -108,6 +110,45 @@ def test_a_family_keeps_the_kernels_that_suit_its_layers(family, backend):
         {"add_norm"} if family == "gpt2" else set()
     )
     assert relative_error(run(*arguments, kernels)[0], run(*arguments, "plain")[0]) < 2e-2
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_mamba2_decodes_verifies_and_commits_through_its_kernel(backend):
+    sizes = {"hybrid_override_pattern": "M", "mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 2}
+    model = ji.random_model(CONFIGS["nemotron_h"] | sizes | {"ssm_state_size": 128}, dtype="float32")
+    model, prompts = jax.tree.map(lambda x: x * 6 if x.ndim == 2 else x, model), random_tokens(2, 9)
+    key, lengths = jax.random.key(0), [9, 4]
+    expected = ji.generate(model, prompts, lengths, key, max_new_tokens=7, kernels="plain")
+    texts = [
+        [*row[:length], *new, *row[length:]]
+        for row, length, new in zip(prompts.tolist(), lengths, expected.tokens.tolist(), strict=True)
+    ]
+    kernels = {"mamba2_mixer": "interpret" if backend == "interpret" else "pallas"}
+    for drafts in ({}, {"num_speculative_tokens": 2, "drafter": scripted(texts, [2, 0, 1])}):
+        output = ji.generate(model, prompts, lengths, key, max_new_tokens=7, kernels=kernels, **drafts)
+        assert output.kernels["mamba2_mixer"].backend == backend and output.tokens.tolist() == expected.tokens.tolist()
+        np.testing.assert_allclose(output.logprobs, expected.logprobs, atol=1e-4)
+    assert 0 < output.num_accepted.sum() < output.num_drafted.sum()
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe_lite", "nemotron_h"])
+def test_a_few_tokens_are_routed_and_meet_their_experts_unsorted(family, backend):
+    """One layer's experts alone, so that rounding before them picks none. The second token is padding."""
+    sizes = {"hidden_size": 192, "intermediate_size": 64, "moe_intermediate_size": 64, "moe_latent_size": 64}
+    sizes |= {"num_local_experts": 32, "n_routed_experts": 32, "topk_group": 4}
+    model = ji.random_model({key: sizes.get(key, value) for key, value in CONFIGS[family].items()}, dtype="bfloat16")
+    moe = next(layer.feed_forward for layer in model.layers if isinstance(layer.feed_forward, MoE))
+    moe = jax.tree.map(lambda x: x * 6, moe)
+    x = np.random.default_rng(0).standard_normal((3, 1, 192)).astype(model.dtype)
+    kernels = ji.select_kernels(
+        model, kernels=dict.fromkeys(["routing", "projection"], "interpret" if backend == "interpret" else "pallas")
+    )
+    assert kernels["routing"].backend == kernels["projection"].backend == backend
+    (got, load), (expected, expected_load) = (
+        jax.jit(MoE.mix)(moe, x, StepContext(model.dtype, each, np.array([[5], [-1], [0]]))) for each in (kernels, None)
+    )
+    assert relative_error(got, expected) < 1e-2 and load.tolist() == expected_load.tolist() and load.sum() == 6
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])

@@ -18,8 +18,9 @@ from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
 from kernels_pallas.add_norm import add_norm
 from kernels_pallas.backend import Backend
+from kernels_pallas.numerics import GATES
 
-ACTIVATIONS = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu, "relu2": lambda x: jnp.square(jax.nn.relu(x))}
+ACTIVATIONS = {**GATES, "relu2": lambda x: jnp.square(jax.nn.relu(x))}
 
 
 @struct.dataclass

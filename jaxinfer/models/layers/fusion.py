@@ -19,10 +19,9 @@ from jax import lax
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
-from jaxinfer.parallel.experts import NO_EXPERT
-from kernels_pallas import gated_delta, paged_attention, projection
+from kernels_pallas import gated_delta, mamba2, paged_attention, projection, routing
 from kernels_pallas.backend import Backend
-from kernels_pallas.numerics import on_accelerator
+from kernels_pallas.numerics import GATES, on_accelerator
 from kernels_pallas.quantized import api as quantized
 
 if TYPE_CHECKING:
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from jaxinfer.models.layers.decoder_layer import Layer
     from jaxinfer.models.layers.gated_delta_net import GatedDeltaNet
     from jaxinfer.models.layers.latent_attention import LatentAttention
+    from jaxinfer.models.layers.mamba2 import Mamba2
     from jaxinfer.models.layers.mlp import MLP
     from jaxinfer.models.layers.moe import MoE
 
@@ -128,20 +128,20 @@ def upcoming(ctx: StepContext, linear: Linear) -> jax.Array | None:
 
 
 def gated_linear(ctx: StepContext, x: jax.Array, linear: Linear, activation: str) -> jax.Array | None:
-    if activation != "silu" or not linear.is_bare:
+    if activation not in GATES or not linear.is_bare:
         return None
-    return linear(x, ctx.dtype, ctx.backend, gated=True)
+    return linear(x, ctx.dtype, ctx.backend, gated=True, activation=activation)
 
 
 def norm_linear(ctx: StepContext, x: Residual, norm: Norm, linear: Linear, activation: str | None = None) -> Any:
     weight, backend, gated = linear.matrices, ctx.backend(linear.op), activation is not None
-    suits = linear.is_bare and activation in (None, "silu") and projection.takes_norm(x.stream, weight, gated)
+    suits = linear.is_bare and activation in GATES if gated else linear.is_product
+    suits &= projection.takes_norm(x.stream, weight, gated)
     if not suits or not isinstance(norm, RMSNorm) or "plain" in (backend, ctx.backend("add_norm")):
         return None
     first = projection.AddNorm(x.update, norm.weight, x.factor, norm.config.eps, norm.config.offset)
-    stream, projected = projection.add_norm_linear(
-        x.stream, first, weight, gated=gated, upcoming=upcoming(ctx, linear), backend=backend
-    )
+    options = {"gated": gated, "activation": activation or "silu", "upcoming": upcoming(ctx, linear)}
+    stream, projected = projection.add_norm_linear(x.stream, first, weight, linear.biases, **options, backend=backend)
     return Residual(stream, x.factor), projected
 
 
@@ -231,17 +231,47 @@ def _around_delta_prefill(projected: jax.Array, ctx: StepContext) -> Backend:
     return ctx.backend("gated_delta_chunks") if suits else "plain"
 
 
-def few_experts(moe: MoE, tokens: jax.Array, weights: jax.Array, ids: jax.Array, ctx: StepContext) -> Any:
+def mamba2_mixer(mixer: Mamba2, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> Any:
+    if cache is None or ctx.tiles.chained or (backend := ctx.backend("mamba2_mixer")) == "plain":
+        return None
+    vectors = (each.astype(jnp.float32) for each in (mixer.log_rate, mixer.step_bias, mixer.skip, mixer.norm))
+    bias = None if mixer.conv_bias is None else mixer.conv_bias.joined()
+    has_whole_norms = mixer.split.heads.ways == mixer.split.keys.ways
+    mixed, states, windows = mamba2.mix_tokens(
+        projected,
+        mamba2.MixerWeights(mixer.conv.joined()[:, 0], bias, *vectors),
+        cache.pool["states"],
+        cache.pool["windows"],
+        gated_delta.DecodeRows(cache.table[:, 0], ctx.tiles.start, ctx.tiles.count),
+        step_limits=mixer.config.step_limits,
+        eps=mixer.eps if has_whole_norms else None,
+        store=not ctx.tiles.tentative,
+        backend=backend,
+    )
+    return mixed if has_whole_norms else mixer.normalise(mixed), cache.updated(states=states, windows=windows)
+
+
+def choose_experts(moe: MoE, logits: jax.Array, ctx: StepContext) -> Any:
+    if (backend := ctx.backend("routing")) == "plain" or len(logits) > routing.MAX_TOKENS:
+        return None
+    router: Any = moe.config.router
+    options = {"renormalise": router.renormalise, "scale": getattr(router, "scale", 1.0), "backend": backend}
+    return routing.route(logits, moe.correction, top_k=moe.config.top_k, **options)
+
+
+def few_experts(
+    moe: MoE, tokens: jax.Array, weights: jax.Array, ids: jax.Array, real: jax.Array, ctx: StepContext
+) -> Any:
     """A few tokens seldom share an expert, and sorting them would cost more than their products."""
-    config, matrices = moe.config, moe.gate_up.matrices + moe.down.matrices
+    config, linears = moe.config, (moe.gate_up, moe.down)
     few = not moe.experts.axes and ids.size <= max(config.top_k, config.num_experts // 2)
-    if not few or (config.activation, config.gated) != ("silu", True) or len(matrices) > 2:
+    if not few or any(
+        len(each.matrices) > 1 or not each.is_product or ctx.backend(each.op) == "plain" for each in linears
+    ):
         return None
-    backends = [ctx.backend(each.op) if each.is_bare else "plain" for each in (moe.gate_up, moe.down)]
-    if "plain" in backends:
-        return None
-    multiply = functools.partial(projection.linear_by_expert, experts=jnp.maximum(ids, 0))
-    units = multiply(tokens[:, None], matrices[0], gated=True, backend=backends[0])
-    outputs = multiply(units, matrices[1], backend=backends[1])
-    mixed = jnp.where(ids[..., None] == NO_EXPERT, 0, weights[..., None] * outputs).sum(axis=1)
-    return mixed, (ids.reshape(-1, 1) == jnp.arange(config.num_experts)).sum(axis=0, dtype=jnp.int32)
+    if config.gated and config.activation in GATES and moe.gate_up.is_bare:
+        units = moe.gate_up.by_choice(tokens[:, None], ids, ctx.backend, gated=True, activation=config.activation)
+    else:
+        units = config.activate(moe.gate_up.by_choice(tokens[:, None], ids, ctx.backend))
+    mixed = jnp.where(real, (weights[..., None] * moe.down.by_choice(units, ids, ctx.backend)).sum(axis=1), 0)
+    return mixed, (real[..., None] & (ids[..., None] == jnp.arange(config.num_experts))).sum((0, 1), dtype=jnp.int32)

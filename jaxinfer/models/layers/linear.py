@@ -18,7 +18,7 @@ from jaxinfer.parallel.rules import Split
 from kernels_pallas.backend import Backend
 from kernels_pallas.grouped_matmul import grouped_matmul
 from kernels_pallas.numerics import gather_rows
-from kernels_pallas.projection import linear
+from kernels_pallas.projection import linear, linear_by_expert
 from kernels_pallas.quantized.plain import tied_together
 from kernels_pallas.quantized.weight import OUTPUTS, Weight, along, is_quantized, widen
 
@@ -58,9 +58,19 @@ class Linear:
         return weights_of(self.weight)
 
     @property
+    def biases(self) -> jax.Array | None:
+        """Those of all the matrices."""
+        return None if self.bias is None else jnp.concatenate(jax.tree.leaves(self.bias), axis=-1)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is one product and perhaps a bias. Only then can its kernel take in what comes before it."""
+        return self.lora is None and not any(map(_is_reordered, self.matrices))
+
+    @property
     def is_bare(self) -> bool:
-        """Whether it is only a product. Only then can its kernel take in what comes before or after it."""
-        return self.bias is None and self.lora is None and not any(map(_is_reordered, self.matrices))
+        """Whether it has no bias either. Only then can its kernel take in what comes after it."""
+        return self.is_product and self.bias is None
 
     @property
     def op(self) -> str:
@@ -71,9 +81,10 @@ class Linear:
         self, x: jax.Array, dtype: DTypeLike, backends: Backends, seqs: Any = None, **options: Any
     ) -> jax.Array:
         """`seqs` has the sequence of each of the tiles in `x`, for where sequences have different adapters."""
-        is_final = self.bias is None and self.lora is None and not (self.inputs and self.inputs.axes)
         options |= {"backend": backends(self.op), "fp8_products": backends("fp8_products")}
-        multiply = functools.partial(linear, dtype=dtype if is_final else jnp.float32, **options)
+        if self.is_product and not (self.inputs and self.inputs.axes):
+            return linear(x, self.matrices, self.biases, dtype=dtype, **options)
+        multiply = functools.partial(linear, dtype=jnp.float32, **options)
         if any(map(_is_reordered, self.matrices)):  # then each has inputs of its own
             pairs = (self._in_order(x, each, lambda order: order[(None,) * (x.ndim - 1)]) for each in self.matrices)
             result = jnp.concatenate([multiply(*pair) for pair in pairs], axis=-1)
@@ -83,7 +94,7 @@ class Linear:
             result += self.lora(x, seqs)
         if self.inputs:
             result = self.inputs.sum(result)
-        return (result if self.bias is None else result + jnp.concatenate(jax.tree.leaves(self.bias))).astype(dtype)
+        return (result if (bias := self.biases) is None else result + bias).astype(dtype)
 
     def by_expert(self, rows: jax.Array, counts: Int[Array, " experts"], most: int, backends: Backends) -> jax.Array:
         """The first `counts[0]` rows go through the first expert, and so on. No count is above `most`.
@@ -99,12 +110,20 @@ class Linear:
             return grouped_matmul(*ordered, counts, largest_group=most, backend=backend)
 
         result = jnp.concatenate(list(map(multiply, self.matrices)), axis=-1)
-        if self.bias is None:
-            return result
-        bias = jnp.concatenate(jax.tree.leaves(self.bias), axis=-1)
-        if self.inputs:  # only one of the devices adds it
-            bias = jnp.where(self.inputs.index() == 0, bias, 0)
-        return result + bias.repeat(counts, 0, total_repeat_length=len(rows))
+        return result if self.bias is None else result + self._own_bias.repeat(counts, 0, total_repeat_length=len(rows))
+
+    def by_choice(
+        self, x: jax.Array, experts: Int[Array, "tokens choices"], backends: Backends, **gate: Any
+    ) -> Float[Array, "tokens choices outputs"]:
+        """As `by_expert`, but with the rows unsorted, and for one matrix. `x` is `[tokens, 1 or choices, inputs]`."""
+        result = linear_by_expert(x, *self.matrices, experts, backend=backends(self.op), **gate)
+        return result if self.bias is None else result + self._own_bias.at[experts].get(mode="promise_in_bounds")
+
+    @property
+    def _own_bias(self) -> jax.Array:
+        """Where the inputs are split, only one of the devices adds it."""
+        bias: Any = self.biases
+        return jnp.where(self.inputs.index() == 0, bias, 0) if self.inputs else bias
 
     def _in_order(
         self, x: jax.Array, matrix: Weight, by_row: Callable[[jax.Array], jax.Array]

@@ -1,6 +1,7 @@
 """Mamba2. Its recurrence is the gated delta rule without the correction: C is the query, B the key, and x the value."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -14,14 +15,16 @@ from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import RecurrentSpec
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.core.kernel_report import KernelSelectors
+from jaxinfer.models.layers import fusion
 from jaxinfer.models.layers.context import StepContext
+from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import NormConfig
 from jaxinfer.models.layers.recurrent import RecurrentMixer, fold, zero_padding
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import FusedWeights, transposed
 from jaxinfer.parallel.rules import HeadSplit, MeshShape, Split
-from kernels_pallas import gated_delta
+from kernels_pallas import gated_delta, mamba2
 from kernels_pallas.backend import choose_if_suited
 
 OP = "mamba2_scan"
@@ -77,7 +80,17 @@ class Mamba2Config:
         return RecurrentSpec(split.heads, (self.head_dim, self.state_dim), window)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
-        return {OP: lambda request, device: choose_if_suited(OP, request, device, "it has no kernel")}
+        split = self._split(options.mesh)
+        shapes: Any = {
+            "head_dim": self.head_dim,
+            "state_dim": self.state_dim,
+            "group": split.heads.local // split.local_keys,
+            "whole_groups": split.local_keys == split.keys.local,
+        }
+        return {
+            "mamba2_mixer": functools.partial(mamba2.select, **shapes),
+            OP: lambda request, device: choose_if_suited(OP, request, device, "it has no kernel"),
+        }
 
     def _split(self, mesh: MeshShape) -> HeadSplit:
         return mesh.split_heads("recurrent heads", self.heads, self.groups)
@@ -93,6 +106,7 @@ class Mamba2(RecurrentMixer):
     config: Mamba2Config = struct.field(pytree_node=False)
     eps: float = struct.field(pytree_node=False)
 
+    @or_fused(fusion.mamba2_mixer)
     def mix(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[jax.Array, Any]:
         config, heads, tokens = self.config, self.split.heads.local, ctx.positions.shape
         channels = config.channels(heads, self.split.keys.local)
@@ -109,11 +123,12 @@ class Mamba2(RecurrentMixer):
         inputs = gated_delta.DeltaInputs(queries, keys, x * step[..., None], log_decay, beta=None)
         mixed, cache = fold(zero_padding(inputs, ctx.positions), cache, ctx, (OP, OP))
         gated = (mixed + self.skip[:, None] * x) * jax.nn.silu(gate.astype(jnp.float32)).reshape(x.shape)
-        return (gated * self._inverse_rms(gated)[..., None]).reshape(gate.shape) * self.norm, cache
+        return self.normalise(gated.reshape(gate.shape)), cache
 
-    def _inverse_rms(self, x: Float[Array, "tiles width heads head_dim"]) -> Float[Array, "tiles width heads"]:
+    def normalise(self, gated: Float[Array, "tiles width heads*head_dim"]) -> jax.Array:
         """Over each group, whose heads may lie on several devices."""
+        x = gated.reshape(*gated.shape[:2], -1, self.config.head_dim)
         by_head = self.split.heads.gather(jnp.mean(x * x, axis=3), axis=2)
         by_group = by_head.reshape(*x.shape[:2], self.config.groups, -1).mean(axis=3)
         repeated = jnp.repeat(lax.rsqrt(by_group + self.eps), self.config.heads // self.config.groups, axis=2)
-        return self.split.heads.own(repeated, axis=2)
+        return (x * self.split.heads.own(repeated, axis=2)[..., None]).reshape(gated.shape) * self.norm

@@ -23,7 +23,7 @@ from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import FusedWeights
 from jaxinfer.parallel.experts import NO_EXPERT, capacity_for, combine, dispatch, experts_per_rank
 from jaxinfer.parallel.rules import Split
-from kernels_pallas import grouped_matmul
+from kernels_pallas import grouped_matmul, routing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +68,8 @@ class ClampedSwiGLU:
     alpha: float
     limit: float
 
-    def __call__(self, pairs: Float[Array, "rows 2*units"]) -> Float[Array, "rows units"]:
-        gate, up = jnp.unstack(pairs.astype(jnp.float32).reshape(len(pairs), -1, 2), axis=-1)
+    def __call__(self, pairs: Float[Array, "*rows 2*units"]) -> Float[Array, "*rows units"]:
+        gate, up = jnp.unstack(pairs.astype(jnp.float32).reshape(*pairs.shape[:-1], -1, 2), axis=-1)
         gate = jnp.minimum(gate, self.limit)
         return gate * jax.nn.sigmoid(self.alpha * gate) * (jnp.clip(up, -self.limit, self.limit) + 1)
 
@@ -126,7 +126,7 @@ class MoEConfig:
             units=units,
         )
 
-    def activate(self, projected: Float[Array, "rows outputs"]) -> Float[Array, "rows units"]:
+    def activate(self, projected: Float[Array, "*rows outputs"]) -> Float[Array, "*rows units"]:
         if not isinstance(activation := self.activation, str):
             return activation(projected)
         return gated(projected, activation) if self.gated else ACTIVATIONS[activation](projected.astype(jnp.float32))
@@ -134,7 +134,19 @@ class MoEConfig:
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
         size = options.mesh.split("expert units", self.size).local
         shapes: Any = {"dtype": options.dtype, "inputs": self.latent_size or options.hidden_size, "outputs": size}
-        return {"grouped_matmul": functools.partial(grouped_matmul.select, **shapes)}
+        choice: Any = {"experts": self.num_experts, "top_k": self.top_k, "unusual": self._unusual_routing}
+        return {
+            "routing": functools.partial(routing.select, **choice),
+            "grouped_matmul": functools.partial(grouped_matmul.select, **shapes),
+        }
+
+    @property
+    def _unusual_routing(self) -> str | None:
+        """What its router does that the kernel of `routing` does not."""
+        router: Any = self.router
+        if type(router) is SigmoidRouter:
+            return "a choice within groups of experts" if router.top_groups < router.groups else None
+        return None if type(router) is SoftmaxRouter else "a family's own router"
 
 
 @struct.dataclass
@@ -172,7 +184,7 @@ class MoE:
         weights, ids = self.route(tokens, ctx)
         if self.to_latent:
             tokens = own_share(ctx.linear(x, self.to_latent))
-        mixed, load = self._run_experts(tokens, weights, jnp.where(own_share(real), ids, NO_EXPERT), ctx)
+        mixed, load = self._run_experts(tokens, weights, ids, own_share(real), ctx)
         mixed = self.experts.gather(self.units.sum(mixed.astype(jnp.float32)), axis=0)[: real.size]
         mixed = mixed.reshape(*real.shape, -1)
         if self.from_latent:
@@ -185,16 +197,19 @@ class MoE:
 
     def route(self, tokens: Float[Array, "tokens hidden"], ctx: StepContext) -> tuple[jax.Array, jax.Array]:
         """The weights and the ids of each token's experts."""
-        logits = ctx.linear(tokens, self.router, jnp.float32)
+        return self._choose(ctx.linear(tokens, self.router, jnp.float32), ctx)
+
+    @or_fused(fusion.choose_experts)
+    def _choose(self, logits: Float[Array, "tokens experts"], ctx: StepContext) -> tuple[jax.Array, jax.Array]:
         return self.config.router(logits, self.config.top_k, *jax.tree.leaves(self.correction))
 
     @or_fused(fusion.few_experts)
     def _run_experts(
-        self, tokens: jax.Array, weights: jax.Array, ids: jax.Array, ctx: StepContext
+        self, tokens: jax.Array, weights: jax.Array, ids: jax.Array, real: jax.Array, ctx: StepContext
     ) -> tuple[jax.Array, jax.Array]:
         work = dispatch(
             tokens,
-            ids,
+            jnp.where(real, ids, NO_EXPERT),
             num_experts=self.config.num_experts,
             max_dispatch_tokens_per_rank=len(tokens),
             axis_name=self.experts.axes[0] if self.experts.axes else None,

@@ -54,6 +54,6 @@ class ParallelMoE(MoE):
         return weights * self.expert_scales[ids], ids
 
     def _run_experts(
-        self, tokens: jax.Array, weights: jax.Array, ids: jax.Array, ctx: StepContext
+        self, tokens: jax.Array, weights: jax.Array, ids: jax.Array, real: jax.Array, ctx: StepContext
     ) -> tuple[jax.Array, jax.Array]:
-        return super()._run_experts(self.experts_norm(tokens), weights, ids, ctx)
+        return super()._run_experts(self.experts_norm(tokens), weights, ids, real, ctx)

@@ -1,0 +1,157 @@
+"""Mamba2's decoding step for Hopper GPUs, in Mosaic GPU.
+
+The heads of a group read one window of the convolution and share a norm, and they are too many for a cluster. So there
+are two kernels. In `fold` a thread block takes one head of one row, and reads and writes its state once. `finish` then
+gates and norms each group, and slides the windows, which by then no block still reads.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kernels_pallas import hopper
+from kernels_pallas.gated_delta import DecodeRows
+from kernels_pallas.hopper import load_vector, silu, softplus
+from kernels_pallas.mamba2.inputs import STATE_DIM, MixerWeights
+
+SLIDE = 1024  # channels of a window in one thread block
+_X, _B, _C = range(3)
+
+
+def fold(
+    projected: jax.Array,
+    weights: MixerWeights,
+    states: jax.Array,
+    windows: jax.Array,
+    rows: DecodeRows,
+    step_limits: tuple[float, float],
+    *,
+    store: bool,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the heads' outputs in f32, which are junk past each row's count, and the states."""
+    (batch, width, _), (_, heads, head_dim, _), (_, kept, channels) = projected.shape, states.shape, windows.shape
+    size, shape, pool = heads * head_dim, (head_dim, STATE_DIM), jax.new_ref(states)
+    groups = (channels - size) // (2 * STATE_DIM)
+
+    def kernel(projected: Any, weights: MixerWeights, windows: Any, rows: DecodeRows, outputs: Any, *smem: Any) -> None:
+        (vector_smem, step_smem), row, head = smem, lax.axis_index("row"), lax.axis_index("head")
+        slot, count, resumes = rows.slots[row], rows.counts[row], rows.starts[row] > 0
+        first_b = size + lax.div(head, heads // groups) * STATE_DIM
+        # A thread convolves one channel of each. For x they run on past the head, and those are not used.
+        firsts = head * head_dim, first_b, first_b + groups * STATE_DIM
+
+        def load_channels(first: jax.Array) -> tuple[list[Any], ...]:
+            own, in_projected = pl.ds(first, STATE_DIM), pl.ds(size + first, STATE_DIM)
+            return (
+                [load_vector(windows.at[slot, past, own]) for past in range(kept)],
+                [load_vector(projected.at[row, token, in_projected]) for token in range(width)],
+                [load_vector(weights.conv.at[tap, own]) for tap in range(kept + 1)],
+                [] if weights.conv_bias is None else [load_vector(weights.conv_bias.at[own])],
+            )
+
+        @pl.when((slot >= 0) & (count > 0))
+        def _() -> None:
+            # All loads come first, so that they are in flight together.
+            sections = list(map(load_channels, firsts))
+            rate, step_bias, skip = weights.log_rate[head], weights.step_bias[head], weights.skip[head]
+            step_sizes = [projected[row, token, size + channels + head] for token in range(width)]
+            state = plgpu.load(pool.at[slot, head], layout=hopper.ROW_RUNS, optimized=False)
+
+            for kind, (before, new, taps, bias) in enumerate(sections):
+                recent = [jnp.where(resumes, each, 0) for each in before] + new
+                for token in range(width):
+                    terms = [tap * x for tap, x in zip(taps, recent[token:], strict=False)] + bias
+                    vector_smem[kind, token] = silu(sum(terms[1:], terms[0]))
+            for token, step_size in enumerate(step_sizes):
+                step_smem[token] = jnp.clip(softplus(step_size.astype(jnp.float32) + step_bias), *step_limits)
+
+            def fold_token(token: jax.Array, state: jax.Array) -> jax.Array:
+                x = plgpu.load(vector_smem.at[_X, token, :head_dim], layout=hopper.ROW_RUNS.reduce(1), optimized=False)
+                b, c = (hopper.load_spread(vector_smem.at[kind, token], shape, 1) for kind in (_B, _C))
+                step = step_smem[token]
+                state = state * jnp.exp(-jnp.exp(rate) * step) + hopper.spread(step * x, shape, 0) * b
+                outputs[row, token, pl.ds(firsts[_X], head_dim)] = (state * c).sum(axis=1) + skip * x
+                return state
+
+            state = lax.fori_loop(0, count, fold_token, jnp.where(resumes, state, 0))
+            if store:
+                pool[slot, head] = state
+
+    outputs = plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct((batch, width, size), jnp.float32),
+        scratch_types=[plgpu.SMEM((3, width, STATE_DIM), jnp.float32), plgpu.SMEM((width,), jnp.float32)],
+        grid=(batch, heads),
+        grid_names=("row", "head"),
+        kernel_name="mamba2_fold",
+        **hopper.options(interpret, reduction_scratch_bytes=0),
+    )(projected, weights, windows, rows)
+    return outputs, jax.freeze(pool)
+
+
+def finish(
+    projected: jax.Array,
+    mixed: jax.Array,
+    scale: jax.Array,
+    windows: jax.Array,
+    rows: DecodeRows,
+    eps: float | None,
+    *,
+    store: bool,
+    interpret: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """A row has a thread block for each token of each group, and then some for its window."""
+    (batch, width, size), (_, kept, channels), pool = mixed.shape, windows.shape, jax.new_ref(windows)
+    groups = (channels - size) // (2 * STATE_DIM)
+    group_size, norm_blocks = size // groups, groups * width
+    slide = math.gcd(channels, SLIDE) if channels % hopper.WARPGROUP == 0 else channels
+    load = functools.partial(
+        hopper.load_pieces, most_per_load=math.gcd(4, projected.shape[2])
+    )  # as its rows are aligned
+
+    def kernel(projected: Any, mixed: Any, scale: Any, rows: DecodeRows, outputs: Any) -> None:
+        row, block = lax.axis_index("row"), lax.axis_index("block")
+        slot, count, resumes = rows.slots[row], rows.counts[row], rows.starts[row] > 0
+
+        @pl.when(block < norm_blocks)
+        def _() -> None:
+            token, own = lax.div(block, groups), pl.ds(lax.rem(block, groups) * group_size, group_size)
+            gates, values = (load(each.at[row, token, own]) for each in (projected, mixed))
+            scales = load(scale.at[own])
+            gated = [value * silu(gate) for gate, value in zip(gates, values, strict=True)]
+            if eps is not None:
+                factor = lax.rsqrt(hopper.sum_of_squares(gated, group_size) / group_size + eps)
+                gated = [each * factor * weight for each, weight in zip(gated, scales, strict=True)]
+            hopper.store_pieces(outputs.at[row, token, own], [jnp.where(token < count, each, 0) for each in gated])
+
+        @pl.when(store and (block >= norm_blocks) & (slot >= 0) & (count > 0))
+        def _() -> None:
+            first = (block - norm_blocks) * slide
+            window, new = pool.at[slot, :, pl.ds(first, slide)], projected.at[row, :, pl.ds(size + first, slide)]
+
+            def older(place: jax.Array) -> list[jax.Array]:
+                return [jnp.where(resumes, each, 0) for each in load(window.at[place])]
+
+            def newer(place: jax.Array) -> list[jax.Array]:
+                return load(new.at[place - kept])
+
+            places = [count + past for past in range(kept)]  # in the window, followed by the tokens
+            for past, pieces in enumerate([lax.cond(at < kept, older, newer, at) for at in places]):
+                hopper.store_pieces(window.at[past], pieces)
+
+    outputs = plgpu.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct(mixed.shape, jnp.float32 if eps is None else projected.dtype),
+        grid=(batch, norm_blocks + store * channels // slide),
+        grid_names=("row", "block"),
+        kernel_name="mamba2_finish",
+        **hopper.options(interpret, approx_math=True),
+    )(projected, mixed, scale, rows)
+    return outputs, jax.freeze(pool)
