@@ -151,10 +151,11 @@ def test_bad_options_are_named(name, entries, message):
 
 
 @pytest.mark.parametrize(
-    ("preset", "billions"), [("gemma-3-12b", 11.8), ("gpt-oss-20b", 20.9), ("GLM-4.7-Flash", 29.9)]
+    ("preset", "billions"),
+    [("gemma-3-12b", 11.8), ("gpt-oss-20b", 20.9), ("GLM-4.7-Flash", 29.9), ("granite-4.0-h-micro", 3.2)],
 )
 def test_a_preset_has_its_models_size(preset, billions):
-    assert round(ji.plan_placement(preset).weight_bytes / 2e9, 1) == billions
+    assert round(ji.plan_placement(preset, quantization="none").weight_bytes / 2e9, 1) == billions
 
 
 @pytest.mark.filterwarnings("error")

@@ -14,6 +14,7 @@ from jaxinfer.api.generate import generate
 from jaxinfer.api.sampling import pack_sampling
 from jaxinfer.bench import schema
 from jaxinfer.bench.timing import read_bandwidth, short_and_extra
+from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.checkpoint.adapters import init_lora, load_model_or_adapter
 from jaxinfer.checkpoint.gguf.source import open_source
 from jaxinfer.checkpoint.random_weights import random_model
@@ -126,9 +127,8 @@ def _measure(model: Model, batch: int, run: Run, params: Any = _greedy, tokenize
         lambda: program(model, prompts, short), lambda: program(model, prompts, long), run.repeats
     )
 
-    cached = batch * sum(spec.bytes_per_step(context + steps // 2) for spec in layout.spec_by_layer.values())
     step = extra / (steps - int(np.asarray(output.num_accepted).min()))  # the slowest row sets the number of steps
-    floor = (_weight_bytes_per_step(model, batch) + cached) / read_bandwidth()
+    floor = bytes_per_step(model, layout, context + steps // 2) / read_bandwidth()
     memory: Any = program.memory_analysis()
     return {
         "batch": batch,
@@ -144,8 +144,14 @@ def _measure(model: Model, batch: int, run: Run, params: Any = _greedy, tokenize
     }
 
 
+def bytes_per_step(model: Model, layout: CacheLayout, length: int) -> float:
+    """The least that one device moves for a token of each sequence, after `length` others."""
+    cached = sum(spec.bytes_per_step(length) for spec in layout.spec_by_layer.values())
+    return _weight_bytes_per_step(model, layout.num_seqs) + layout.num_seqs * cached
+
+
 def _weight_bytes_per_step(model: Model, batch: int) -> float:
-    """On one device. Of the experts it counts those that `batch` tokens would reach if routed at random."""
+    """Of the experts it counts those that `batch` tokens would reach if routed at random."""
 
     def size(tree: Any) -> int:
         return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves(tree))
