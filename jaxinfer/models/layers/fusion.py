@@ -165,7 +165,8 @@ def fp8_mlp(mlp: MLP, x: Residual, norm: Norm, ctx: StepContext) -> Any:
 
 
 def attention_inputs(attention: Attention, projected: jax.Array, cache: LayerCache, ctx: StepContext) -> Any:
-    if ctx.tiles.chained or (backend := ctx.backend("attention_inputs")) == "plain":
+    backend = ctx.backend("attention_inputs")
+    if backend == "plain" or (backend == "interpret" and ctx.tiles.chained):  # a prompt's blocks would take it minutes
         return None
     norms, options = None, dict[str, Any](heads=attention.heads.local, backend=backend)
     options |= {"sections": attention.config.sections, "value_norm": attention.config.value_norm}
