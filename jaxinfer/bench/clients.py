@@ -10,13 +10,18 @@ import time
 import urllib.parse
 
 
-async def stream(url: str, prompt: list[int], new_tokens: int, due: float, start: float) -> list[float]:
-    settings = {"max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-    body, address = json.dumps({"prompt": prompt, **settings}), urllib.parse.urlsplit(url)
+def request(address: urllib.parse.SplitResult, prompt: list[int], new_tokens: int) -> bytes:
+    body = json.dumps(
+        {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True, "stream": True}
+    )
     head = f"POST /v1/completions HTTP/1.1\r\nHost: {address.netloc}\r\nConnection: close\r\n"
+    return f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+async def stream(address: urllib.parse.SplitResult, message: bytes, due: float, start: float) -> list[float]:
     await asyncio.sleep(start + due - time.perf_counter())
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
-    writer.write(f"{head}Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+    writer.write(message)
     lines = [(line, time.perf_counter() - start) async for line in reader]
     writer.close()
     pieces = [(line, when) for line, when in lines if line.startswith(b"data: {")]
@@ -27,8 +32,10 @@ async def stream(url: str, prompt: list[int], new_tokens: int, due: float, start
 
 async def main() -> None:
     job = json.load(sys.stdin)
-    start, requests = time.perf_counter(), zip(job["prompts"], job["arrivals"], strict=True)
-    streams = (stream(job["url"], prompt, job["new_tokens"], due, start) for prompt, due in requests)
+    address = urllib.parse.urlsplit(job["url"])
+    messages = [request(address, prompt, job["new_tokens"]) for prompt in job["prompts"]]
+    start = time.perf_counter()
+    streams = (stream(address, message, due, start) for message, due in zip(messages, job["arrivals"], strict=True))
     print(json.dumps(await asyncio.gather(*streams)))
 
 

@@ -24,12 +24,16 @@ _GROWING = ("text", "content", "reasoning", "tool_calls", "token_ids", "logprobs
 
 
 def wait_for_all(engine: EngineThread, requests: Sequence[Request], progress: bool | None) -> None:
+    def has_ended(request: Request) -> bool:
+        request.catch_up()  # while the device runs the next plan
+        return request.ended is not None
+
     shown = bool(requests) and requests[-1].prompt_index > 0 and shows_bar(progress)
     remaining, since = sum(not request.ended for request in requests), engine.num_failures
     engine.submit(requests)
     with ProgressBar(total=remaining, unit="seq", delay=PROGRESS_DELAY, disable=not shown) as bar:
         while remaining:
-            ended = sum(engine.advance(requests[0].call_id, lambda request: request.ended is not None, since))
+            ended = sum(engine.advance(requests[0].call_id, has_ended, since))
             remaining -= ended
             bar.update(ended)
 

@@ -11,8 +11,9 @@ from typing import Any
 from jaxinfer.engine.request import Request
 from jaxinfer.engine.thread import EngineThread
 
-# Between pieces, at least. The host spends half of that on a piece, and must be free to keep the device busy.
-SECONDS_PER_STREAM, MAX_DELAY_SECONDS = 0.0008, 0.03
+# Between a stream's pieces, for each stream that runs. The host spends up to a third of that on a piece, and must be
+# free to keep the device busy.
+SECONDS_PER_STREAM, MAX_DELAY_SECONDS = 0.0006, 0.2
 Letter = Callable[[], None]  # for a mailbox's loop to call
 
 
@@ -92,7 +93,8 @@ class Listeners:
         except Exception as raised:  # also that of an engine that is closed
             failure = raised.with_traceback(None)  # which would hold the step's arrays
         now, letters = time.perf_counter(), collections.defaultdict(list)
-        if is_due := now - self._delivered_at >= min(SECONDS_PER_STREAM * len(self._open), MAX_DELAY_SECONDS):
+        delay = min(SECONDS_PER_STREAM * min(len(self._open), len(engine.core.scheduler.running)), MAX_DELAY_SECONDS)
+        if is_due := now - self._delivered_at >= delay:
             self._delivered_at = now
         for call_id, (mailbox, since) in list(self._open.items()):
             changed, error = engine.take_changes(call_id), engine.failure_since(since) or failure

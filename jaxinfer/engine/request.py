@@ -85,6 +85,9 @@ class Request:
     def label(self) -> str:
         return f"prompt {self.prompt_index}"
 
+    def catch_up(self) -> None:
+        """Does the part of `result` that need not wait for the end."""
+
     def result(self) -> Completion | Likelihood:
         raise NotImplementedError
 
@@ -181,6 +184,11 @@ class GenerateRequest(Request):
         if self.ended and self.cursor:
             self.cursor.release()
 
+    def catch_up(self) -> None:
+        if self.detokenizer and (unread := self.tokens[self.prompt_length + self.detokenizer.num_tokens :]):
+            hides_last = self.ended == "stop" and not self.params.include_stop_str_in_output
+            self.detokenizer = self.detokenizer.feed(unread[:-1] if hides_last else unread)
+
     def result(self) -> Completion:
         text, has_prompt = self._text(), self.params.prompt_logprobs is not None
         return Completion(
@@ -203,11 +211,9 @@ class GenerateRequest(Request):
         )
 
     def _text(self) -> str | None:
+        self.catch_up()
         if self.detokenizer is None:
             return None
-        unread = self.tokens[self.prompt_length + self.detokenizer.num_tokens :]
-        hides_last = self.ended == "stop" and not self.params.include_stop_str_in_output
-        self.detokenizer = self.detokenizer.feed(unread[:-1] if hides_last else unread)
         return self.detokenizer.final_text if self.ended else self.detokenizer.certain_text
 
     def _reply(self, text: str) -> Reply:

@@ -148,9 +148,10 @@ class Scheduler:
         )
 
     def _prefill_tiles(self) -> int:
-        waiting = list(itertools.islice(self.waiting, len(self._free_rows)))
+        waiting = list(itertools.islice(self.waiting, self._config.layout.num_seqs))
         backlog = sum(each.to_prefill for each in self.running.values()) + sum(len(each.tokens) for each in waiting)
-        return max(1, prefill_tokens(self._config, [*self.running, *waiting], backlog) // self._config.tile_width)
+        requests = [*self.running, *waiting[: len(self._free_rows)]]
+        return max(1, prefill_tokens(self._config, requests, backlog) // self._config.tile_width)
 
     def _admit(self, most_tiles: int, is_ready: IsReady) -> list[RunningRequest]:
         """Preempts until all can take a step, then starts those that fit."""

@@ -22,6 +22,7 @@ from jaxinfer.serve.service import Service
 
 SHUTDOWN_SECONDS = 30
 SWITCH_SECONDS = 0.0005  # that the engine waits for Python's lock while the server holds it. The default is a step's
+YOUNG_OBJECTS = 50_000  # that start a collection. By default every step's pieces would, and each walks their prompts
 BACKLOG = 2048  # of connections
 
 
@@ -95,9 +96,10 @@ class Server:
 
 
 def dedicate_the_process() -> None:
-    """For a process that only serves, once it has compiled. Both settings are Python's, and hold for all of it."""
+    """For a process that only serves, once it has compiled. These settings are Python's, and hold for all of it."""
     gc.collect()
     gc.freeze()  # or a full collection would walk all that tracing has left behind, while every stream waits
+    gc.set_threshold(YOUNG_OBJECTS)
     sys.setswitchinterval(SWITCH_SECONDS)
 
 

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 import jaxinfer as ji
+from jaxinfer.engine import listeners
 from tests.engine.audit import around_decoding, audit, greedy, ids, solo
 from tests.tiny import random_tokens
 
@@ -35,6 +36,18 @@ def test_tasks_and_a_thread_share_the_batch_and_get_their_solo_tokens(engine, dr
     assert [*ids(together), *streamed, *ids(blocking)] == [solo(drafting, each, params)[0] for each in PROMPTS]
     assert max(stats.num_running for stats in history) > 2
     assert_idle(llm.llm)
+
+
+def test_pieces_that_are_not_due_are_gathered_but_for_the_first_and_the_last(engine, drafting, monkeypatch):
+    monkeypatch.setattr(listeners, "SECONDS_PER_STREAM", 1e9)
+    monkeypatch.setattr(listeners, "MAX_DELAY_SECONDS", 1e12)
+
+    async def main():
+        return [piece async for piece in ji.AsyncLLM(engine()).stream(PROMPTS[0], greedy(30))]
+
+    pieces = asyncio.run(main())
+    assert len(pieces) <= 2
+    assert [token for each in ids(pieces) for token in each] == solo(drafting, PROMPTS[0], greedy(30))[0]
 
 
 def test_chat_and_loglikelihood_equal_the_blocking_calls(engine):

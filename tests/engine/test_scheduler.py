@@ -255,9 +255,11 @@ def test_a_first_token_is_planned_while_its_prompt_is_in_flight(kinds):
 
 
 @pytest.mark.parametrize(("length", "tokens"), [(30, 16), (39, 32)])
-def test_a_listener_waits_for_half_a_pass_unless_the_backlog_is_long(length, tokens):
+@pytest.mark.parametrize("rows", [4, 5])
+def test_a_listener_waits_for_half_a_pass_unless_the_backlog_is_long(length, tokens, rows):
+    """Prompts that have no row yet are a part of the backlog."""
     config = engine_config(KINDS["attention"], num_pages=60, budget=32)
-    run = Simulation(dataclasses.replace(config, layout=dataclasses.replace(config.layout, num_seqs=5)))
+    run = Simulation(dataclasses.replace(config, layout=dataclasses.replace(config.layout, num_seqs=rows)))
     listener = run.add(new_request([9], 30, OutputMode.LISTEN))
     run.step()
     for token in range(1, 5):
