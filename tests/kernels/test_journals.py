@@ -1,5 +1,7 @@
 """A loop that stores its recurrent states every few steps leaves the cache that it would leave otherwise."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -7,14 +9,20 @@ import pytest
 import jaxinfer as ji
 from jaxinfer.decoding import journals, program
 from tests.kernels.backends import BACKENDS, relative_error
-from tests.kernels.test_whole_model import CONFIG
-from tests.tiny import random_tokens
+from tests.tiny import CONFIGS, random_tokens
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-def test_rows_that_stop_between_stores_and_a_loop_that_ends_between_them(backend, monkeypatch):
-    config = CONFIG | {"num_hidden_layers": 2, "linear_num_value_heads": 1}
-    model = ji.random_model(config | {"layer_types": ["linear_attention", "full_attention"]}, dtype="bfloat16")
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen4_exp"])
+def test_rows_that_stop_between_stores_and_a_loop_that_ends_between_them(family, backend, monkeypatch):
+    """In Qwen4, the mixer shares its slot with the windows of the n-gram embedding."""
+    if backend == "interpret" and family != "qwen3_5" and not os.environ.get("JAXINFER_LARGE_TESTS"):
+        pytest.skip("the interpreter is slow; set JAXINFER_LARGE_TESTS=1 to run it")
+    sizes = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    sizes |= {f"linear_{kind}_head_dim": 128 for kind in ("key", "value")}
+    sizes |= {f"linear_num_{kind}_heads": 1 for kind in ("key", "value")}
+    sizes |= {"ple_layer_ids": [1]} if family == "qwen4_exp" else {}
+    model = ji.random_model(CONFIGS[family] | sizes, dtype="bfloat16")
     model = jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, model)
     kernels = dict.fromkeys(ji.select_kernels(model), "plain")
     kernels["gated_delta_mixer"] = backend.replace("mosaic_gpu", "pallas")
@@ -28,7 +36,8 @@ def test_rows_that_stop_between_stores_and_a_loop_that_ends_between_them(backend
         traced = steps.trace(model, start.cache, start._progress)
         assert ("flush_row" in str(traced.jaxpr)) == (min_rows == 1)
         cache, progress = traced.lower().compile()(model, start.cache, start._progress)
-        return cache.groups["recurrent"].pools[0]["states"], progress.emitted
+        (pool,) = (group.pools[0] for group in cache.groups.values() if 0 in group.pools)
+        return pool["states"], progress.emitted
 
     (states, emitted), (expected_states, expected) = run(min_rows=1), run(min_rows=99)
     assert np.array_equal(emitted.tokens, expected.tokens)
