@@ -193,6 +193,15 @@ def test_bfloat16_is_as_near_float32_as_in_transformers(checkpoint, reference, k
     assert np.median(np.abs(np.stack(ours, axis=1) - expected)) < 1.25 * np.median(np.abs(theirs - expected))
 
 
+@pytest.mark.slow
+def test_a_step_copies_no_pool(model):
+    cache = ji.init_cache(model, num_seqs=3, max_model_len=512, num_pages=1000)
+    step = jax.jit(ji.decode_step, donate_argnums=1).lower(model, cache, np.ones(3, np.int32)).compile()
+    assert (
+        step.memory_analysis().temp_size_in_bytes < cache.groups["sparse_attention"].pools[1]["index_pages"].nbytes / 8
+    )
+
+
 def test_the_report_says_what_has_no_kernel(model):
     report = ji.select_kernels(model)
     assert report["sparse_attention"].backend == "plain" and "longer than 14" in report["sparse_attention"].reason

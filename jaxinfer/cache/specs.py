@@ -165,11 +165,11 @@ class SparseAttentionSpec(PagedAttentionSpec):
 
     def block_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         dtype = storage_dtype(self.options.dtype, self.options.platform)  # never FP8, which would change the choice
-        keys = jax.ShapeDtypeStruct((1, 1, self.page_tokens, self.index_dim), dtype)
+        keys = jax.ShapeDtypeStruct((self.page_tokens, self.index_dim), dtype)
         return super().block_shapes() | {"index_pages": keys}
 
     def block_splits(self) -> dict[str, tuple[Split | None, ...]]:
-        return super().block_splits() | {"index_pages": (None, None, self.ranks, None)}
+        return super().block_splits() | {"index_pages": (self.ranks, None)}
 
     def bytes_per_step(self, length: int) -> int:
         of_indexer = self.index_dim * self.options.dtype.itemsize

@@ -78,7 +78,9 @@ class SparseAttention(Attention):
     ) -> tuple[jax.Array, LayerCache]:
         spec, table, positions = cast(SparseAttentionSpec, cache.spec), cache.table, ctx.positions
         queries, pages = self._write_pages(projected, cache, ctx)
-        index_pages = self.indexer.write_keys(of_indexer, cache.pool["index_pages"], table, positions, spec)
+        # The ops take pages of one half and one head. Stored with those two axes, the pool would be copied by XLA.
+        index_pages = cache.pool["index_pages"][:, None, None]
+        index_pages = self.indexer.write_keys(of_indexer, index_pages, table, positions, spec)
         options: Any = spec.place() | {"scale": self.config.scale}
 
         def to_all() -> tuple[jax.Array, jax.Array]:
@@ -92,4 +94,4 @@ class SparseAttention(Attention):
         may_outgrow = table.shape[1] * spec.block_tokens > spec.reach
         mixed, lse = lax.cond(positions.max() < spec.reach, to_all, to_chosen) if may_outgrow else to_all()
         mixed = merge_ranks(mixed, lse, spec.ranks, self.heads)
-        return self.join_heads(mixed, projected), cache.updated(pages=pages, index_pages=index_pages)
+        return self.join_heads(mixed, projected), cache.updated(pages=pages, index_pages=index_pages.squeeze((1, 2)))
