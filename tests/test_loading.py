@@ -116,7 +116,7 @@ def test_a_stored_head_is_used_only_if_it_differs(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "qwen4"}, "'qwen4' is not supported. These are: llama, qwen2, qwen3, qwen3_5"),
+        ({"model_type": "rwkv7"}, "'rwkv7' is not supported. These are: llama, qwen2, qwen3, qwen3_5"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
