@@ -10,13 +10,16 @@ STREAM_STEPS = 4  # on an accelerator, where a visit to the host costs about as 
 SHORT_BYTES = 40 * 10**9  # of weights that a short plan reads: about 13 ms on an H100
 ROWS_PER_STEP = 16  # the streams that the host can serve in the time of a step
 LONG_BACKLOG = 4  # passes of prefill, from which on throughput matters more than a stream's pace
+FLOOD = 16  # and from which on a plan takes two of them
 
 
 def prefill_tokens(config: EngineConfig, requests: Sequence[Request], backlog: int) -> int:
-    """Several passes' for one call that returns its answers at once, and half a pass's beside a listener."""
+    """Several passes for one call that returns its answers at once, and from half of one to two beside a listener."""
     if all(each.call_id == requests[0].call_id and each.output_mode in PATIENT for each in requests):
         return config.max_prefill
     is_heard = any(each.output_mode == OutputMode.LISTEN and each.logprobs for each in requests)
+    if is_heard and backlog >= FLOOD * config.budget:
+        return min(2 * config.budget, config.max_prefill)
     return config.budget // 2 if is_heard and backlog < LONG_BACKLOG * config.budget else config.budget
 
 

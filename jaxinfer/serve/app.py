@@ -66,6 +66,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, service: Service, api_key: str | None) -> None:
         self._app, self._service, self._key = app, service, api_key and api_key.encode()
+        self._turnstile = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status = CLIENT_LEFT
@@ -81,6 +82,8 @@ class Guard:
 
         try:
             self._check(scope)
+            if scope["method"] == "POST":
+                await self._take_a_turn()
             await self._app(scope, receive, send_and_note)
         except ClientDisconnect:
             status = CLIENT_LEFT
@@ -92,6 +95,11 @@ class Guard:
                 await send({"type": "http.response.body", "body": (event(refusal.body) + DONE).encode()})
             status = refusal.status
         self._service.metrics.responses.labels(status).inc()
+
+    async def _take_a_turn(self) -> None:
+        """Lets one request in at a time. The loop would otherwise read all of a burst before the first of them ran."""
+        async with self._turnstile:
+            await asyncio.sleep(0)
 
     def _check(self, scope: Scope) -> None:
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")

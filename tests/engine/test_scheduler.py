@@ -268,6 +268,18 @@ def test_a_listener_waits_for_half_a_pass_unless_the_backlog_is_long(length, tok
     assert sum(work.to_prefill for work in plan.prefill) == tokens and plan.decode[0].request is listener
 
 
+@pytest.mark.parametrize(("platform", "waiting", "tokens"), [("gpu", 3, 8), ("gpu", 4, 16), ("cpu", 4, 8)])
+def test_a_flood_of_prompts_gets_two_passes_for_each_step_of_a_listener(platform, waiting, tokens):
+    run = Simulation(engine_config(KINDS["attention"], num_pages=60, platform=platform))
+    listener = run.add(new_request([9], 30, OutputMode.LISTEN))
+    run.step()
+    for token in range(waiting):
+        run.add(new_request([1 + token] * 32, 1, OutputMode.LISTEN, call_id=1 + token))
+    (plan,) = run.step()
+    assert sum(work.to_prefill for work in plan.prefill) == tokens and plan.decode[0].request is listener
+    run.drain()
+
+
 def test_a_grammar_gets_no_plan_before_its_last_tokens_have_come():
     run, request = Simulation(engine_config(KINDS["attention"])), new_request([5], 30)
     request.needs = request.needs._replace(automaton=object())

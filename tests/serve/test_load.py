@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import socket
+import unittest.mock
 
 import numpy as np
 import openai
@@ -14,6 +15,7 @@ import pytest
 import jaxinfer as ji
 from jaxinfer.bench import serving
 from jaxinfer.bench.decoding import Run
+from jaxinfer.serve.app import Guard
 from tests.serve.clients import KEY, client_of, metric, send, wait_until
 from tests.tiny import random_tokens
 
@@ -81,6 +83,22 @@ def test_memory_stays_flat_over_5000_requests(server):
 
     (objects, size), (more_objects, later_size) = run(range(1000)), run(range(1000, 6000))
     assert more_objects - objects < 2500 and later_size - size < 10e6
+
+
+def test_the_first_of_a_burst_goes_on_before_the_last_is_read():
+    events = []
+
+    async def app(scope, receive, send):
+        events.append("read")
+        await asyncio.sleep(0)
+        events.append("run")
+
+    async def burst():
+        guard = Guard(app, unittest.mock.Mock(), None)
+        await asyncio.gather(*(guard({"method": "POST", "headers": []}, None, None) for _ in range(20)))
+
+    asyncio.run(burst())
+    assert events.index("run") <= 2 and events.count("run") == 20
 
 
 def test_the_benchmarks_latencies():
