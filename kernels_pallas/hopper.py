@@ -61,12 +61,12 @@ def store_pieces(ref: Any, pieces: list[jax.Array]) -> None:
         ref[piece] = values.astype(ref.dtype)
 
 
-def sum_of_squares(pieces: list[jax.Array], size: int) -> jax.Array:
-    """Of the `size` entries that `load_pieces` gave, each counted once."""
-    total = (pieces[0] * pieces[0]).sum()
-    for last in pieces[1:]:
+def dot_pieces(left: list[jax.Array], right: list[jax.Array], size: int) -> jax.Array:
+    """Over the `size` entries that `load_pieces` gave, each counted once."""
+    total = (left[0] * right[0]).sum()
+    if size % WARPGROUP:
         place = plgpu.layout_cast(lax.iota(jnp.int32, WARPGROUP), plgpu.Layout.WG_STRIDED((WARPGROUP,), 1))
-        total += jnp.where(place >= -size % WARPGROUP, last * last, 0).sum()
+        total += jnp.where(place >= -size % WARPGROUP, left[1] * right[1], 0).sum()
     return total
 
 

@@ -1,6 +1,6 @@
 """Adds a layer's output to the residual stream, and takes the RMS norm of the sum for the next."""
 
-from kernels_pallas.add_norm.api import add_norm, select
+from kernels_pallas.add_norm.api import MAX_LOGITS, add_norm, add_norm_logits, norm, select
 from kernels_pallas.add_norm.plain import rms_norm
 
-__all__ = ["add_norm", "rms_norm", "select"]
+__all__ = ["MAX_LOGITS", "add_norm", "add_norm_logits", "norm", "rms_norm", "select"]

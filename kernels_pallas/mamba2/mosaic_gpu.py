@@ -19,8 +19,9 @@ from kernels_pallas import hopper
 from kernels_pallas.gated_delta import DecodeRows
 from kernels_pallas.hopper import load_vector, silu, softplus
 from kernels_pallas.mamba2.inputs import STATE_DIM, MixerWeights
+from kernels_pallas.numerics import largest_divisor
 
-SLIDE = 1024  # channels of a window in one thread block
+SLIDE = 2304  # the most channels of a window in one thread block
 _X, _B, _C = range(3)
 
 
@@ -111,7 +112,8 @@ def finish(
     (batch, width, size), (_, kept, channels), pool = mixed.shape, windows.shape, jax.new_ref(windows)
     groups = (channels - size) // (2 * STATE_DIM)
     group_size, norm_blocks = size // groups, groups * width
-    slide = math.gcd(channels, SLIDE) if channels % hopper.WARPGROUP == 0 else channels
+    slide = 16 * largest_divisor(channels // 16, SLIDE // 16)
+    slide = slide if slide >= hopper.WARPGROUP else channels
     load = functools.partial(
         hopper.load_pieces, most_per_load=math.gcd(4, projected.shape[2])
     )  # as its rows are aligned
@@ -127,7 +129,7 @@ def finish(
             scales = load(scale.at[own])
             gated = [value * silu(gate) for gate, value in zip(gates, values, strict=True)]
             if eps is not None:
-                factor = lax.rsqrt(hopper.sum_of_squares(gated, group_size) / group_size + eps)
+                factor = lax.rsqrt(hopper.dot_pieces(gated, gated, group_size) / group_size + eps)
                 gated = [each * factor * weight for each, weight in zip(gated, scales, strict=True)]
             hopper.store_pieces(outputs.at[row, token, own], [jnp.where(token < count, each, 0) for each in gated])
 
@@ -136,14 +138,19 @@ def finish(
             first = (block - norm_blocks) * slide
             window, new = pool.at[slot, :, pl.ds(first, slide)], projected.at[row, :, pl.ds(size + first, slide)]
 
-            def older(place: jax.Array) -> list[jax.Array]:
+            def older(place: Any) -> list[jax.Array]:
                 return [jnp.where(resumes, each, 0) for each in load(window.at[place])]
 
-            def newer(place: jax.Array) -> list[jax.Array]:
+            def newer(place: Any) -> list[jax.Array]:
                 return load(new.at[place - kept])
 
-            places = [count + past for past in range(kept)]  # in the window, followed by the tokens
-            for past, pieces in enumerate([lax.cond(at < kept, older, newer, at) for at in places]):
+            def entry(past: int) -> list[jax.Array]:
+                """Its place is in the window, followed by the tokens. A branch would wait for its loads."""
+                if width == 1:
+                    return (older if past + 1 < kept else newer)(past + 1)
+                return lax.cond(count + past < kept, older, newer, count + past)
+
+            for past, pieces in enumerate(list(map(entry, range(kept)))):
                 hopper.store_pieces(window.at[past], pieces)
 
     outputs = plgpu.kernel(

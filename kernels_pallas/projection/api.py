@@ -99,7 +99,10 @@ def add_norm_linear(
     upcoming: jax.Array | None = None,
     backend: Backend,
 ) -> tuple[Float[Array, "... inputs"], Float[Array, "... outputs"]]:
-    """`add_norm` and then `linear` as one kernel. Returns the sum and the product. Those two are its plain version."""
+    """`add_norm` and then `linear` as one kernel. Returns the sum and the product. Those two are its plain version.
+
+    With a wide weight, both may have further columns, in multiples of 64. They are not read, and their sum is junk.
+    """
     rows = stream.reshape(1, -1, stream.shape[-1])
     others = {"norm": norm, "bias": bias, "upcoming": upcoming}
     result, total = _kernel(rows, _as_experts(weight), stream.dtype, gated and activation, backend, **others)
@@ -111,19 +114,26 @@ def linear_by_expert(
     x: Float[Array, "tokens 1|choices inputs"],
     weights: Weight,
     experts: Int[Array, "tokens choices"],
+    shared: Float[Array, "outputs inputs"] | None = None,
     *,
     gated: bool = False,
     activation: str = "silu",
+    upcoming: jax.Array | None = None,
     backend: Backend = "plain",
 ) -> Float[Array, "tokens choices outputs"]:
-    """`linear` with a weight for each choice. It reads a weight once for every choice of it, so it suits few tokens."""
-    if backend == "plain" or not fits([weights], gated):
+    """`linear` with a weight for each choice. It reads a weight once for every choice of it, so it suits few tokens.
+
+    In the kernel, a single token with wide weights may have a `shared` one of their shape as a last choice.
+    """
+    if shared is None and (backend == "plain" or not fits([weights], gated)):
         x = jnp.broadcast_to(x, (*experts.shape, x.shape[-1])).astype(weights.dtype)
         result = product("tci,tcoi->tco", x, widen(jax.tree.map(lambda array: array[experts], weights)))
         return (swiglu(result, activation) if gated else result).astype(weights.dtype)
-    rows = x.reshape(-1, 1, x.shape[-1])
-    (result,) = _kernel(rows, [weights], weights.dtype, gated and activation, backend, chosen=experts.ravel())
-    return result.reshape(*experts.shape, -1)
+    others = {"chosen": experts.ravel(), "shared": None if shared is None else shared[None], "upcoming": upcoming}
+    (result,) = _kernel(
+        x.reshape(-1, 1, x.shape[-1]), [weights], weights.dtype, gated and activation, backend, **others
+    )
+    return result.reshape(len(experts), -1, result.shape[-1])
 
 
 def linear_by_tile(

@@ -35,6 +35,7 @@ class Refs(NamedTuple):
 
     x: Any  # [shares, rows, inputs]
     chosen: Any  # [groups]
+    shared: Any
     bias: Any  # [1, outputs]
     upcoming: Any
     of_norm: Any  # its update and its weight
@@ -49,6 +50,7 @@ class Matrix:
     reader: WideReader | QuantizedReader
     launch: Launch
     experts: int
+    inputs: int
     outputs: int  # of the result, so half of a gated matrix's own
     first_output: int
     all_outputs: int
@@ -71,6 +73,7 @@ def multiply(
     *,
     bias: jax.Array | None = None,
     chosen: jax.Array | None = None,
+    shared: Weight | None = None,
     norm: AddNorm | None = None,
     upcoming: jax.Array | None = None,
     interpret: bool = False,
@@ -78,10 +81,11 @@ def multiply(
     """Multiplies each `chosen` expert, or the only one, by its share of `x`, which is [shares, rows, inputs].
 
     An expert past the last is skipped, and its result is junk. With a `norm`, the updated `x` is a second result.
-    `gate` names the activation of a gated matrix.
+    `gate` names the activation of a gated matrix. A `shared` wide matrix, `[1, outputs, inputs]`, is one more group.
+    A wide matrix with fewer inputs than `x` has takes the first ones.
     """
     upcoming = _in_pieces(upcoming)
-    groups, halves, rows = len(x if chosen is None else chosen), 1 + bool(gate), x.shape[1]
+    groups, halves, rows = len(x if chosen is None else chosen) + (shared is not None), 1 + bool(gate), x.shape[1]
     width, sizes = pl.cdiv(rows, 8) * 8, [weight.shape[1] // halves for weight in weights]
     # The interpreter cannot store to a peer.
     launches = plan_launches(groups, weights, halves, rows, bool(norm), clusters=not interpret)
@@ -90,6 +94,7 @@ def multiply(
             _reader(weight, rows)(weight, launch, halves, width, interpret),
             launch,
             len(weight),
+            weight.shape[2],
             size,
             first,
             sum(sizes),
@@ -108,12 +113,13 @@ def multiply(
             run = functools.partial(_run_strip, matrix, operand, strip - first, refs, **options)
             is_own = len(matrices) == 1 or (first <= strip) & (strip < first + matrix.strips)
             if chosen is not None:
-                is_own &= refs.chosen[lax.axis_index("group")] < matrix.experts
+                is_own &= _expert(refs) < matrix.experts
             scratch = _scratch_types(matrix, x, dtype, norm, bias, halves, width)
             pl.when(is_own)(functools.partial(pl.run_scoped, run, **scratch))
             first += matrix.strips
         if upcoming is not None:
-            _prefetch(refs.upcoming, strip * splits + _split(splits), strips * splits)
+            block = strip if groups == 1 else lax.axis_index("group") * strips + strip
+            _prefetch(refs.upcoming, block * splits + _split(splits), groups * strips * splits)
         plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
     x = hopper.pad_rows(x, interpret)
@@ -134,6 +140,7 @@ def multiply(
         [matrix.reader.operand for matrix in matrices],
         x,
         chosen,
+        shared,
         None if bias is None else jnp.pad(bias, (0, 3 * STRIP * interpret))[None],
         upcoming,
         norm and (hopper.pad_rows(norm.update.reshape(1, rows, -1), interpret), norm.weight),
@@ -145,6 +152,11 @@ def _reader(weight: Weight, rows: int) -> type[WideReader] | type[QuantizedReade
     if not is_quantized(weight):
         return WideReader
     return VectorReader if is_vector(rows, weight.shape[2]) else QuantizedReader
+
+
+def _expert(refs: Refs) -> Any:
+    """The shared matrix's group repeats the one before, and does not use it."""
+    return 0 if refs.chosen is None else refs.chosen[jnp.minimum(lax.axis_index("group"), len(refs.chosen) - 1)]
 
 
 def _split(splits: int) -> Any:
@@ -185,9 +197,9 @@ def _run_strip(
     parts_ready: Any,
 ) -> None:
     (height, splits, depth, stages, staggered), padded = matrix.launch, matrix.launch.padded
-    group, split, steps = lax.axis_index("group"), _split(splits), refs.x.shape[2] // splits // depth
+    group, split, steps = lax.axis_index("group"), _split(splits), matrix.inputs // splits // depth
     first_row = pl.multiple_of(jnp.minimum(strip * height, matrix.outputs - height), matrix.alignment)
-    expert = 0 if refs.chosen is None else refs.chosen[group]
+    expert = _expert(refs)
     share, inputs = lax.div(group, len(refs.result) // len(refs.x)), pl.ds(split * steps * depth, steps * depth)
     source = Source(refs.x, share, hopper.padded_rows(width, strip), inputs, norm, norm and (*refs.of_norm, refs.total))
     tokens = matrix.reader.tokens(source, *token_scratch)
@@ -201,7 +213,10 @@ def _run_strip(
     def fetch(step: Any, stage: Any) -> None:
         for half in range(1 + bool(gate)):  # first, since they come from further away
             rows, block = pl.ds(half * matrix.outputs + first_row, height), split * steps + place(step)
-            matrix.reader.fetch(operand, (expert, rows, block), weight_smems, stage, half, weight_ready.at[stage])
+            target = weight_smems, stage, half, weight_ready.at[stage]
+            own = functools.partial(matrix.reader.fetch, operand, (expert, rows, block), *target)
+            shared = functools.partial(matrix.reader.fetch, refs.shared, (0, rows, block), *target)
+            own() if refs.shared is None else lax.cond(group < len(refs.chosen), own, shared)
         tokens.fetch(columns(step), stage)
 
     def over_steps(add_products: Any, sums: Any) -> tuple[Any, Any]:
@@ -218,7 +233,7 @@ def _run_strip(
 
     def finish(sums: list[jax.Array]) -> None:
         if norm:  # the last sum is that of the squares
-            sums = [each * lax.rsqrt(sums[-1] / refs.x.shape[2] + norm.eps) for each in sums[:-1]]
+            sums = [each * lax.rsqrt(sums[-1] / matrix.inputs + norm.eps) for each in sums[:-1]]
         value = _activate(sums[0], gate) * sums[1] if gate else sums[0]
         if bias_scratch:
             plgpu.barrier_wait(bias_scratch[1])

@@ -12,9 +12,11 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 
 import jaxinfer as ji
+from jaxinfer.checkpoint.random_weights import find_config
 from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import placed_specs
+from jaxinfer.models.weights import array_specs
 from tests.kernels.backends import needs_mosaic
 from tests.tiny import CONFIGS
 
@@ -37,11 +39,10 @@ def equations(jaxpr):
             yield from equations(inner)
 
 
-def launches(step, *shapes):
+def launches(step, *shapes, config=CONFIG):
     """How often each kernel is launched, and how many of the launches prefetch."""
-    model = jax.tree.map(
-        lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype(jnp.dtype("bfloat16"))), placed_specs(CONFIG, None)
-    )
+    specs = array_specs(placed_specs(config, None), jnp.dtype("bfloat16"))
+    model = jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype), specs)
     cache = jax.eval_shape(lambda model: ji.init_cache(model, num_seqs=shapes[0][0], max_model_len=1024), model)
     traced = jax.jit(step).trace(model, cache, *(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes))
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
@@ -55,6 +56,26 @@ def test_one_row_has_its_norms_inside_projections_that_prefetch():
     attention = {"attention_inputs": 1, "paged_attention": 1, "merge_splits": 1}
     assert kernels == {"projection": 4 * 4 + 1, "add_norm": 1, "gated_delta_decode": 3, **attention}  # with the logits
     assert prefetches == 4 * 4
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "expected"),
+    [
+        ("gemma-3-12b", {}, {"projection": 4, "add_norm": 2}),
+        ("gpt-oss-20b", {}, {"projection": 4, "add_norm_logits": 1, "routing": 1}),
+        (  # two more for the queries and the values, and none for the shared expert
+            "GLM-4.7-Flash",
+            {"mlp_layer_types": ["sparse"]},
+            {"projection": 6, "add_norm_logits": 1, "routing": 1},
+        ),
+        ("granite-4.0-h-micro", {"layer_types": ["mamba"]}, {"projection": 4, "mamba2_fold": 1, "mamba2_finish": 1}),
+    ],
+    ids=["gemma", "gpt-oss", "glm", "granite"],
+)
+def test_one_row_through_a_layer_of_another_family(preset, changes, expected):
+    config = find_config(PRESETS[preset] | changes | {"num_hidden_layers": 1})
+    kernels = launches(ji.decode_step, (1,), config=config)[0] - collections.Counter(["add_norm", "projection"])
+    assert {name: kernels[name] for name in expected} == expected  # less those for the logits
 
 
 def test_prefill_convolves_and_folds_in_kernels():

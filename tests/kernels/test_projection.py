@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from kernels_pallas import numerics
-from kernels_pallas.add_norm import add_norm
+from kernels_pallas.add_norm import add_norm, add_norm_logits
+from kernels_pallas.add_norm import norm as norm_alone
 from kernels_pallas.projection import AddNorm, add_norm_linear, linear, linear_by_expert
 from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
 
@@ -86,6 +87,21 @@ def test_add_norm_linear(rows, outputs, inputs, gated, backend):
     assert relative_error(total, expected) < 3e-3
     normed = expected / np.sqrt((expected**2).mean(1, keepdims=True) + 0.3) * (1 + scale)
     assert relative_error(result, exact(normed, weight, gated)) < 6e-3
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_the_norm_alone_and_with_a_routers_logits(backend):
+    (stream, update), weight, matrix, bias = normal(2, 2, 320), normal(320, dtype=np.float32), normal(5, 320), normal(5)
+    options = {"eps": 0.3, "offset": 1.0, "backend": backend}
+    total, normed, logits = add_norm_logits(stream, update, weight, matrix, bias, factor=0.5, **options)
+    expected = stream.astype(np.float64) + 0.5 * update.astype(np.float64)
+    assert relative_error(total, expected) < 3e-3
+    for got in (normed, norm_alone(total, weight, **options)):
+        assert relative_error(got, expected / np.sqrt((expected**2).mean(1, keepdims=True) + 0.3) * (1 + weight)) < 4e-3
+    assert (
+        relative_error(logits, np.asarray(normed, np.float64) @ matrix.astype(np.float64).T + bias.astype(np.float64))
+        < 1e-5
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -14,6 +14,7 @@ from jaxinfer.models.families import read_config
 from jaxinfer.models.layers import fusion
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.moe import MoE
+from jaxinfer.models.layers.norm import Residual
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.parallel.rules import MeshShape
 from kernels_pallas.quantized.weight import is_quantized
@@ -132,23 +133,43 @@ def test_mamba2_decodes_verifies_and_commits_through_its_kernel(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-@pytest.mark.parametrize("family", ["gpt_oss", "glm4_moe_lite", "nemotron_h"])
-def test_a_few_tokens_are_routed_and_meet_their_experts_unsorted(family, backend):
-    """One layer's experts alone, so that rounding before them picks none. The second token is padding."""
-    sizes = {"hidden_size": 192, "intermediate_size": 64, "moe_intermediate_size": 64, "moe_latent_size": 64}
-    sizes |= {"num_local_experts": 32, "n_routed_experts": 32, "topk_group": 4}
+@pytest.mark.parametrize(
+    ("family", "positions"),
+    [("gpt_oss", [5, -1, 0]), ("nemotron_h", [5, -1, 0]), ("glm4_moe_lite", [5]), ("qwen3_5_moe", [5])],
+)
+def test_a_few_tokens_are_routed_and_meet_their_experts_unsorted(family, positions, backend):
+    """One layer's experts alone, on a stream whose norm rounds alike in both paths. -1 marks padding."""
+    sizes = dict.fromkeys(["intermediate_size", "moe_intermediate_size", "moe_latent_size"], 64)
+    sizes |= dict.fromkeys(["shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"], 64)
+    sizes |= dict.fromkeys(["num_local_experts", "n_routed_experts", "num_experts"], 18)
+    sizes |= {"hidden_size": 192, "n_group": 1, "topk_group": 1}
     model = ji.random_model({key: sizes.get(key, value) for key, value in CONFIGS[family].items()}, dtype="bfloat16")
-    moe = next(layer.feed_forward for layer in model.layers if isinstance(layer.feed_forward, MoE))
-    moe = jax.tree.map(lambda x: x * 6, moe)
-    x = np.random.default_rng(0).standard_normal((3, 1, 192)).astype(model.dtype)
-    kernels = ji.select_kernels(
-        model, kernels=dict.fromkeys(["routing", "projection"], "interpret" if backend == "interpret" else "pallas")
+    layer = next(layer for layer in model.layers if isinstance(layer.feed_forward, MoE))
+    moe, positions = jax.tree.map(lambda x: x * 6, layer.feed_forward), np.array(positions)[:, None]
+    stream, update = np.random.default_rng(0).integers(-4, 5, (2, len(positions), 1, 192)).astype(model.dtype)
+    request = "interpret" if backend == "interpret" else "pallas"
+    report = ji.select_kernels(model, kernels=dict.fromkeys(["routing", "projection", "add_norm"], request))
+    fast, plain = (
+        jax.jit(lambda x, each=each: moe(x, layer.feed_forward_norm, StepContext(model.dtype, each, positions)))
+        for each in (report, None)
     )
-    assert kernels["routing"].backend == kernels["projection"].backend == backend
-    (got, load), (expected, expected_load) = (
-        jax.jit(MoE.mix)(moe, x, StepContext(model.dtype, each, np.array([[5], [-1], [0]]))) for each in (kernels, None)
-    )
-    assert relative_error(got, expected) < 1e-2 and load.tolist() == expected_load.tolist() and load.sum() == 6
+    x, real = Residual(stream, 0.5, update), positions[:, 0] >= 0
+    (total, got, load), (expected_total, expected, expected_load) = fast(x), plain(x)
+    assert relative_error(got[real], expected[real]) < 1e-2 and (total.stream == expected_total.stream).all()
+    assert load.tolist() == expected_load.tolist() and load.sum() == 3 * real.sum()
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_one_token_of_latent_attention_takes_its_queries_and_values_through_the_projection(backend):
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
+    sizes |= {"q_lora_rank": 128, "kv_lora_rank": 64, "qk_nope_head_dim": 64, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    model = ji.random_model(CONFIGS["glm4_moe_lite"] | sizes, dtype="bfloat16")
+    mixer, rng = jax.tree.map(lambda x: x * 6, model.layers[0].mixer), np.random.default_rng(0)
+    request = "interpret" if backend == "interpret" else "pallas"
+    report = ji.select_kernels(model, kernels=dict.fromkeys(["projection", "add_norm"], request))
+    for method, shape in ((mixer.project_queries, (1, 1, 256)), (mixer._values, (1, 1, 2, 64))):
+        x, ctx = rng.standard_normal(shape).astype(model.dtype), StepContext(model.dtype, report, np.array([[5]]))
+        assert relative_error(method(x, ctx), method(x, ctx.replace(kernels=None))) < 1e-2
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])

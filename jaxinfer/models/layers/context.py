@@ -69,6 +69,11 @@ class StepContext:
         stream, normed = add_norm(x.stream, x.update, norm.weight, **options)
         return Residual(stream, x.factor), normed
 
+    @or_fused(fusion.post_norm)
+    def post_norm(self, update: jax.Array, norm: Norm) -> jax.Array:
+        """Of a part's result, in a model that normalises those."""
+        return norm(update) if norm else update
+
     @or_fused(fusion.norm_linear)
     def norm_linear(
         self, x: Residual, norm: Norm, linear: Linear, activation: str | None = None

@@ -106,10 +106,10 @@ class Layer:
         if self.mixer:
             x, h = ctx.norm_linear(x, self.mixer_norm, self.mixer.input)
             h, updated = self.mixer(h, cache, ctx)
-            x = x.add(ctx.linear(h, self.mixer.output), self.mixer_post_norm)
+            x = x.add(ctx.post_norm(ctx.linear(h, self.mixer.output), self.mixer_post_norm))
         if self.feed_forward:
             x, h, load = self.feed_forward(x, self.feed_forward_norm, ctx)
-            x = x.add(h, self.feed_forward_post_norm)
+            x = x.add(ctx.post_norm(h, self.feed_forward_post_norm))
         if self.gate:
             x = self.gate(x, ctx.layer_embedding, ctx)
         if self.scale is not None:

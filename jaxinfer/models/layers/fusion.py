@@ -9,17 +9,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
-from kernels_pallas import gated_delta, mamba2, paged_attention, projection, routing
+from kernels_pallas import add_norm, gated_delta, mamba2, paged_attention, projection, routing
 from kernels_pallas.backend import Backend
 from kernels_pallas.numerics import GATES, on_accelerator
 from kernels_pallas.quantized import api as quantized
@@ -63,7 +65,7 @@ def run_layers(
     """
     run, ctx = _run_layer_again if ctx.remat else _run_layer, dataclasses.replace(ctx, hooks=None)
     prefetches = ctx.backend("projection") != "plain" and ctx.positions.size <= projection.MAX_NARROW_ROWS
-    prefetches &= len(layers) > 1 and not any(map(_has_experts, layers))
+    prefetches &= len(layers) > 1
     updated, loads = list[Any](), []
     # The last layer prefetches for the first, only so that it reuses a trace.
     for index, (layer, cache, following) in enumerate(zip(layers, caches, (*layers[1:], layers[0]), strict=True)):
@@ -71,7 +73,7 @@ def run_layers(
             ctx = dataclasses.replace(ctx, layer_embedding=embeddings[index])
         if layer.kv_source is not None:
             cache = _borrowed(cache, updated[layer.kv_source])
-        x, cache, load = run(layer, x, cache, ctx, _weights(following)[:1] if prefetches else ())
+        x, cache, load = run(layer, x, cache, ctx, _read_order(following)[:1] if prefetches else ())
         x = after(index, x)
         updated.append(cache if layer.kv_source is None else cache and dataclasses.replace(cache, pool={}))
         loads += [] if load is None else [load]
@@ -87,8 +89,7 @@ def _borrowed(views: Any, lent: Any) -> Any:
 
 @jax.jit  # so that layers of one kind are traced and lowered once
 def _run_layer(layer: Layer, x: Residual, cache: Any, ctx: StepContext, following: tuple[jax.Array, ...]) -> Any:
-    own = _weights(layer.mixer if _has_experts(layer) else layer)  # which experts come next is not known
-    return layer(x, cache, dataclasses.replace(ctx, read_order=own + following))
+    return layer(x, cache, dataclasses.replace(ctx, read_order=_read_order(layer) + following))
 
 
 @jax.jit
@@ -117,8 +118,14 @@ def _weights(module: Any) -> tuple[jax.Array, ...]:
     return tuple(leaf.matrices[0] for leaf in leaves if isinstance(leaf, Linear))
 
 
-def _has_experts(layer: Layer) -> bool:
-    return any(weight.ndim > 2 for weight in _weights(layer))
+def _read_order(layer: Layer) -> tuple[Any, ...]:
+    """None stands for the experts, since it is not known which come next."""
+    if all(weight.ndim == 2 for weight in _weights(layer)):
+        return _weights(layer)
+    moe: Any = layer.feed_forward
+    last = _weights(layer.mixer and layer.mixer.output)
+    inner = [weight for weight in _weights(layer.mixer) if weight is not last[0]]
+    return *inner, *last, *_weights(moe.router), None, *_weights(moe.down)
 
 
 def upcoming(ctx: StepContext, linear: Linear) -> jax.Array | None:
@@ -143,6 +150,12 @@ def norm_linear(ctx: StepContext, x: Residual, norm: Norm, linear: Linear, activ
     options = {"gated": gated, "activation": activation or "silu", "upcoming": upcoming(ctx, linear)}
     stream, projected = projection.add_norm_linear(x.stream, first, weight, linear.biases, **options, backend=backend)
     return Residual(stream, x.factor), projected
+
+
+def post_norm(ctx: StepContext, update: jax.Array, norm: Norm) -> jax.Array | None:
+    if not isinstance(norm, RMSNorm) or (backend := ctx.backend("add_norm")) == "plain":
+        return None
+    return add_norm.norm(update, norm.weight, **dataclasses.asdict(norm.config), backend=backend)
 
 
 def fp8_mlp(mlp: MLP, x: Residual, norm: Norm, ctx: StepContext) -> Any:
@@ -192,6 +205,30 @@ def latent_inputs(attention: LatentAttention, projected: jax.Array, cache: Layer
         interleaved=config.interleaved,
         backend=backend,
     )
+
+
+def latent_queries(attention: LatentAttention, projected: jax.Array, ctx: StepContext) -> jax.Array | None:
+    """The queries' latent is the first of the columns, so the projection that norms it needs no slice."""
+    if not (up := attention.query_up) or up.op != "projection" or projected.shape[-1] % 64:
+        return None
+    result = norm_linear(ctx, Residual(projected, 0.0, projected), attention.query_norm, up)
+    return result and result[1].reshape(*projected.shape[:2], -1, attention.config.head_dim)
+
+
+def latent_values(attention: LatentAttention, mixed: jax.Array, ctx: StepContext) -> jax.Array | None:
+    """For one token. Each run of 64 rows of `up` counts as an expert, and a head chooses those of its values."""
+    config, up, heads = attention.config, attention.up, attention.heads.local
+    suits = (
+        up.is_bare and up.op == "projection" and math.gcd(config.content_dim, config.value_dim, config.rank) % 64 == 0
+    )
+    if not suits or ctx.positions.size > 1 or (backend := ctx.backend("projection")) == "plain":
+        return None
+    runs = up.matrices[0].reshape(-1, 64, config.rank)
+    chosen = np.arange(len(runs), dtype=np.int32).reshape(heads, -1)[:, config.content_dim // 64 :]
+    values = projection.linear_by_expert(
+        mixed.reshape(heads, 1, -1), runs, chosen, upcoming=upcoming(ctx, up), backend=backend
+    )
+    return values.reshape(1, 1, heads, -1)
 
 
 def delta_mixer(mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> Any:
@@ -252,6 +289,19 @@ def mamba2_mixer(mixer: Mamba2, projected: jax.Array, cache: LayerCache | None, 
     return mixed if has_whole_norms else mixer.normalise(mixed), cache.updated(states=states, windows=windows)
 
 
+def norm_and_router(moe: MoE, x: Residual, norm: Norm, ctx: StepContext) -> Any:
+    router, backend = moe.router, ctx.backend("add_norm")
+    few = not moe.experts.axes and ctx.positions.size * moe.config.num_experts <= add_norm.MAX_LOGITS
+    suits = isinstance(norm, RMSNorm) and router.is_product and router.op == "projection"
+    if not few or not suits or "plain" in (backend, ctx.backend("routing")):
+        return None
+    options = dataclasses.asdict(cast(RMSNorm, norm).config) | {"factor": x.factor, "backend": backend}
+    stream, normed, logits = add_norm.add_norm_logits(
+        x.stream, x.update, cast(RMSNorm, norm).weight, *router.matrices, router.biases, **options
+    )
+    return Residual(stream, x.factor), *moe.mix_chosen(normed, *moe.choose(logits, ctx), ctx)
+
+
 def choose_experts(moe: MoE, logits: jax.Array, ctx: StepContext) -> Any:
     if (backend := ctx.backend("routing")) == "plain" or len(logits) > routing.MAX_TOKENS:
         return None
@@ -274,5 +324,29 @@ def few_experts(
         units = moe.gate_up.by_choice(tokens[:, None], ids, ctx.backend, gated=True, activation=config.activation)
     else:
         units = config.activate(moe.gate_up.by_choice(tokens[:, None], ids, ctx.backend))
-    mixed = jnp.where(real, (weights[..., None] * moe.down.by_choice(units, ids, ctx.backend)).sum(axis=1), 0)
-    return mixed, (real[..., None] & (ids[..., None] == jnp.arange(config.num_experts))).sum((0, 1), dtype=jnp.int32)
+    outputs = moe.down.by_choice(units, ids, ctx.backend, upcoming=upcoming(ctx, moe.down))
+    return jnp.where(real, (weights[..., None] * outputs).sum(axis=1), 0), _load(moe, ids, real)
+
+
+def experts_with_shared(moe: MoE, x: jax.Array, weights: jax.Array, ids: jax.Array, ctx: StepContext) -> Any:
+    """For one token, a shared expert of the others' size is one more choice in their two launches."""
+    config, shared = moe.config, moe.shared
+    if not shared or ctx.positions.size > 1 or ctx.backend("projection") == "plain":
+        return None
+    linears = moe.gate_up, moe.down, shared.gate_up, shared.down
+    is_alike = config.shared_size == config.size and not config.latent_size and config.gated
+    is_whole = not moe.experts.axes and not moe.units.axes and not (shared.down.inputs and shared.down.inputs.axes)
+    is_plain = all(each.is_bare and each.op == "projection" for each in linears) and config.activation in GATES
+    if not (is_alike and is_whole and is_plain and projection.fits(moe.down.matrices)):
+        return None
+    gate = {"gated": True, "activation": config.activation}
+    units = moe.gate_up.by_choice(x, ids, ctx.backend, shared=shared.gate_up.matrices[0], **gate)
+    outputs = moe.down.by_choice(
+        units, ids, ctx.backend, shared=shared.down.matrices[0], upcoming=upcoming(ctx, moe.down)
+    )
+    routed = (weights[..., None] * outputs[:, :-1]).sum(axis=1, keepdims=True)
+    return (routed + moe.shared_weight(x, ctx) * outputs[:, -1:]).astype(x.dtype), _load(moe, ids, ctx.positions >= 0)
+
+
+def _load(moe: MoE, ids: jax.Array, real: jax.Array) -> jax.Array:
+    return (real[..., None] & (ids[..., None] == jnp.arange(moe.config.num_experts))).sum((0, 1), dtype=jnp.int32)

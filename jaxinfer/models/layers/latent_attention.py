@@ -104,8 +104,7 @@ class LatentAttention(Attention):
         options = spec.place() | {"scale": config.scale, "value_dim": config.rank, "backend": ctx.backend(config.op)}
         mixed, lse = paged_attention.paged_attention(queries, pages, cache.table, ctx.positions, **options)
         mixed = merge_ranks(mixed, lse, spec.ranks, self.heads)[:, :, : self.heads.local].astype(ctx.dtype)
-        values = self._by_head(self._up_matrix(mixed), mixed, slice(config.content_dim, None), ctx)
-        return self.join_heads(values, projected), cache.updated(pages=pages)
+        return self.join_heads(self._values(mixed, ctx), projected), cache.updated(pages=pages)
 
     def split_heads(
         self, projected: jax.Array, positions: jax.Array, lent: Lent = None
@@ -126,6 +125,7 @@ class LatentAttention(Attention):
     def join_heads(self, mixed: Float[Array, "tiles width heads dim"], projected: jax.Array) -> jax.Array:
         return super().join_heads(mixed[..., : self.config.value_dim], projected)
 
+    @or_fused(fusion.latent_queries)
     def project_queries(self, projected: jax.Array, ctx: StepContext) -> Float[Array, "tiles width heads head_dim"]:
         """This device's."""
         queries = projected[..., : -self.config.rank - self.config.rotary_dim]
@@ -157,6 +157,10 @@ class LatentAttention(Attention):
         latents, rotary_key = jnp.split(projected[..., -config.rank - config.rotary_dim :], [config.rank], axis=-1)
         content, rotary = jnp.split(self.project_queries(projected, ctx), [config.content_dim], axis=-1)
         return content, turned(rotary), self.latent_norm(latents), turned(rotary_key[:, :, None])
+
+    @or_fused(fusion.latent_values)
+    def _values(self, mixed: Float[Array, "tiles width heads rank"], ctx: StepContext) -> jax.Array:
+        return self._by_head(self._up_matrix(mixed), mixed, slice(self.config.content_dim, None), ctx)
 
     def _up_matrix(self, reader: jax.Array) -> Float[Array, "outputs rank"]:
         """A quantised one is tied to what it multiplies, or XLA would widen every layer's before the decoding loop."""

@@ -113,10 +113,10 @@ class Linear:
         return result if self.bias is None else result + self._own_bias.repeat(counts, 0, total_repeat_length=len(rows))
 
     def by_choice(
-        self, x: jax.Array, experts: Int[Array, "tokens choices"], backends: Backends, **gate: Any
+        self, x: jax.Array, experts: Int[Array, "tokens choices"], backends: Backends, **options: Any
     ) -> Float[Array, "tokens choices outputs"]:
         """As `by_expert`, but with the rows unsorted, and for one matrix. `x` is `[tokens, 1 or choices, inputs]`."""
-        result = linear_by_expert(x, *self.matrices, experts, backend=backends(self.op), **gate)
+        result = linear_by_expert(x, *self.matrices, experts, backend=backends(self.op), **options)
         return result if self.bias is None else result + self._own_bias.at[experts].get(mode="promise_in_bounds")
 
     @property

@@ -163,6 +163,7 @@ class MoE:
     experts: Split = struct.field(pytree_node=False)
     units: Split = struct.field(pytree_node=False)
 
+    @or_fused(fusion.norm_and_router)
     def __call__(self, x: Residual, norm: Norm, ctx: StepContext) -> tuple[Residual, jax.Array, jax.Array]:
         x, inputs = self.inputs(x, norm, ctx)
         return x, *self.mix(inputs, ctx)
@@ -173,35 +174,38 @@ class MoE:
 
     def mix(self, x: Float[Array, "tiles width hidden"], ctx: StepContext) -> tuple[jax.Array, Int[Array, " experts"]]:
         """Also returns the number of real tokens that went to each expert."""
-        real = ctx.positions >= 0
-        capacity = capacity_for(real.size, self.experts.ways)
+        return self.mix_chosen(x, *self.route(self._own_share(x), ctx), ctx)
 
-        def own_share(rows: jax.Array) -> jax.Array:
-            rows = rows.reshape(real.size, -1)
-            return self.experts.own(jnp.pad(rows, ((0, capacity * self.experts.ways - real.size), (0, 0))), axis=0)
-
-        tokens = own_share(x)
-        weights, ids = self.route(tokens, ctx)
-        if self.to_latent:
-            tokens = own_share(ctx.linear(x, self.to_latent))
-        mixed, load = self._run_experts(tokens, weights, ids, own_share(real), ctx)
+    @or_fused(fusion.experts_with_shared)
+    def mix_chosen(
+        self, x: Float[Array, "tiles width hidden"], weights: jax.Array, ids: jax.Array, ctx: StepContext
+    ) -> tuple[jax.Array, Int[Array, " experts"]]:
+        """`weights` and `ids` are those of this rank's share of the tokens."""
+        real, tokens = ctx.positions >= 0, self._own_share(ctx.linear(x, self.to_latent) if self.to_latent else x)
+        mixed, load = self._run_experts(tokens, weights, ids, self._own_share(real[..., None]), ctx)
         mixed = self.experts.gather(self.units.sum(mixed.astype(jnp.float32)), axis=0)[: real.size]
         mixed = mixed.reshape(*real.shape, -1)
         if self.from_latent:
             mixed = ctx.linear(mixed, self.from_latent, jnp.float32)
 
-        if shared := self.shared:
-            gate = jax.nn.sigmoid(ctx.linear(x, self.shared_gate, jnp.float32)) if self.shared_gate else 1
-            mixed += gate * shared.of_normed(x, ctx)
+        if self.shared:
+            mixed += self.shared_weight(x, ctx) * self.shared.of_normed(x, ctx)
         return mixed.astype(x.dtype), self.experts.gather(load, axis=0)
+
+    def shared_weight(self, x: Float[Array, "tiles width hidden"], ctx: StepContext) -> Any:
+        return jax.nn.sigmoid(ctx.linear(x, self.shared_gate, jnp.float32)) if self.shared_gate else 1
 
     def route(self, tokens: Float[Array, "tokens hidden"], ctx: StepContext) -> tuple[jax.Array, jax.Array]:
         """The weights and the ids of each token's experts."""
-        return self._choose(ctx.linear(tokens, self.router, jnp.float32), ctx)
+        return self.choose(ctx.linear(tokens, self.router, jnp.float32), ctx)
 
     @or_fused(fusion.choose_experts)
-    def _choose(self, logits: Float[Array, "tokens experts"], ctx: StepContext) -> tuple[jax.Array, jax.Array]:
+    def choose(self, logits: Float[Array, "tokens experts"], ctx: StepContext) -> tuple[jax.Array, jax.Array]:
         return self.config.router(logits, self.config.top_k, *jax.tree.leaves(self.correction))
+
+    def _own_share(self, x: Float[Array, "tiles width size"]) -> Float[Array, "capacity size"]:
+        rows, ways = x.reshape(-1, x.shape[2]), self.experts.ways
+        return self.experts.own(jnp.pad(rows, ((0, capacity_for(len(rows), ways) * ways - len(rows)), (0, 0))), axis=0)
 
     @or_fused(fusion.few_experts)
     def _run_experts(
