@@ -27,6 +27,9 @@ class WindowSpec(PagedAttentionSpec):
     def first_live(self, length):
         return (length > 6) * ((length - 6) // self.block_tokens)
 
+    def most_held(self, max_model_len, prompt_length, step):
+        return min(max_model_len, max(prompt_length, self.block_tokens - 1 + 6 + step))
+
 
 def two_shapes(mesh=None):
     """A Llama whose second layer has one KV head of another size."""

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
-from tests.engine.audit import SIZES, greedy
+from jaxinfer.engine import sizing
+from tests.engine.audit import SIZES, audit, greedy, ids
 from tests.speculation.scripted import scripted
 from tests.tiny import CONFIGS, Reference, assert_close, random_tokens
 
@@ -116,3 +117,17 @@ def test_a_window_as_long_as_the_model_is_full_attention():
 def test_bad_windows_are_named(changes, message):
     with pytest.raises(ji.CheckpointError, match=message):
         ji.plan_placement(CONFIGS[NAME] | changes)
+
+
+@pytest.mark.parametrize("dcp", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_prompt_may_be_longer_than_the_engines_window_pool(model, checkpoint, dcp, monkeypatch):
+    monkeypatch.setattr(sizing, "MIN_LEAD", 12)
+    sizes = {"max_model_len": 128, "max_num_seqs": 2, "page_size": 4, "cache_memory_fraction": 1e-9}
+    llm = ji.LLM(model, mesh=ji.make_mesh(dcp=dcp) if dcp > 1 else None, num_speculative_tokens=2, **sizes)
+    pools, prompts = llm.stats().pools, [random_tokens(100).tolist(), random_tokens(9, seed=1).tolist()]
+    assert pools[GROUP].total * 4 * dcp < 50 and pools["full_attention"].total * 4 * dcp == 128
+    expected = [Reference(checkpoint(NAME)).greedy(prompt, 12) for prompt in prompts]
+    assert ids(llm.generate(prompts, greedy(12))) == expected
+    (again,) = llm.generate(prompts[0], greedy(12))
+    assert again.token_ids == expected[0]
+    audit(llm)

@@ -118,7 +118,9 @@ class LLM:
         layout = engine_layout(loaded, options, chosen, sizes, owns_weights=not isinstance(model, Model), **limits)
         if is_shared := spans_hosts(loaded.mesh):  # whose free memory may differ
             sizes = hosts.from_the_leader(
-                SizeRequest(layout.max_model_len, layout.num_seqs, layout.num_pages, layout.num_snapshots)
+                SizeRequest(
+                    layout.max_model_len, layout.num_seqs, layout.num_pages, layout.num_snapshots, layout.window_pages
+                )
             )
             layout = engine_layout(loaded, options, chosen, sizes)
         check_decode_capacity(loaded.config, options, layout.num_seqs, max_dispatch_tokens_per_rank, num_drafts)

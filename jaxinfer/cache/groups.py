@@ -80,6 +80,7 @@ class CacheLayout:
     num_pages: int | None = None  # None: enough for every sequence at the maximum length
     num_snapshots: int = 0  # recurrent states kept for the prefix cache
     borrowing_layers: tuple[int, ...] = ()  # these read the pool of an earlier layer of their group, and have none
+    window_pages: int | None = None  # in the place of `num_pages`, for the groups that free blocks as they go
     growth: tuple[int, int] | None = None  # the longest prompt and the largest step after it, where both are known
 
     @property
@@ -97,7 +98,8 @@ class CacheLayout:
 
     def pool_size(self, spec: GroupSpec) -> int:
         length = spec.most_held(self.max_model_len, *self.growth) if self.growth else self.max_model_len
-        return spec.pool_size(self.num_seqs, length, self.num_pages, self.num_snapshots)
+        num_pages = self.window_pages if self.window_pages and spec.first_live(self.max_model_len) else self.num_pages
+        return spec.pool_size(self.num_seqs, length, num_pages, self.num_snapshots)
 
     @property
     def pool_specs(self) -> list[GroupSpec]:

@@ -53,8 +53,14 @@ class BlockPool:
     def held(self, row: int) -> list[int]:
         return self.table[row, : self.num_held[row]].tolist()
 
-    def missing(self, row: int, length: int) -> int:
-        return max(0, self.spec.blocks_for(length) - int(self.num_held[row]))
+    def num_own(self, row: int) -> int:
+        """Of the row's blocks, those that no other row holds."""
+        blocks = self.table[row, : self.num_held[row]]
+        return int(np.count_nonzero(self.holders[blocks[blocks != NO_BLOCK]] == 1))
+
+    def missing(self, lengths: dict[int, int]) -> int:
+        """The blocks that these rows lack, to reach these lengths."""
+        return int(self._lacks(lengths).sum())
 
     def append(self, row: int, blocks: Any, *, dead: int = 0) -> None:
         """After so many `dead` columns, which stay empty."""
@@ -66,8 +72,8 @@ class BlockPool:
     def grow(self, lengths: dict[int, int]) -> None:
         """Gives each of these rows free blocks up to its length."""
         free = self._free_blocks()
-        for row, length in lengths.items():
-            if count := self.missing(row, length):
+        for row, count in zip(lengths, self._lacks(lengths).tolist(), strict=True):
+            if count:
                 assert count <= len(free), "The scheduler promised more blocks than there are."
                 self.append(row, free[:count])
                 free = free[count:]
@@ -95,6 +101,10 @@ class BlockPool:
     def take_copies(self) -> list[tuple[int, int]]:
         copies, self.copies = self.copies, []
         return copies
+
+    def _lacks(self, lengths: dict[int, int]) -> np.ndarray:
+        wanted: Any = np.fromiter(lengths.values(), np.int64)
+        return np.maximum(0, self.spec.blocks_for(wanted) - self.num_held[list(lengths)])
 
     def _free_blocks(self) -> np.ndarray:
         return np.flatnonzero((self.holders | self.pins) == 0)

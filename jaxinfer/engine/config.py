@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 
+from jaxinfer.cache.specs import GroupSpec
 from jaxinfer.cache.tiles import TILE_WIDTH
 from jaxinfer.decoding.config import Plugins, StepConfig
 
@@ -25,6 +26,23 @@ class EngineConfig(StepConfig):
     def lookahead(self) -> dict[str, int]:
         """By group, the positions that the drafter writes past a step's own."""
         return {} if self.plugins.drafter is None else self.plugins.drafter._lookahead(self.num_drafts)
+
+    def growth(self, steps: int) -> int:
+        """The most positions that so many steps write to."""
+        return steps * (self.num_drafts + 1) + max(self.lookahead.values(), default=0)
+
+    @functools.cached_property
+    def lead(self) -> int:
+        """How far a prompt's prefill may get ahead of its results. That limits only a window with a small pool."""
+        layout, leads = self.layout, [self.layout.max_model_len]
+        for spec in layout.group_names:
+            if spec.block_tokens and (room := layout.pool_size(spec) * spec.block_tokens) < layout.max_model_len:
+                leads += [2 * self.budget, room - spec.most_held(layout.max_model_len, 0, self.growth(1))]
+        return min(leads)
+
+    def most_blocks(self, spec: GroupSpec, steps: int) -> int:
+        """That a row holds at once, during its prefill and so many steps."""
+        return spec.blocks_for(spec.most_held(self.layout.max_model_len, 0, self.lead + self.growth(steps)))
 
     @functools.cached_property
     def tile_width(self) -> int:

@@ -15,6 +15,7 @@ class RunningRequest:
     resume_points: set[int]  # lengths still ahead that others are likely to resume from
     shares: bool  # whether what it computes goes into the prefix cache
     needs_snapshots: bool  # at its resume points
+    lead: int  # the most tokens of prefill that it may have in flight
     # Its part in the plans whose results have not come.
     tokens_in_flight: int = 0
     steps_in_flight: int = 0
@@ -50,7 +51,7 @@ class RunningRequest:
     def next_run(self) -> int:
         """The tokens that it can prefill in the next plan. A snapshot is taken between plans, so a run ends there."""
         end = self.next_snapshot
-        return self.to_prefill - self.tokens_in_flight if end is None else end - self.planned
+        return min(self.to_prefill if end is None else end - self.cached, self.lead) - self.tokens_in_flight
 
     def work(self, count: int = 0) -> Work:
         return Work(self.request, self.row, self.planned, count)

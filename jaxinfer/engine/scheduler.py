@@ -8,7 +8,7 @@ import collections
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from jaxinfer.cache.allocator import BlockTable
 from jaxinfer.engine.block_pool import BlockPool
@@ -66,7 +66,7 @@ class Scheduler:
         if not (arrivals or runs or decoding):
             return StepPlan(self.tables)
         lengths = {each.row: each.planned + count for each, count in runs.items()} | self._reaches(decoding, steps)
-        self._prefix_cache.make_room(self._missing(lengths))
+        self._prefix_cache.make_room({name: pool.missing(lengths) for name, pool in self.pools.items()})
         for pool in self.pools.values():
             pool.grow(lengths)
         plan = StepPlan(
@@ -259,7 +259,10 @@ class Scheduler:
             lengths.update(range(0, request.reusable, self._config.snapshot_interval))
         lengths = {length for length in lengths if hit.length < length < len(request.tokens) and caching}
         lease = cache.lease(self._free_rows.pop(), hit)
-        self.running[request] = RunningRequest(request, lease, hit.length, lengths, caching, cache.needs_snapshots)
+        lead = self._config.lead
+        self.running[request] = RunningRequest(
+            request, lease, hit.length, lengths, caching, cache.needs_snapshots, lead
+        )
         if request.num_cached_tokens is None:
             request.num_cached_tokens = hit.length
             self._counters.prompt_tokens += request.prompt_length
@@ -292,21 +295,26 @@ class Scheduler:
 
     def _reach(self, request: Request, steps: int) -> int:
         """The length that its writes may reach in so many steps after prefill, whatever is cached or accepted."""
-        growth = steps * (self._config.num_drafts + 1) + max(self._config.lookahead.values(), default=0)
-        return min(len(request.tokens) + growth, request.max_length) - 1
+        return min(len(request.tokens) + self._config.growth(steps), request.max_length) - 1
 
     def _reaches(self, running: Iterable[RunningRequest], steps: int) -> dict[int, int]:
         return {each.row: self._reach(each.request, each.steps_in_flight + steps) for each in running}
 
-    def _needs(self, running: Iterable[RunningRequest], steps: int) -> Counts:
-        return self._missing(self._reaches(running, steps))
-
-    def _missing(self, lengths: dict[int, int]) -> Counts:
-        return Counts({name: sum(map(pool.missing, lengths, lengths.values())) for name, pool in self.pools.items()})
+    def _needs(self, running: Collection[RunningRequest], steps: int) -> Counts:
+        """In a window, the rest of a long prompt takes the blocks that it leaves behind, unless others hold them."""
+        long = [each for each in running if each.to_prefill > each.lead]
+        reaches, counts = self._reaches(running, steps), Counts()
+        far = {each.row: reaches.pop(each.row) for each in long}
+        for name, pool in self.pools.items():
+            most = self._config.most_blocks(pool.spec, steps)
+            capped = (min(pool.missing({row: reach}), most - pool.num_own(row)) for row, reach in far.items())
+            counts[name] = pool.missing(reaches) + sum(capped)
+        return counts
 
     def _needs_to_start(self, request: Request, hit: Hit) -> Counts:
         counts = Counts({name: pool.spec.blocks_for(self._reach(request, 1)) for name, pool in self.pools.items()})
-        return counts - Counts(self._prefix_cache.spared_by(hit))
+        most = Counts({name: self._config.most_blocks(pool.spec, 1) for name, pool in self.pools.items()})
+        return (counts - Counts(self._prefix_cache.spared_by(hit))) & most
 
     def _fits(self, counts: Counts) -> bool:
         return all(count <= self.pools[name].num_available for name, count in counts.items())

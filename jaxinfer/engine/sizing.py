@@ -26,6 +26,7 @@ CPU_ROWS, ACCELERATOR_ROWS = 16, 64
 DECODE_TOKENS = 256  # in a step. With more, its products are bound by arithmetic, and a larger batch gains little
 ROW_TOKENS, ROW_MULTIPLE = 1024, 16  # rows are added in such multiples, while each can have so many tokens
 MIN_SNAPSHOTS = 8  # that added rows leave
+MIN_LEAD = 2048  # tokens of prefill that a window's pool has room for, beside the window
 CACHED_SEQS = 4  # the prefix cache has pages for so many, however few may run
 
 
@@ -36,6 +37,7 @@ class SizeRequest(NamedTuple):
     max_num_seqs: int | None = None
     num_pages: int | None = None
     num_snapshots: int | None = None  # 0 with no prefix cache
+    window_pages: int | None = None  # goes with `num_pages`
 
 
 def check_fraction(fraction: Any) -> None:
@@ -71,7 +73,7 @@ def engine_layout(
     max_rows: int = ACCELERATOR_ROWS,
 ) -> CacheLayout:
     """The result holds at least one sequence of the maximum length. A `fraction` leaves no room for a second engine."""
-    max_model_len, max_num_seqs, num_pages, num_snapshots = request
+    max_model_len, max_num_seqs, num_pages, num_snapshots, window_pages = request
     devices, on_cpu = model_devices(model), options.platform == "cpu"
     block_tokens = options.page_size * options.mesh.dcp
     num_seqs = CPU_ROWS if on_cpu else max_rows if fraction else ACCELERATOR_ROWS
@@ -113,12 +115,16 @@ def engine_layout(
         affordable = bisect.bisect_right(counts, budget, key=lambda count: size(num_seqs=num_seqs, num_pages=count))
         needs = [need for need in (pages_each, num_seqs * pages_each) if need <= affordable]
         num_pages = max(_rounded_down(affordable), *needs, 1 if max_model_len is None else pages_each)
+        if num_pages > affordable:  # a long sequence was asked for, of which a window holds little
+            window_pages = _window_pages(dataclasses.replace(layout, num_seqs=num_seqs, num_pages=num_pages), budget)
     if max_model_len is None:
         length = min(length, num_pages * block_tokens)
     elif num_pages < pages_each:
         raise ValueError(f"max_model_len={length} needs {pages_each} pages, and num_pages={num_pages}.")
 
-    layout = dataclasses.replace(layout, num_seqs=num_seqs, max_model_len=length, num_pages=num_pages)
+    layout = dataclasses.replace(
+        layout, num_seqs=num_seqs, max_model_len=length, num_pages=num_pages, window_pages=window_pages
+    )
     if may_add_rows:
         layout = _with_more_rows(layout, max_rows, lends_slots=request.num_snapshots is None)
     if known is None and request.num_pages is None:
@@ -129,6 +135,19 @@ def engine_layout(
         )
     check_cache_fits(model, layout, "Lower max_model_len, max_num_seqs, num_pages or num_snapshots.")
     return layout
+
+
+def _window_pages(layout: CacheLayout, budget: int) -> int | None:
+    """As many as the budget leaves, and at least what one sequence needs to get through its prompt."""
+    length, num_pages = layout.max_model_len, layout.num_pages or 0
+    windows = [spec for spec in layout.group_names if spec.first_live(length)]
+    if not windows:
+        return None
+    least = max(spec.blocks_for(spec.most_held(length, 0, MIN_LEAD)) for spec in windows)
+    affordable = bisect.bisect_right(
+        range(1, num_pages + 1), budget, key=lambda count: dataclasses.replace(layout, window_pages=count).device_bytes
+    )
+    return min(num_pages, max(least, _rounded_down(affordable)))
 
 
 def _with_more_rows(layout: CacheLayout, most: int, *, lends_slots: bool) -> CacheLayout:

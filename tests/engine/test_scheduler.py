@@ -173,6 +173,10 @@ def test_random_operations_lose_no_block_and_always_make_progress(kinds, no_comp
             config = engine_config(
                 kinds, dcp=dcp, num_pages=rng.choice([10, 14, 24]) // dcp, caching=seed % 5 > 0, **sizes
             )
+            if "window" in kinds and seed % 2:  # a pool that cannot hold a whole prompt
+                layout = dataclasses.replace(config.layout, window_pages=rng.choice([6, 8]) if dcp == 1 else 4)
+                config = dataclasses.replace(config, layout=layout)
+                totals["leads"] += config.lead < LENGTH
             run = Simulation(config, seed)
             for operation in rng.choices(
                 [run.arrive, run.step, run.overlap, run.abort, run.preempt, run.evict], [6, 8, 16, 1, 1, 1], k=200
@@ -184,6 +188,7 @@ def test_random_operations_lose_no_block_and_always_make_progress(kinds, no_comp
                 hits=run.counters.cached_tokens, preemptions=run.counters.preemptions, overlapped=run.overlapped
             )
     assert totals["hits"] and totals["preemptions"] and totals["overlapped"]
+    assert totals["leads"] or "window" not in kinds
 
 
 def test_a_full_hit_has_its_lookahead_in_the_plan():
@@ -206,6 +211,16 @@ def test_a_window_holds_only_its_live_pages_and_still_hits():
         in_use = {name: pool.use.in_use for name, pool in run.scheduler.pools.items()}
         assert (request.num_cached_tokens, in_use) == (cached, {"window": 2, "full_attention": 8})
         run.drain()
+
+
+def test_a_long_prompt_waits_for_all_that_its_window_will_hold():
+    """Started with less, it would be preempted again and again, while the first waited for it to be prefilled."""
+    config = engine_config(KINDS["window"], dcp=2, budget=3, num_drafts=4, caching=False)
+    run = Simulation(dataclasses.replace(config, layout=dataclasses.replace(config.layout, window_pages=4)))
+    run.add(new_request([1] * 7, 9))
+    run.add(new_request([2] * 30, 2))
+    run.drain()
+    assert not run.counters.preemptions
 
 
 def test_dcp_splits_pages_and_leaves_one_state_to_a_row():

@@ -8,6 +8,9 @@ import pytest
 import jaxinfer as ji
 from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.engine import sizing
+from jaxinfer.models.families import read_config
+from jaxinfer.models.presets import PRESETS
+from tests.tiny import CONFIGS
 
 
 def test_default_sizes_leave_room_for_a_second_engine(hybrid, monkeypatch):
@@ -87,3 +90,14 @@ def test_more_rows_never_crowd_out_the_pages_that_were_asked_for(monkeypatch, fr
 def test_a_fraction_must_lie_between_0_and_1(attention_only, fraction):
     with pytest.raises(ValueError, match="cache_memory_fraction"):
         ji.LLM(attention_only, cache_memory_fraction=fraction)
+
+
+def test_a_long_sequence_does_not_need_a_long_window_pool(monkeypatch):
+    """With the same number of pages in both groups, this would take 52 GB."""
+    config = read_config(PRESETS["gemma-3-12b"])
+    model = dataclasses.replace(ji.random_model(CONFIGS["gemma3"], dtype="bfloat16"), config=config)
+    monkeypatch.setattr(sizing, "free_memory", lambda devices: 38 * 10**9)
+    options = dataclasses.replace(step_options(model), platform="gpu")
+    layout = sizing.engine_layout(model, options, None, sizing.SizeRequest(max_model_len=131072))
+    assert layout.num_pages == 2048 and 0.3 < layout.device_bytes / 38e9 <= sizing.MEMORY_SHARE
+    assert sizing.engine_layout(model, options, None, sizing.SizeRequest()).window_pages is None
