@@ -24,6 +24,8 @@ pytestmark = needs_mosaic
 
 # Three Gated DeltaNet layers and one of attention.
 CONFIG = read_config(PRESETS["Qwen3.5-4B"] | {"num_hidden_layers": 4, "mtp_num_hidden_layers": 0})
+ATTENTION = {"attention_inputs": 1, "paged_attention": 1, "merge_splits": 1}
+LATENT_ATTENTION = {"latent_inputs": 1, "latent_attention": 1, "merge_splits": 1}
 
 
 @pytest.fixture(autouse=True)
@@ -53,20 +55,19 @@ def launches(step, *shapes, config=CONFIG):
 
 def test_one_row_has_its_norms_inside_projections_that_prefetch():
     kernels, prefetches = launches(ji.decode_step, (1,))
-    attention = {"attention_inputs": 1, "paged_attention": 1, "merge_splits": 1}
-    assert kernels == {"projection": 4 * 4 + 1, "add_norm": 1, "gated_delta_decode": 3, **attention}  # with the logits
+    assert kernels == {"projection": 4 * 4 + 1, "add_norm": 1, "gated_delta_decode": 3, **ATTENTION}  # with the logits
     assert prefetches == 4 * 4
 
 
 @pytest.mark.parametrize(
     ("preset", "changes", "expected"),
     [
-        ("gemma-3-12b", {}, {"projection": 4, "add_norm": 2}),
-        ("gpt-oss-20b", {}, {"projection": 4, "add_norm_logits": 1, "routing": 1}),
+        ("gemma-3-12b", {}, {"projection": 4, "add_norm": 2, **ATTENTION}),
+        ("gpt-oss-20b", {}, {"projection": 4, "add_norm_logits": 1, "routing": 1, **ATTENTION}),
         (  # two more for the queries and the values, and none for the shared expert
             "GLM-4.7-Flash",
             {"mlp_layer_types": ["sparse"]},
-            {"projection": 6, "add_norm_logits": 1, "routing": 1},
+            {"projection": 6, "add_norm_logits": 1, "routing": 1, **LATENT_ATTENTION},
         ),
         ("granite-4.0-h-micro", {"layer_types": ["mamba"]}, {"projection": 4, "mamba2_fold": 1, "mamba2_finish": 1}),
     ],
