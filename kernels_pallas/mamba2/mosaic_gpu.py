@@ -2,7 +2,7 @@
 
 The heads of a group read one window of the convolution and share a norm, and they are too many for a cluster. So there
 are two kernels. In `fold` a thread block takes one head of one row, and reads and writes its state once. `finish` then
-gates and norms each group, and slides the windows, which by then no block still reads.
+norms each group, and slides the windows, which by then no block still reads.
 """
 
 import functools
@@ -22,7 +22,7 @@ from kernels_pallas.mamba2.inputs import STATE_DIM, MixerWeights
 from kernels_pallas.numerics import largest_divisor
 
 SLIDE = 2304  # the most channels of a window in one thread block
-_X, _B, _C = range(3)
+_X, _B, _C, _GATE = range(4)
 
 
 def fold(
@@ -36,10 +36,11 @@ def fold(
     store: bool,
     interpret: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the heads' outputs in f32, which are junk past each row's count, and the states."""
+    """Returns the heads' gated outputs in f32, which are junk past each row's count, and the states."""
     (batch, width, _), (_, heads, head_dim, _), (_, kept, channels) = projected.shape, states.shape, windows.shape
     size, shape, pool = heads * head_dim, (head_dim, STATE_DIM), jax.new_ref(states)
     groups = (channels - size) // (2 * STATE_DIM)
+    load_by_row = functools.partial(plgpu.load, layout=hopper.ROW_RUNS.reduce(1), optimized=False)
 
     def kernel(projected: Any, weights: MixerWeights, windows: Any, rows: DecodeRows, outputs: Any, *smem: Any) -> None:
         (vector_smem, step_smem), row, head = smem, lax.axis_index("row"), lax.axis_index("head")
@@ -63,6 +64,7 @@ def fold(
             sections = list(map(load_channels, firsts))
             rate, step_bias, skip = weights.log_rate[head], weights.step_bias[head], weights.skip[head]
             step_sizes = [projected[row, token, size + channels + head] for token in range(width)]
+            gates = [load_vector(projected.at[row, token, pl.ds(firsts[_X], STATE_DIM)]) for token in range(width)]
             state = plgpu.load(pool.at[slot, head], layout=hopper.ROW_RUNS, optimized=False)
 
             for kind, (before, new, taps, bias) in enumerate(sections):
@@ -71,14 +73,15 @@ def fold(
                     terms = [tap * x for tap, x in zip(taps, recent[token:], strict=False)] + bias
                     vector_smem[kind, token] = silu(sum(terms[1:], terms[0]))
             for token, step_size in enumerate(step_sizes):
+                vector_smem[_GATE, token] = silu(gates[token])
                 step_smem[token] = jnp.clip(softplus(step_size.astype(jnp.float32) + step_bias), *step_limits)
 
             def fold_token(token: jax.Array, state: jax.Array) -> jax.Array:
-                x = plgpu.load(vector_smem.at[_X, token, :head_dim], layout=hopper.ROW_RUNS.reduce(1), optimized=False)
+                x, gate = (load_by_row(vector_smem.at[kind, token, :head_dim]) for kind in (_X, _GATE))
                 b, c = (hopper.load_spread(vector_smem.at[kind, token], shape, 1) for kind in (_B, _C))
                 step = step_smem[token]
                 state = state * jnp.exp(-jnp.exp(rate) * step) + hopper.spread(step * x, shape, 0) * b
-                outputs[row, token, pl.ds(firsts[_X], head_dim)] = (state * c).sum(axis=1) + skip * x
+                outputs[row, token, pl.ds(firsts[_X], head_dim)] = ((state * c).sum(axis=1) + skip * x) * gate
                 return state
 
             state = lax.fori_loop(0, count, fold_token, jnp.where(resumes, state, 0))
@@ -88,7 +91,7 @@ def fold(
     outputs = plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((batch, width, size), jnp.float32),
-        scratch_types=[plgpu.SMEM((3, width, STATE_DIM), jnp.float32), plgpu.SMEM((width,), jnp.float32)],
+        scratch_types=[plgpu.SMEM((4, width, STATE_DIM), jnp.float32), plgpu.SMEM((width,), jnp.float32)],
         grid=(batch, heads),
         grid_names=("row", "head"),
         kernel_name="mamba2_fold",
@@ -125,9 +128,7 @@ def finish(
         @pl.when(block < norm_blocks)
         def _() -> None:
             token, own = lax.div(block, groups), pl.ds(lax.rem(block, groups) * group_size, group_size)
-            gates, values = (load(each.at[row, token, own]) for each in (projected, mixed))
-            scales = load(scale.at[own])
-            gated = [value * silu(gate) for gate, value in zip(gates, values, strict=True)]
+            gated, scales = hopper.load_pieces(mixed.at[row, token, own]), hopper.load_pieces(scale.at[own])
             if eps is not None:
                 factor = lax.rsqrt(hopper.dot_pieces(gated, gated, group_size) / group_size + eps)
                 gated = [each * factor * weight for each, weight in zip(gated, scales, strict=True)]
@@ -159,6 +160,6 @@ def finish(
         grid=(batch, norm_blocks + store * channels // slide),
         grid_names=("row", "block"),
         kernel_name="mamba2_finish",
-        **hopper.options(interpret, approx_math=True),
+        **hopper.options(interpret),
     )(projected, mixed, scale, rows)
     return outputs, jax.freeze(pool)

@@ -18,7 +18,8 @@ from jaxinfer.models.layers.norm import Residual
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.parallel.rules import MeshShape
 from kernels_pallas.quantized.weight import is_quantized
-from tests.engine.audit import programs_run
+from tests.engine.audit import SIZES, greedy, programs_run
+from tests.engine.test_mixed import stagger
 from tests.kernels.backends import BACKENDS, relative_error
 from tests.speculation.scripted import scripted
 from tests.tiny import CONFIGS, random_tokens
@@ -113,11 +114,27 @@ def test_a_family_keeps_the_kernels_that_suit_its_layers(family, backend):
     assert relative_error(run(*arguments, kernels)[0], run(*arguments, "plain")[0]) < 2e-2
 
 
-@pytest.mark.parametrize("backend", BACKENDS[1:])
-def test_mamba2_decodes_verifies_and_commits_through_its_kernel(backend):
+def mamba2_layer():
     sizes = {"hybrid_override_pattern": "M", "mamba_num_heads": 4, "mamba_head_dim": 64, "n_groups": 2}
     model = ji.random_model(CONFIGS["nemotron_h"] | sizes | {"ssm_state_size": 128}, dtype="float32")
-    model, prompts = jax.tree.map(lambda x: x * 6 if x.ndim == 2 else x, model), random_tokens(2, 9)
+    return jax.tree.map(lambda x: x * 6 if x.ndim == 2 else x, model)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_mamba2_decodes_through_its_kernel_in_a_mixed_step(backend, monkeypatch):
+    monkeypatch.setattr("jaxinfer.engine.config.EngineConfig.mixes", True)
+    model, kernels = mamba2_layer(), {"mamba2_mixer": "interpret" if backend == "interpret" else "pallas"}
+    llm, programs = ji.LLM(model, kernels=kernels, **SIZES | {"max_num_seqs": 2}), programs_run(monkeypatch)
+    llm.warm_up([2])
+    for each in stagger(llm, *(random_tokens(size, seed=size).tolist() for size in (3, 7)), greedy(20)):
+        tokens = each.prompt_token_ids + each.token_ids
+        np.testing.assert_allclose(each.logprobs, ji.token_logprobs(model, [tokens])[0, -20:], atol=1e-4)
+    assert "mixed" in [program.kind for program in programs] and llm.kernels["mamba2_mixer"].backend == backend
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_mamba2_decodes_verifies_and_commits_through_its_kernel(backend):
+    model, prompts = mamba2_layer(), random_tokens(2, 9)
     key, lengths = jax.random.key(0), [9, 4]
     expected = ji.generate(model, prompts, lengths, key, max_new_tokens=7, kernels="plain")
     texts = [
