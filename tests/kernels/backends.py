@@ -1,5 +1,7 @@
 """One suite serves every back end: each runs where it can, and is skipped with the reason elsewhere."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -19,6 +21,11 @@ def _backend(name, request):
 
 BACKENDS = ["plain", _backend("interpret", "interpret"), _backend("mosaic_gpu", "pallas")]
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Mosaic GPU kernels need JAX 0.11.2")
+
+
+def skip_if_slow(backend):
+    if backend == "interpret" and not os.environ.get("JAXINFER_LARGE_TESTS"):
+        pytest.skip("the interpreter is slow; set JAXINFER_LARGE_TESTS=1 to run it")
 
 
 def relative_error(got, expected):

@@ -14,7 +14,7 @@ from kernels_pallas import projection
 from kernels_pallas.grouped_matmul import plain as grouped_plain
 from kernels_pallas.quantized import api, plain, rounding
 from kernels_pallas.quantized.weight import Factor, Scheme, widen
-from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
+from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error, skip_if_slow
 
 TWO_LEVELS = Factor("int8", 32), Factor("float16", 256)
 SCHEMES = {
@@ -183,6 +183,7 @@ def test_experts(backend, name, sizes, monkeypatch):
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 def test_gpt_oss_sized_experts_by_choice_and_in_groups(backend):
+    skip_if_slow(backend)
     weights, x, experts = random_weight("mxfp4", (3, 64, 2880)), inputs(4, 2880), np.array([0, 0, 0, 2], np.int32)
     expected = np.einsum("ri,roi->ro", x.astype(np.float64), reference(weights)[experts])
     by_choice = projection.linear_by_expert(x[None], weights, experts[None], backend=backend)[0]

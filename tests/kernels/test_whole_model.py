@@ -20,7 +20,7 @@ from jaxinfer.parallel.rules import MeshShape
 from kernels_pallas.quantized.weight import is_quantized
 from tests.engine.audit import SIZES, greedy, programs_run
 from tests.engine.test_mixed import stagger
-from tests.kernels.backends import BACKENDS, relative_error
+from tests.kernels.backends import BACKENDS, relative_error, skip_if_slow
 from tests.speculation.scripted import scripted
 from tests.tiny import CONFIGS, random_tokens
 
@@ -122,6 +122,7 @@ def mamba2_layer():
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 def test_mamba2_decodes_through_its_kernel_in_a_mixed_step(backend, monkeypatch):
+    skip_if_slow(backend)
     monkeypatch.setattr("jaxinfer.engine.config.EngineConfig.mixes", True)
     model, kernels = mamba2_layer(), {"mamba2_mixer": "interpret" if backend == "interpret" else "pallas"}
     llm, programs = ji.LLM(model, kernels=kernels, **SIZES | {"max_num_seqs": 2}), programs_run(monkeypatch)
@@ -134,6 +135,7 @@ def test_mamba2_decodes_through_its_kernel_in_a_mixed_step(backend, monkeypatch)
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 def test_mamba2_decodes_verifies_and_commits_through_its_kernel(backend):
+    skip_if_slow(backend)
     model, prompts = mamba2_layer(), random_tokens(2, 9)
     key, lengths = jax.random.key(0), [9, 4]
     expected = ji.generate(model, prompts, lengths, key, max_new_tokens=7, kernels="plain")
@@ -156,6 +158,8 @@ def test_mamba2_decodes_verifies_and_commits_through_its_kernel(backend):
 )
 def test_a_few_tokens_are_routed_and_meet_their_experts_unsorted(family, positions, backend):
     """One layer's experts alone, on a stream whose norm rounds alike in both paths. -1 marks padding."""
+    if family != "glm4_moe_lite":
+        skip_if_slow(backend)
     sizes = dict.fromkeys(["intermediate_size", "moe_intermediate_size", "moe_latent_size"], 64)
     sizes |= dict.fromkeys(["shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"], 64)
     sizes |= dict.fromkeys(["num_local_experts", "n_routed_experts", "num_experts"], 18)
