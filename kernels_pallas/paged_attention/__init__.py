@@ -1,6 +1,7 @@
 """Causal grouped-query attention over a pool of pages."""
 
 from kernels_pallas.paged_attention.api import (
+    MAX_JOINT_NORM_TOKENS,
     MAX_LATENT_QUERIES,
     paged_attention,
     prepare_heads,
@@ -16,6 +17,7 @@ from kernels_pallas.paged_attention.layout import TokenSplit, storage_dtype, wri
 from kernels_pallas.paged_attention.merge import merge_parts, part_weights
 
 __all__ = [
+    "MAX_JOINT_NORM_TOKENS",
     "MAX_LATENT_QUERIES",
     "HeadNorms",
     "LatentWeights",
