@@ -138,8 +138,13 @@ def test_bad_concrete_values_are_errors(hybrid, no_compilation):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("width", [None, 128], ids=["decode_step", "prefill"])
-def test_temporary_memory_does_not_grow_with_the_pools(width, dtype):
-    model = ji.random_model(CONFIGS["qwen3_5_moe"], dtype=dtype)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("qwen3_5_moe", {}), ("llama", {"num_key_value_heads": 1}), ("deepseek_v3", {})],
+    ids=["hybrid", "one KV head", "latents"],
+)
+def test_temporary_memory_does_not_grow_with_the_pools(family, changes, width, dtype):
+    model = ji.random_model(CONFIGS[family] | changes, dtype=dtype)
     step = jax.jit(ji.prefill if width else ji.decode_step, donate_argnums=1)
     small = jax.eval_shape(lambda: ji.init_cache(model, num_seqs=2, max_model_len=512, num_pages=64))
 

@@ -15,6 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
+from kernels_pallas.numerics import on_accelerator
 from kernels_pallas.quantized.rounding import to_fp8
 from kernels_pallas.quantized.weight import decode
 
@@ -102,7 +103,9 @@ def write_pages(
     """Stores the tokens that `rank` owns. Position -1 is padding, and is not stored."""
     _, halves, kv_heads, page_size, dim = pages.shape
     page, offset = find_slots(pages, table, positions, split, rank)
+    entries = as_entries(keys if values is None else jnp.concatenate([keys, values], axis=2), pages)
+    if kv_heads == 1 and not on_accelerator():  # a CPU would copy the pool, to put that axis back into a flat view
+        return pages.at[page[..., None], jnp.arange(halves), 0, offset[..., None]].set(entries, mode="drop")
     # Scattering rows of a flat view leaves XLA no reason to transpose the pool.
     rows = (page[..., None] * halves * kv_heads + jnp.arange(halves * kv_heads)) * page_size + offset[..., None]
-    entries = as_entries(keys if values is None else jnp.concatenate([keys, values], axis=2), pages)
     return pages.reshape(-1, dim).at[rows].set(entries, mode="drop").reshape(pages.shape)
