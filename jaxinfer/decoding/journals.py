@@ -16,7 +16,7 @@ from jaxinfer.cache.groups import Cache
 from jaxinfer.decoding.passes import Pass
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.context import StepContext
-from jaxinfer.models.layers.gated_delta_net import GatedDeltaNet
+from jaxinfer.models.layers.recurrent import RecurrentMixer
 from jaxinfer.sampling.row_state import RowState
 from kernels_pallas.gated_delta import Journal, empty_journal, flush_row
 
@@ -33,9 +33,13 @@ class Journals:
     def start(model: Model, rows: RowState, ctx: StepContext) -> "Journals":
         """A step with drafts has a pass of its own to commit them, which keeps no journal."""
         count, num_drafts = rows.drafts.shape
-        if num_drafts or count < MIN_ROWS or ctx.backend("gated_delta_mixer") == "plain":
+        mixers = {
+            index: layer.mixer
+            for index, layer in enumerate(model.layers)
+            if isinstance(layer.mixer, RecurrentMixer) and ctx.backend(layer.mixer.op) != "plain"
+        }
+        if num_drafts or count < MIN_ROWS or not mixers:
             return Journals({}, None)
-        mixers = {index: each.mixer for index, each in enumerate(model.layers) if isinstance(each.mixer, GatedDeltaNet)}
         by_layer = {index: empty_journal(count, each.split.heads.local, PERIOD - 1) for index, each in mixers.items()}
         return Journals(by_layer, jnp.zeros(count, jnp.int32))
 

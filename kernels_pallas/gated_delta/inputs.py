@@ -38,8 +38,9 @@ class DecodeRows(NamedTuple):
 class Journal(NamedTuple):
     """What a run of decoding steps has added to each row's state, and not yet stored in it.
 
-    Half of a step's traffic is the writing of the states. An entry is a sixty-fourth of one, so most steps only add an
-    entry, and replay the earlier ones in registers: `S = decay * S + outer(update, key)`.
+    Half of a step's traffic is the writing of the states. An entry is far smaller than one, so most steps only add an
+    entry, and replay the earlier ones in registers: `S = decay * S + outer(update, key)`. Mamba2's states grow in the
+    same way. Where its heads are smaller than `dim`, the rest of an update is not used.
     """
 
     vectors: Float[Array, "rows heads entries 2 dim"]  # the update and the key; this and the next are f32

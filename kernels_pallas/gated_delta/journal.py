@@ -24,7 +24,7 @@ def flush_row(
     """Folds the row's first `length` entries into the state in its slot."""
     state, vectors, decays = states[slot], journal.vectors[row], journal.decays[row]
     for entry in range(decays.shape[1]):
-        update, key = vectors[:, entry, 0, :, None], vectors[:, entry, 1, None, :]
+        update, key = vectors[:, entry, 0, : state.shape[1], None], vectors[:, entry, 1, None, :]
         state = jnp.where(entry < length, state * decays[:, entry, None, None] + update * key, state)
     # Read and written in one fusion, the whole pool might be copied.
     return lax.dynamic_update_index_in_dim(states, lax.optimization_barrier(state), slot, 0)

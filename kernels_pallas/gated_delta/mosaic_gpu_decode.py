@@ -8,7 +8,7 @@ With a `Journal`, it replays that before the token, and then either stores the s
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
 from kernels_pallas.gated_delta.inputs import DIM, UNIT_EPS, DecodeRows, Journal, MixerWeights
+from kernels_pallas.gated_delta.mosaic_gpu_journal import Replay
 from kernels_pallas.hopper import load_vector, sigmoid, silu, softplus
 
 ROWS = 64  # of a state, in registers at a time
@@ -57,9 +58,8 @@ def decode(
         taps = [[load_vector(weights.conv.at[tap, section]) for tap in range(kept + 1)] for section in sections]
         log_rate, step_bias, scale = weights.log_rate[head], weights.step_bias[head], load_vector(weights.norm)
         slot, count, resumes = rows.slots[row], rows.counts[row], rows.starts[row] > 0
-        replay = entries and _Replay(*(ref.at[row, head] for ref in entries), *replay_smem, *(ref[0] for ref in place))
-        # A row's first step must overwrite what its slot held. Its entry is then one that changes nothing.
-        stores_state = (replay.flushes > 0) | ~resumes if replay else store
+        replay = entries and Replay.of(entries, place, replay_smem, row, head)
+        stores_state = replay.stores_state(resumes) if replay else store
 
         def idle() -> None:
             for token in range(width):
@@ -114,8 +114,7 @@ def decode(
 
             if replay:
                 update, key = (load_vector(vector_smem.at[kind, 0]) for kind in (_VALUE, _KEY))
-                decay, update = _select(resumes, (gate_smem[0, 0], update), (jnp.float32(1), _zeros()))
-                replay.append(decay, update, key)
+                replay.append(resumes, gate_smem[0, 0], update, key)
 
             for token in range(width):
                 mixed = load_vector(vector_smem.at[_OUTPUT, token])
@@ -149,7 +148,7 @@ def decode(
             plgpu.SMEM((width, 2), jnp.float32),
             plgpu.Barrier(num_barriers=PARTS),
             plgpu.ClusterBarrier(collective_axes=("member",)) if clustered else plgpu.Barrier(),
-            *(_Replay.scratch_types(journal) if journal else ()),
+            *Replay.scratch_types(journal),
         ],
         grid=(batch, key_heads),
         grid_names=("row", "key_head"),
@@ -160,38 +159,6 @@ def decode(
     return outputs, jax.freeze(state_pool), jax.freeze(window_pool), entries and Journal(*map(jax.freeze, entries))
 
 
-class _Replay(NamedTuple):
-    """One head's part of a `Journal`."""
-
-    vectors: Any
-    decays: Any
-    vector_smem: Any
-    decay_smem: Any
-    ready: Any
-    length: jax.Array
-    flushes: jax.Array
-
-    @staticmethod
-    def scratch_types(journal: Journal) -> list[Any]:
-        buffers = [plgpu.SMEM(array.shape[2:], jnp.float32) for array in (journal.vectors, journal.decays)]
-        return [*buffers, plgpu.Barrier()]
-
-    def fetch(self) -> None:
-        """Every entry, so that nothing waits for the length."""
-        plgpu.copy_gmem_to_smem(self.vectors, self.vector_smem, self.ready)
-
-    def wait(self) -> None:
-        for entry, decay in enumerate([self.decays[entry] for entry in range(self.decays.shape[0])]):
-            self.decay_smem[entry] = decay
-        plgpu.barrier_wait(self.ready)
-
-    def append(self, decay: jax.Array, update: jax.Array, key: jax.Array) -> None:
-        @pl.when(self.flushes == 0)
-        def _() -> None:
-            self.decays[self.length] = decay
-            self.vectors[self.length, 0], self.vectors[self.length, 1] = update, key
-
-
 def _fold(
     state_smem: Any,
     vector_smem: Any,
@@ -199,7 +166,7 @@ def _fold(
     part: jax.Array,
     count: jax.Array,
     resumes: jax.Array,
-    replay: _Replay | None,
+    replay: Replay | None,
 ) -> jax.Array:
     """Folds the tokens into some rows of the state. Rows do not interact, and a row's sums stay inside a warp."""
     rows = _part_rows(part)

@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, Float
 
 from kernels_pallas.backend import Backend, Choice, choose_if_suited
-from kernels_pallas.gated_delta import DecodeRows
+from kernels_pallas.gated_delta import DecodeRows, Journal
 from kernels_pallas.mamba2.inputs import STATE_DIM, MixerWeights
 
 MAX_GROUP = 8192  # channels under one norm, which stay in registers
@@ -31,20 +31,22 @@ def mix_tokens(
     states: Float[Array, "slots heads head_dim state_dim"],
     windows: Float[Array, "slots taps-1 channels"],
     rows: DecodeRows,
+    journal: Journal | None = None,
     *,
     step_limits: tuple[float, float],
     eps: float | None,
     store: bool,
     backend: Backend,
-) -> tuple[Float[Array, "rows width heads*head_dim"], jax.Array, jax.Array]:
-    """The convolution, the recurrence, the gate and each group's norm. Returns the output and both pools.
+) -> tuple[Float[Array, "rows width heads*head_dim"], jax.Array, jax.Array, Journal | None]:
+    """The convolution, the recurrence, the gate and each group's norm. Returns the output, both pools and the journal.
 
     `projected` is the gate, then the convolution's channels, then the step size. With no `eps` the norm is left to the
     caller, and the output is in f32. Without `store` the pools are only read, which is how drafts are verified.
+    A `journal` is for one token a row, which is stored.
     """
     from kernels_pallas.mamba2 import mosaic_gpu  # slow to import, and needs a recent JAX
 
     options = {"store": store, "interpret": backend == "interpret"}
-    mixed, states = mosaic_gpu.fold(projected, weights, states, windows, rows, step_limits, **options)
+    mixed, states, journal = mosaic_gpu.fold(projected, weights, states, windows, rows, journal, step_limits, **options)
     outputs, windows = mosaic_gpu.finish(projected, mixed, weights.norm, windows, rows, eps, **options)
-    return outputs, states, windows
+    return outputs, states, windows, journal

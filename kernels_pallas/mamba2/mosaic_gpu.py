@@ -3,6 +3,8 @@
 The heads of a group read one window of the convolution and share a norm, and they are too many for a cluster. So there
 are two kernels. In `fold` a thread block takes one head of one row, and reads and writes its state once. `finish` then
 norms each group, and slides the windows, which by then no block still reads.
+
+With a `Journal`, `fold` replays that before the token, and then either stores the state or adds the token's entry.
 """
 
 import functools
@@ -16,7 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
-from kernels_pallas.gated_delta import DecodeRows
+from kernels_pallas.gated_delta import DecodeRows, Journal
+from kernels_pallas.gated_delta.mosaic_gpu_journal import Replay
 from kernels_pallas.hopper import load_vector, silu, softplus
 from kernels_pallas.mamba2.inputs import STATE_DIM, MixerWeights
 from kernels_pallas.numerics import largest_divisor
@@ -31,20 +34,24 @@ def fold(
     states: jax.Array,
     windows: jax.Array,
     rows: DecodeRows,
+    journal: Journal | None,
     step_limits: tuple[float, float],
     *,
     store: bool,
     interpret: bool,
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the heads' gated outputs in f32, which are junk past each row's count, and the states."""
+) -> tuple[jax.Array, jax.Array, Journal | None]:
+    """Returns the heads' gated outputs in f32, which are junk past each row's count, the states and the journal."""
     (batch, width, _), (_, heads, head_dim, _), (_, kept, channels) = projected.shape, states.shape, windows.shape
     size, shape, pool = heads * head_dim, (head_dim, STATE_DIM), jax.new_ref(states)
     groups = (channels - size) // (2 * STATE_DIM)
     load_by_row = functools.partial(plgpu.load, layout=hopper.ROW_RUNS.reduce(1), optimized=False)
+    entries: Any = journal and [jax.new_ref(array) for array in journal[:2]]
 
-    def kernel(projected: Any, weights: MixerWeights, windows: Any, rows: DecodeRows, outputs: Any, *smem: Any) -> None:
-        (vector_smem, step_smem), row, head = smem, lax.axis_index("row"), lax.axis_index("head")
+    def kernel(projected: Any, weights: MixerWeights, windows: Any, rows: DecodeRows, *refs: Any) -> None:
+        place, outputs, vector_smem, step_smem, *replay_smem = refs
+        row, head = lax.axis_index("row"), lax.axis_index("head")
         slot, count, resumes = rows.slots[row], rows.counts[row], rows.starts[row] > 0
+        replay = entries and Replay.of(entries, place, replay_smem, row, head)
         first_b = size + lax.div(head, heads // groups) * STATE_DIM
         # A thread convolves one channel of each. For x they run on past the head, and those are not used.
         firsts = head * head_dim, first_b, first_b + groups * STATE_DIM
@@ -61,11 +68,15 @@ def fold(
         @pl.when((slot >= 0) & (count > 0))
         def _() -> None:
             # All loads come first, so that they are in flight together.
+            if replay:
+                replay.fetch()
             sections = list(map(load_channels, firsts))
             rate, step_bias, skip = weights.log_rate[head], weights.step_bias[head], weights.skip[head]
             step_sizes = [projected[row, token, size + channels + head] for token in range(width)]
             gates = [load_vector(projected.at[row, token, pl.ds(firsts[_X], STATE_DIM)]) for token in range(width)]
             state = plgpu.load(pool.at[slot, head], layout=hopper.ROW_RUNS, optimized=False)
+            if replay:
+                replay.wait()
 
             for kind, (before, new, taps, bias) in enumerate(sections):
                 recent = [jnp.where(resumes, each, 0) for each in before] + new
@@ -84,20 +95,36 @@ def fold(
                 outputs[row, token, pl.ds(firsts[_X], head_dim)] = ((state * c).sum(axis=1) + skip * x) * gate
                 return state
 
-            state = lax.fori_loop(0, count, fold_token, jnp.where(resumes, state, 0))
-            if store:
+            def fold_entry(entry: jax.Array, state: jax.Array) -> jax.Array:
+                update = hopper.load_spread(replay.vector_smem.at[entry, 0, :head_dim], shape, 0)
+                b = hopper.load_spread(replay.vector_smem.at[entry, 1], shape, 1)
+                return state * replay.decay_smem[entry] + update * b
+
+            state = jnp.where(resumes, state, 0)
+            if replay:
+                state = lax.fori_loop(0, replay.length, fold_entry, state)
+                step, (x, b) = step_smem[0], (load_vector(vector_smem.at[kind, 0]) for kind in (_X, _B))
+                replay.append(resumes, jnp.exp(-jnp.exp(rate) * step), step * x, b)
+            state = lax.fori_loop(0, count, fold_token, state)
+
+            @pl.when(replay.stores_state(resumes) if replay else store)
+            def _() -> None:
                 pool[slot, head] = state
 
     outputs = plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((batch, width, size), jnp.float32),
-        scratch_types=[plgpu.SMEM((4, width, STATE_DIM), jnp.float32), plgpu.SMEM((width,), jnp.float32)],
+        scratch_types=[
+            plgpu.SMEM((4, width, STATE_DIM), jnp.float32),
+            plgpu.SMEM((width,), jnp.float32),
+            *Replay.scratch_types(journal),
+        ],
         grid=(batch, heads),
         grid_names=("row", "head"),
         kernel_name="mamba2_fold",
         **hopper.options(interpret, reduction_scratch_bytes=0),
-    )(projected, weights, windows, rows)
-    return outputs, jax.freeze(pool)
+    )(projected, weights, windows, rows, journal and journal[2:])
+    return outputs, jax.freeze(pool), entries and Journal(*map(jax.freeze, entries))
 
 
 def finish(

@@ -13,7 +13,7 @@ from tests.tiny import CONFIGS, random_tokens
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen4_exp"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen4_exp", "nemotron_h"])
 def test_rows_that_stop_between_stores_and_a_loop_that_ends_between_them(family, backend, monkeypatch):
     """In Qwen4, the mixer shares its slot with the windows of the n-gram embedding."""
     if backend == "interpret" and family != "qwen3_5" and not os.environ.get("JAXINFER_LARGE_TESTS"):
@@ -22,10 +22,13 @@ def test_rows_that_stop_between_stores_and_a_loop_that_ends_between_them(family,
     sizes |= {f"linear_{kind}_head_dim": 128 for kind in ("key", "value")}
     sizes |= {f"linear_num_{kind}_heads": 1 for kind in ("key", "value")}
     sizes |= {"ple_layer_ids": [1]} if family == "qwen4_exp" else {}
+    if family == "nemotron_h":
+        sizes = {"hybrid_override_pattern": "M-", "mamba_num_heads": 2, "mamba_head_dim": 64, "n_groups": 1}
+        sizes |= {"ssm_state_size": 128}
     model = ji.random_model(CONFIGS[family] | sizes, dtype="bfloat16")
     model = jax.tree.map(lambda x: x * 6 if x.ndim > 1 else x, model)
     kernels = dict.fromkeys(ji.select_kernels(model), "plain")
-    kernels["gated_delta_mixer"] = backend.replace("mosaic_gpu", "pallas")
+    kernels[model.layers[0].mixer.op] = backend.replace("mosaic_gpu", "pallas")
     sampling = [ji.SamplingParams(seed=0, max_tokens=count, ignore_eos=True) for count in (2, journals.PERIOD + 1, 99)]
     prompts = random_tokens(3, 5), [1, 5, 3], jax.random.key(0)
     start = ji.start_generation(model, *prompts, sampling=sampling, kernels=kernels)

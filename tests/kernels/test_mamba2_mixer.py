@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from kernels_pallas.gated_delta import DecodeRows
+from kernels_pallas.gated_delta import DecodeRows, empty_journal, flush_row
 from kernels_pallas.mamba2 import MixerWeights, mix_tokens, select
 from tests.kernels.backends import BACKENDS, needs_mosaic, relative_error
 
@@ -62,7 +62,7 @@ def reference(projected, weights, state, window, eps):
 def test_it_mixes_the_real_tokens_and_updates_only_their_slots(shape, eps, store, backend):
     projected, weights, states, windows, rows = problem(*shape)
     options = {"step_limits": LIMITS, "eps": eps, "store": store, "backend": backend}
-    outputs, *pools = jax.device_get(
+    outputs, *pools, _ = jax.device_get(
         mix_tokens(projected, weights, *map(jnp.array, (states, windows)), rows, **options)
     )
     for row, (slot, start, count) in enumerate(zip(*rows, strict=True)):
@@ -76,6 +76,29 @@ def test_it_mixes_the_real_tokens_and_updates_only_their_slots(shape, eps, store
     untouched = [2, 4] if store else slice(None)
     for pool, old in zip(pools, (states, windows), strict=True):
         np.testing.assert_array_equal(pool[untouched], old[untouched])
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_journal_stands_in_for_the_stores_between_flushes(backend):
+    """The first row resumes, the second starts in a slot of NaNs, and the third stops after two steps."""
+    _, weights, states, windows, _ = problem(1, 1, 2, 64)
+    projected = np.random.default_rng(1).standard_normal((3, 3, 4 * 128 + 2), np.float32)
+    slots, starts, counts = np.array([[3, 1, 0], [5, 0, 9], [3, 3, 2]], np.int32)
+    pools, outputs = (jnp.array(states), jnp.array(windows)), []
+    options = {"step_limits": LIMITS, "eps": 30.0, "store": True, "backend": backend}
+    journal = jax.tree.map(lambda array: jnp.full_like(array, np.nan), empty_journal(3, 2, 2))
+    for step in range(3):
+        rows = DecodeRows(slots, starts + step, (step < counts).astype(np.int32))
+        journal = journal._replace(length=np.int32([step]), flushes=np.int32([step == 2]))
+        mixed, *pools, journal = mix_tokens(projected[:, step, None], weights, *pools, rows, journal, **options)
+        outputs.append(mixed)
+        assert np.array_equal(pools[0][3], states[3]) == (step < 2)
+    pools[0], outputs = flush_row(pools[0], journal, 2, 0, 2), np.concatenate(outputs, axis=1)
+    for row, (slot, start, count) in enumerate(zip(slots, starts, counts, strict=True)):
+        before = [pool[slot] if start else np.zeros_like(pool[slot]) for pool in (states, windows)]
+        results = outputs[row, :count], *(pool[slot] for pool in pools)
+        for got, expected in zip(results, reference(projected[row, :count], weights, *before, 30.0), strict=True):
+            assert relative_error(got, expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -94,8 +117,9 @@ def test_other_shapes_get_plain_jax_and_the_reason(changes, reason):
 
 
 @needs_mosaic
-def test_lowers_for_cuda():
-    traced = mix_tokens.trace(
-        *problem(2, 2, 4, 80), step_limits=(0, np.inf), eps=1e-5, store=True, backend="mosaic_gpu"
-    )
+@pytest.mark.parametrize("width", [1, 2])
+def test_lowers_for_cuda(width):
+    journal = empty_journal(4, 4, 3)._replace(length=np.int32([0]), flushes=np.int32([0])) if width == 1 else None
+    options = {"step_limits": (0, np.inf), "eps": 1e-5, "store": True, "backend": "mosaic_gpu"}
+    traced = mix_tokens.trace(*problem(width, 2, 4, 80), journal, **options)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -234,19 +234,27 @@ def latent_values(attention: LatentAttention, mixed: jax.Array, ctx: StepContext
 
 
 def delta_mixer(mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> Any:
-    if cache is None or ctx.tiles.chained or (backend := ctx.backend("gated_delta_mixer")) == "plain":
+    if cache is None or ctx.tiles.chained or (backend := ctx.backend(mixer.op)) == "plain":
         return None
     vectors = (each.astype(jnp.float32) for each in (mixer.log_rate, mixer.step_bias, mixer.norm.weight))
-    mixed, states, windows, journal = gated_delta.mix_tokens(
+    weights = gated_delta.MixerWeights(mixer.conv.joined()[:, 0], *vectors)
+    return _mix_tokens(
+        gated_delta.mix_tokens, projected, weights, cache, ctx, eps=mixer.norm.config.eps, backend=backend
+    )
+
+
+def _mix_tokens(
+    kernel: Callable[..., Any], projected: jax.Array, weights: Any, cache: LayerCache, ctx: StepContext, **options: Any
+) -> tuple[jax.Array, LayerCache]:
+    mixed, states, windows, journal = kernel(
         projected,
-        gated_delta.MixerWeights(mixer.conv.joined()[:, 0], *vectors),
+        weights,
         cache.pool["states"],
         cache.pool["windows"],
         gated_delta.DecodeRows(cache.table[:, 0], ctx.tiles.start, ctx.tiles.count),
         cache.pending if isinstance(cache.pending, gated_delta.Journal) else None,
-        eps=mixer.norm.config.eps,
         store=not ctx.tiles.tentative,
-        backend=backend,
+        **options,
     )
     return mixed, dataclasses.replace(cache.updated(states=states, windows=windows), pending=journal)
 
@@ -272,23 +280,15 @@ def _around_delta_prefill(projected: jax.Array, ctx: StepContext) -> Backend:
 
 
 def mamba2_mixer(mixer: Mamba2, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> Any:
-    if cache is None or ctx.tiles.chained or (backend := ctx.backend("mamba2_mixer")) == "plain":
+    if cache is None or ctx.tiles.chained or (backend := ctx.backend(mixer.op)) == "plain":
         return None
     vectors = (each.astype(jnp.float32) for each in (mixer.log_rate, mixer.step_bias, mixer.skip, mixer.norm))
     bias = None if mixer.conv_bias is None else mixer.conv_bias.joined()
     has_whole_norms = mixer.split.heads.ways == mixer.split.keys.ways
-    mixed, states, windows = mamba2.mix_tokens(
-        projected,
-        mamba2.MixerWeights(mixer.conv.joined()[:, 0], bias, *vectors),
-        cache.pool["states"],
-        cache.pool["windows"],
-        gated_delta.DecodeRows(cache.table[:, 0], ctx.tiles.start, ctx.tiles.count),
-        step_limits=mixer.config.step_limits,
-        eps=mixer.eps if has_whole_norms else None,
-        store=not ctx.tiles.tentative,
-        backend=backend,
-    )
-    return mixed if has_whole_norms else mixer.normalise(mixed), cache.updated(states=states, windows=windows)
+    weights = mamba2.MixerWeights(mixer.conv.joined()[:, 0], bias, *vectors)
+    options = {"step_limits": mixer.config.step_limits, "eps": mixer.eps if has_whole_norms else None}
+    mixed, cache = _mix_tokens(mamba2.mix_tokens, projected, weights, cache, ctx, **options, backend=backend)
+    return mixed if has_whole_norms else mixer.normalise(mixed), cache
 
 
 def norm_and_router(moe: MoE, x: Residual, norm: Norm, ctx: StepContext) -> Any:

@@ -85,6 +85,8 @@ class GatedDeltaConfig:
 
 @struct.dataclass
 class GatedDeltaNet(RecurrentMixer):
+    op = "gated_delta_mixer"
+
     log_rate: Float[Array, " heads"]
     step_bias: Float[Array, " heads"]
     norm: RMSNorm

@@ -88,7 +88,7 @@ class Mamba2Config:
             "whole_groups": split.local_keys == split.keys.local,
         }
         return {
-            "mamba2_mixer": functools.partial(mamba2.select, **shapes),
+            Mamba2.op: functools.partial(mamba2.select, **shapes),
             OP: lambda request, device: choose_if_suited(OP, request, device, "it has no kernel"),
         }
 
@@ -98,6 +98,8 @@ class Mamba2Config:
 
 @struct.dataclass
 class Mamba2(RecurrentMixer):
+    op = "mamba2_mixer"
+
     conv_bias: FusedWeights | None
     log_rate: Float[Array, " heads"]
     step_bias: Float[Array, " heads"]

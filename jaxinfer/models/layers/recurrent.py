@@ -1,7 +1,7 @@
 """What recurrent mixers share: a causal convolution, a state that decays, and the commit of drafts."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ Tree = TypeVar("Tree")
 
 @struct.dataclass
 class RecurrentMixer:
+    op: ClassVar[str]  # the kernel that may stand in for `mix` in decoding
+
     input: Linear
     conv: FusedWeights  # [taps, 1, channels]
     output: Linear
