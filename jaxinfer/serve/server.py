@@ -55,6 +55,7 @@ class Server:
         self._url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         config = uvicorn.Config(
             make_app(service, api_key),
+            http="h11",  # httptools would take headers of any size, and drop the body of a request that offers HTTP/2
             lifespan="off",
             ws="none",
             log_config=None,  # the logging of the program is its own

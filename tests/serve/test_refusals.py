@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import json
 import random
 import select
@@ -16,7 +17,7 @@ from jaxinfer.serve import app
 from jaxinfer.serve.bodies import ChatBody, TextBody, TokenizeBody
 from jaxinfer.serve.service import Service
 from tests.engine.audit import around_decoding
-from tests.serve.clients import events, send, start, wait_until
+from tests.serve.clients import KEY, events, send, start, wait_until
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
@@ -248,3 +249,19 @@ def test_a_client_that_reads_nothing_loses_its_places(llm, monkeypatch):
         service._queued == 0
         and service.metrics.registry.get_sample_value("jaxinfer_responses_total", {"status": "499"}) == 1
     )
+
+
+def test_headers_without_end_are_cut_off(server):
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
+        connection.send(b"GET /health HTTP/1.1\r\nHost: a\r\nLong: ")
+        with pytest.raises(ConnectionError):
+            for _ in range(64):
+                connection.send(b"a" * 2**20)
+
+
+def test_an_offer_of_http_2_is_ignored(server):
+    """Java's client makes one by default."""
+    headers = {"Authorization": f"Bearer {KEY}", "Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}
+    with contextlib.closing(http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=60)) as connection:
+        connection.request("POST", "/tokenize", json.dumps({"prompt": "Hi"}), headers | {"HTTP2-Settings": ""})
+        assert connection.getresponse().read().decode() == send(server.url, "/tokenize", {"prompt": "Hi"})[1]
