@@ -23,6 +23,7 @@ from jaxinfer.api.request_builder import (
     TemplateArguments,
     give_adapters,
 )
+from jaxinfer.cache.groups import CacheLayout
 from jaxinfer.cache.occupancy import Occupancy
 from jaxinfer.cache.options import PAGE_SIZE, check_kv_cache_dtype
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
@@ -143,8 +144,8 @@ class LLM:
                 loaded, layout, backends, self._config.budget, num_drafts, self._config.plugins[:2], hooks is None
             )
         logger.info(
-            "The cache has %d pages for %d rows: %s on each device.",
-            layout.num_pages,
+            "The cache has %s, for %d rows: %s on each device.",
+            _pages_of(layout),
             layout.num_seqs,
             format_bytes(layout.device_bytes),
         )
@@ -330,13 +331,13 @@ class LLM:
 
     def _repr_html_(self) -> str:
         config, drafter = self._config, self._config.plugins.drafter
-        layout, pages = config.layout, f"{config.layout.num_pages:,} pages of {config.layout.options.page_size}"
+        layout = config.layout
         facts = {
             "model": self.model,
             "tokenizer": self._tokenizer or "none: token ids only",
             "maximum length": f"{self.max_model_len:,}",
             "sequences at once": layout.num_seqs,
-            "cache": f"{pages} tokens, {format_bytes(layout.device_bytes)} on each device",
+            "cache": f"{_pages_of(layout)}, {format_bytes(layout.device_bytes)} on each device",
             "prefix cache": "on" if config.caching else "off",
             "drafts": f"{config.num_drafts} from {type(drafter).__name__}" if config.num_drafts else "none",
         }
@@ -371,3 +372,8 @@ class LLM:
 
 def engine_occupancy(llm: LLM) -> list[Occupancy]:
     return llm._engine.run(EngineCore.occupancy)
+
+
+def _pages_of(layout: CacheLayout) -> str:
+    of_windows = f" ({layout.window_pages:,} in a window's pool)" if layout.window_pages else ""
+    return f"{layout.num_pages:,} pages of {layout.options.page_size} tokens{of_windows}"

@@ -19,7 +19,7 @@ from jaxinfer.text.pairs import common_length
 
 Key = tuple[int, ...]
 BRANCHES_COMPARED = 16  # the newest of a node's; a root may have thousands
-PAGELESS_NODES = 2**14  # with no attention, no pool bounds the tree
+PAGELESS_NODES = 2**14  # with no full attention, no pool bounds the tree
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -52,6 +52,26 @@ class PrefixLease:
     snapshot: dict[str, int] = dataclasses.field(default_factory=dict)  # by group: one taken early, and not yet filed
 
 
+class WindowPages:
+    """The entries that have a page of a window's group, in the order in which they give it up.
+
+    A hit needs only the window behind it. So pages that were merely passed go first, and then those behind the places
+    where a sequence began or ended, least recently used first.
+    """
+
+    def __init__(self) -> None:
+        self.passed: dict[Entry, None] = {}
+        self.resumable: dict[Entry, None] = {}
+
+    def keep(self, entry: Entry) -> None:
+        self.forget(entry)
+        self.resumable[entry] = None
+
+    def forget(self, entry: Entry) -> None:
+        self.passed.pop(entry, None)
+        self.resumable.pop(entry, None)
+
+
 class PrefixCache:
     def __init__(self, pools: BlockPools, layout: CacheLayout, max_snapshots: int) -> None:
         self._pools = pools
@@ -66,6 +86,9 @@ class PrefixCache:
         # Least recently used first. An entry is always older than its parent, so the tree shrinks from its leaves.
         self._evictable: collections.OrderedDict[Entry, None] = collections.OrderedDict()
         self._snapshots: collections.OrderedDict[Entry, None] = collections.OrderedDict()
+        self._windows = {
+            name: WindowPages() for name, pool in self._paged.items() if pool.spec.first_live(layout.max_model_len)
+        }
 
     @property
     def needs_snapshots(self) -> bool:
@@ -107,6 +130,7 @@ class PrefixCache:
             pool.append(row, pages, dead=len(hit.path) - len(pages))
         if point := hit.resume_point:
             self._touch(point)
+        self._keep_windows(lease, hit.length, point)
         self._free_slots(0)
         if point:
             # This may evict the point itself. Its blocks keep their contents until the copies are made.
@@ -128,6 +152,8 @@ class PrefixCache:
                 else:
                     node.blocks[name] = own
                     self._pools[name].pins[own] += 1
+                    if name in self._windows:
+                        self._windows[name].passed[node] = None
             self._use(node)
             lease.path.append(node)
 
@@ -149,6 +175,7 @@ class PrefixCache:
                 blocks[name] = lease.snapshot[name] if lease.snapshot else slot if leaving else pool.copy_of(slot)
             self._file(parent.resume_points, key, length, blocks)
         self._touch(parent.resume_points[key])
+        self._keep_windows(lease, length, parent.resume_points[key])
         lease.resume_points.append(parent.resume_points[key])
 
     def snapshot_early(self, lease: PrefixLease) -> None:
@@ -171,6 +198,7 @@ class PrefixCache:
         for pool in self._pools.values():
             pool.shrink(lease.row, 0, 0)
         del self._leases[lease]
+        self._keep_windows(lease, len(lease.path) * self._span)
         for point in lease.resume_points:
             if point in self._evictable:
                 self._evictable.move_to_end(point)
@@ -178,14 +206,14 @@ class PrefixCache:
             node.users -= 1
             if not node.users:
                 self._evictable[node] = None
-        while not self._paged and len(self._evictable) > PAGELESS_NODES:
+        while len(self._windows) == len(self._paged) and len(self._evictable) > PAGELESS_NODES:
             self._remove(next(iter(self._evictable)))
 
     def make_room(self, counts: dict[str, int]) -> None:
         """Evicts until each group has that many free blocks. The scheduler has seen to it that they are available."""
 
         def has_room() -> bool:
-            return all(self._pools[name].num_free >= count for name, count in counts.items())
+            return all(self._pools[name].num_free >= counts[name] for name in counts.keys() - self._windows.keys())
 
         for _ in range(len(self._evictable)):
             if has_room() or not self._evictable:
@@ -196,10 +224,30 @@ class PrefixCache:
                 self._evictable.move_to_end(oldest)  # a point on the page of a running row would free nothing
             else:
                 self._remove(oldest)
-        if not has_room():  # what is left lies on the paths of running rows, before their live ranges
-            for node in {node for lease in self._leases for node in lease.path}:
-                for name in [name for name, block in node.blocks.items() if not self._pools[name].holders[block]]:
-                    self._pools[name].pins[node.blocks.pop(name)] -= 1
+        for name in counts.keys() & self._windows.keys():
+            self._free_window_pages(name, counts[name])
+
+    def _free_window_pages(self, name: str, count: int) -> None:
+        """A node gives up this page alone. Those of the other groups still serve the hits beyond it."""
+        pool, window = self._pools[name], self._windows[name]
+        lacking = count - pool.num_free
+        for entry in [*window.passed, *window.resumable] if lacking > 0 else ():
+            if pool.holders[block := entry.blocks[name]]:
+                continue
+            if entry.length % self._span:  # a resume point
+                self._remove(entry)
+            else:
+                window.forget(entry)
+                pool.pins[entry.blocks.pop(name)] -= 1
+            if not (lacking := lacking - (pool.pins[block] == 0)):
+                break
+
+    def _keep_windows(self, lease: PrefixLease, length: int, point: Entry | None = None) -> None:
+        """Marks the pages that a hit of this length needs as just used."""
+        for name, window in self._windows.items():
+            for entry in (*lease.path[self._pools[name].spec.first_live(length) : length // self._span], point):
+                if entry and name in entry.blocks:
+                    window.keep(entry)
 
     def _free_slots(self, count: int) -> None:
         """Evicts snapshots until each lease has a slot of recurrent state, and there is room for so many more."""
@@ -252,5 +300,7 @@ class PrefixCache:
             doomed += [*each.children.values(), *each.resume_points.values()]
             self._evictable.pop(each, None)
             self._snapshots.pop(each, None)
+            for window in self._windows.values():
+                window.forget(each)
             for name, block in each.blocks.items():
                 self._pools[name].pins[block] -= 1

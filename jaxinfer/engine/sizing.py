@@ -27,6 +27,7 @@ DECODE_TOKENS = 256  # in a step. With more, its products are bound by arithmeti
 ROW_TOKENS, ROW_MULTIPLE = 1024, 16  # rows are added in such multiples, while each can have so many tokens
 MIN_SNAPSHOTS = 8  # that added rows leave
 MIN_LEAD = 2048  # tokens of prefill that a window's pool has room for, beside the window
+MIN_WINDOWS = 8  # sequences that it has room for, past the default share of memory if need be
 CACHED_SEQS = 4  # the prefix cache has pages for so many, however few may run
 
 
@@ -116,7 +117,8 @@ def engine_layout(
         needs = [need for need in (pages_each, num_seqs * pages_each) if need <= affordable]
         num_pages = max(_rounded_down(affordable), *needs, 1 if max_model_len is None else pages_each)
         if num_pages > affordable:  # a long sequence was asked for, of which a window holds little
-            window_pages = _window_pages(dataclasses.replace(layout, num_seqs=num_seqs, num_pages=num_pages), budget)
+            long = dataclasses.replace(layout, num_seqs=num_seqs, num_pages=num_pages)
+            window_pages = _window_pages(long, budget, budget if fraction else int(SERVER_FRACTION * free))
     if max_model_len is None:
         length = min(length, num_pages * block_tokens)
     elif num_pages < pages_each:
@@ -137,17 +139,20 @@ def engine_layout(
     return layout
 
 
-def _window_pages(layout: CacheLayout, budget: int) -> int | None:
+def _window_pages(layout: CacheLayout, budget: int, most_bytes: int) -> int | None:
     """As many as the budget leaves, and at least what one sequence needs to get through its prompt."""
     length, num_pages = layout.max_model_len, layout.num_pages or 0
     windows = [spec for spec in layout.group_names if spec.first_live(length)]
     if not windows:
         return None
-    least = max(spec.blocks_for(spec.most_held(length, 0, MIN_LEAD)) for spec in windows)
-    affordable = bisect.bisect_right(
-        range(1, num_pages + 1), budget, key=lambda count: dataclasses.replace(layout, window_pages=count).device_bytes
-    )
-    return min(num_pages, max(least, _rounded_down(affordable)))
+    least, each = (max(spec.blocks_for(spec.most_held(length, 0, lead)) for spec in windows) for lead in (MIN_LEAD, 1))
+
+    def within(size: int) -> int:
+        counts = range(1, num_pages + 1)
+        return bisect.bisect_right(counts, size, key=lambda n: dataclasses.replace(layout, window_pages=n).device_bytes)
+
+    wanted = min(least + (min(MIN_WINDOWS, layout.num_seqs) - 1) * each, _rounded_down(within(most_bytes)))
+    return min(num_pages, max(least, wanted, _rounded_down(within(budget))))
 
 
 def _with_more_rows(layout: CacheLayout, most: int, *, lends_slots: bool) -> CacheLayout:

@@ -213,6 +213,19 @@ def test_a_window_holds_only_its_live_pages_and_still_hits():
         run.drain()
 
 
+def test_a_short_window_pool_keeps_the_ends_of_two_chats():
+    """Each fills nearly all of it."""
+    config = engine_config(KINDS["window beside attention"], num_pages=24, budget=4)
+    run = Simulation(dataclasses.replace(config, layout=dataclasses.replace(config.layout, window_pages=9)))
+    chats = [[1] * 30, [2] * 30]
+    for turn in range(3):
+        for index, chat in enumerate(chats):
+            request = run.add(new_request([*chat, 3], 1))
+            run.drain()
+            assert request.num_cached_tokens == (len(chat) - 1 if turn else 0)
+            chats[index] = request.tokens
+
+
 def test_a_long_prompt_waits_for_all_that_its_window_will_hold():
     """Started with less, it would be preempted again and again, while the first waited for it to be prefilled."""
     config = engine_config(KINDS["window"], dcp=2, budget=3, num_drafts=4, caching=False)

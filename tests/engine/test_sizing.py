@@ -101,3 +101,14 @@ def test_a_long_sequence_does_not_need_a_long_window_pool(monkeypatch):
     layout = sizing.engine_layout(model, options, None, sizing.SizeRequest(max_model_len=131072))
     assert layout.num_pages == 2048 and 0.3 < layout.device_bytes / 38e9 <= sizing.MEMORY_SHARE
     assert sizing.engine_layout(model, options, None, sizing.SizeRequest()).window_pages is None
+
+
+@pytest.mark.parametrize(("free_gb", "windows"), [(38, 8), (12, 1)])
+def test_a_short_window_pool_serves_several_sequences_if_memory_allows(monkeypatch, free_gb, windows):
+    """Beside the weights of a second engine, the default share would not even hold full attention's pages."""
+    model = ji.random_model(CONFIGS["gemma3"], dtype="bfloat16")
+    model = dataclasses.replace(model, config=read_config(PRESETS["gemma-3-12b"]))
+    monkeypatch.setattr(sizing, "free_memory", lambda devices: free_gb * 10**9)
+    options = dataclasses.replace(step_options(model), platform="gpu")
+    layout = sizing.engine_layout(model, options, None, sizing.SizeRequest(max_model_len=131072), owns_weights=True)
+    assert layout.window_pages == sizing.MIN_LEAD // 64 + windows * (1024 // 64 + 1)
