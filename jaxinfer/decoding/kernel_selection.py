@@ -21,7 +21,7 @@ from kernels_pallas.quantized import api as quantized
 # Asking for a plain op also turns off the kernel that contains it, or that writes its pages.
 _FOLLOWERS = {
     "gated_delta_step": "gated_delta_mixer",
-    "paged_attention": "attention_inputs",
+    **dict.fromkeys(["paged_attention", "sliding_attention", "latent_attention"], "attention_inputs"),
     "mamba2_scan": "mamba2_mixer",
 }
 _warned: dict[int, Any] = {}  # the devices that have had their one warning, by id

@@ -3,6 +3,7 @@
 from kernels_pallas.paged_attention.api import (
     MAX_JOINT_NORM_TOKENS,
     MAX_LATENT_QUERIES,
+    MAX_PREPARED_TOKENS,
     paged_attention,
     prepare_heads,
     prepare_latents,
@@ -19,6 +20,7 @@ from kernels_pallas.paged_attention.merge import merge_parts, part_weights
 __all__ = [
     "MAX_JOINT_NORM_TOKENS",
     "MAX_LATENT_QUERIES",
+    "MAX_PREPARED_TOKENS",
     "HeadNorms",
     "LatentWeights",
     "TokenSplit",

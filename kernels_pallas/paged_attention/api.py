@@ -27,6 +27,7 @@ from kernels_pallas.paged_attention.merge import merge_sinks
 
 HEAD_DIMS = (64, 96, 128, 256, 512)
 LATENT_DIM, ROTARY_DIM = 512, 64
+MAX_PREPARED_TOKENS = 2**16 - 1  # in `prepare_heads`, whose tokens lie along the second axis of CUDA's grid
 MAX_JOINT_NORM_TOKENS = 64  # for a norm over all heads in `prepare_heads`, where each head reads all the others
 MAX_LATENT_QUERIES = 160  # tokens times heads, for `prepare_latents`, which reads a head's matrix once for each
 

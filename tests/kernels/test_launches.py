@@ -49,7 +49,9 @@ def launches(step, *shapes, config=CONFIG):
     traced = jax.jit(step).trace(model, cache, *(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes))
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
     found = list(equations(traced.jaxpr.jaxpr))
-    kernels = collections.Counter(each.params["name"] for each in found if each.primitive.name == "mpmd_map")
+    calls = [each.params for each in found if each.primitive.name == "mpmd_map"]
+    assert all(size < 2**16 for call in calls for size in call["meshes"][0].grid[:-1])  # CUDA's limit for y and z
+    kernels = collections.Counter(call["name"] for call in calls)
     return kernels, sum(each.primitive.name == "async_prefetch" for each in found)
 
 
@@ -82,6 +84,11 @@ def test_one_row_through_a_layer_of_another_family(preset, changes, expected):
 def test_prefill_convolves_and_folds_in_kernels():
     kernels, _ = launches(functools.partial(ji.prefill, max_num_batched_tokens=1024), (1, 1024), (1,))
     assert [kernels[f"gated_delta_{name}"] for name in ("conv", "solve", "fold")] == [3, 3, 3]
+    assert kernels["paged_attention_prefill"] == 1
+
+
+def test_a_pass_of_65536_tokens_fits_in_cudas_grid():
+    kernels, _ = launches(functools.partial(ji.prefill, max_num_batched_tokens=2**16), (64, 1024), (64,))
     assert kernels["paged_attention_prefill"] == 1
 
 

@@ -316,10 +316,17 @@ def test_a_few_tokens_skip_the_sorting_of_experts(backend):
 
 
 @pytest.mark.parametrize(
-    ("op", "follower"), [("gated_delta_step", "gated_delta_mixer"), ("paged_attention", "attention_inputs")]
+    ("family", "op", "follower"),
+    [
+        ("qwen3_5", "gated_delta_step", "gated_delta_mixer"),
+        ("qwen3_5", "paged_attention", "attention_inputs"),
+        ("mistral", "sliding_attention", "attention_inputs"),
+        ("deepseek_v3", "latent_attention", "attention_inputs"),
+        ("granite_hybrid", "mamba2_scan", "mamba2_mixer"),
+    ],
 )
-def test_a_plain_op_is_not_overruled_by_the_kernel_around_it(op, follower):
-    report = ji.select_kernels(ji.random_model(CONFIG, dtype="bfloat16"), kernels={op: "plain"})
+def test_a_plain_op_is_not_overruled_by_the_kernel_around_it(family, op, follower):
+    report = ji.select_kernels(ji.random_model(CONFIGS[family], dtype="bfloat16"), kernels={op: "plain"})
     assert report[follower].reason == "asked for"
 
 

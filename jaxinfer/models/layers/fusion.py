@@ -181,7 +181,8 @@ def attention_inputs(attention: Attention, projected: jax.Array, cache: LayerCac
     backend = ctx.backend("attention_inputs")
     if backend == "plain" or (backend == "interpret" and ctx.tiles.chained):  # a prompt's blocks would take it minutes
         return None
-    if attention.config.joint_norm and ctx.positions.size > paged_attention.MAX_JOINT_NORM_TOKENS:
+    most = paged_attention.MAX_JOINT_NORM_TOKENS if attention.config.joint_norm else paged_attention.MAX_PREPARED_TOKENS
+    if ctx.positions.size > most:
         return None
     norms, options = None, dict[str, Any](heads=attention.heads.local, backend=backend)
     options |= {"sections": attention.config.sections, "value_norm": attention.config.value_norm}
