@@ -21,7 +21,8 @@ class Mailbox:
     """The latest result of each of a call's requests, so a reader that falls behind costs no memory and no time."""
 
     def __init__(self, requests: Sequence[Request], *, only_ends: bool) -> None:
-        self.requests, self._only_ends, self._has_begun = requests, only_ends, False
+        self.requests, self.only_ends = requests, only_ends
+        self._begun: set[Request] = set()
         self._unsent: dict[Request, None] = {}
         self.loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
         self._results: dict[Request, tuple[Any, bool]] = {}
@@ -29,11 +30,12 @@ class Mailbox:
 
     def pack(self, changed: Sequence[Request], is_due: bool, error: BaseException | None = None) -> Letter | None:
         """In the engine's thread. Unless it `is_due`, only first tokens, an end or an error cannot wait."""
-        self._unsent.update(dict.fromkeys(each for each in changed if each.ended or not self._only_ends))
-        is_urgent = not self._has_begun or any(each.ended for each in changed)
+        self._unsent.update(dict.fromkeys(each for each in changed if each.ended or not self.only_ends))
+        is_urgent = any(each.ended or each not in self._begun for each in changed)
         if not error and not (self._unsent and (is_due or is_urgent)):
             return None
-        unsent, self._unsent, self._has_begun = self._unsent, {}, True
+        unsent, self._unsent = self._unsent, {}
+        self._begun.update(unsent)
         return functools.partial(self._receive, {each: (each.result(), bool(each.ended)) for each in unsent}, error)
 
     async def __aiter__(self) -> AsyncIterator[tuple[Request, Any]]:
@@ -93,7 +95,8 @@ class Listeners:
         except Exception as raised:  # also that of an engine that is closed
             failure = raised.with_traceback(None)  # which would hold the step's arrays
         now, letters = time.perf_counter(), collections.defaultdict(list)
-        delay = min(SECONDS_PER_STREAM * min(len(self._open), len(engine.core.scheduler.running)), MAX_DELAY_SECONDS)
+        streams = sum(not mailbox.only_ends for mailbox, _ in self._open.values())
+        delay = min(SECONDS_PER_STREAM * min(streams, len(engine.core.scheduler.running)), MAX_DELAY_SECONDS)
         if is_due := now - self._delivered_at >= delay:
             self._delivered_at = now
         for call_id, (mailbox, since) in list(self._open.items()):

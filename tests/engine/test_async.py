@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import unittest.mock
 
 import pytest
 
@@ -48,6 +49,16 @@ def test_pieces_that_are_not_due_are_gathered_but_for_the_first_and_the_last(eng
     pieces = asyncio.run(main())
     assert len(pieces) <= 2
     assert [token for each in ids(pieces) for token in each] == solo(drafting, PROMPTS[0], greedy(30))[0]
+
+
+def test_the_first_tokens_of_each_request_of_a_call_go_out_at_once():
+    first, second = (unittest.mock.Mock(ended=None) for _ in range(2))
+
+    async def main():
+        mailbox = listeners.Mailbox([first, second], only_ends=False)
+        return [mailbox.pack([each], is_due=False) is not None for each in (first, first, second, second)]
+
+    assert asyncio.run(main()) == [True, False, True, False]
 
 
 def test_chat_and_loglikelihood_equal_the_blocking_calls(engine):
