@@ -142,6 +142,13 @@ TABLE = {
         | {"ple_layer_ids": [1, 3], "ngram_size": 4, "heads_per_ngram": 2, "ple_conv_kernel_size": 3},
         "Qwen4-Exp, text only",
     ),
+    "qwen4_exp-two-states": Row(  # as published, only one of its recurrent layers has n-grams
+        _HYBRID_MOE
+        | _QWEN4
+        | _NGRAMS
+        | {"model_type": "qwen4_exp_text", "ple_layer_ids": [2]}
+        | {"layer_types": ["linear_attention", "linear_attention", "qwen_sparse_attention"]}
+    ),
     "granite": Row(_COMMON | _MULTIPLIERS | {"model_type": "granite", "mlp_bias": True}, "Granite 3, dense"),
     "granitemoe": Row(
         _COMMON | _MULTIPLIERS | _LOCAL_EXPERTS | {"model_type": "granitemoe"},

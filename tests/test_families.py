@@ -80,9 +80,8 @@ def test_drafts_a_prefix_hit_and_preemption(pair, devices):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:compressed-tensors has no form", "ignore:The checkpoint is whole")
-def test_int8(pair, tmp_path):
-    """transformers runs the rounded weights."""
+def test_int8(pair, tmp_path, recwarn):
+    """transformers runs the rounded weights, and reads the quantised ones unless `save` has warned that it cannot."""
     model, tokens = ji.quantize(pair[0], "int8"), random_tokens(1, 30)
     ji.save(ji.quantize(model, "none"), tmp_path / "wide")
     expected = Reference(tmp_path / "wide").logits(tokens)
@@ -90,6 +89,10 @@ def test_int8(pair, tmp_path):
     ji.save(model, tmp_path / "int8")
     for each in (model, ji.load(tmp_path / "int8", dtype="float32")):
         assert_close(ji.forward(each, tokens), expected)
+    has_warned = any("transformers fails" in str(each.message) for each in recwarn)
+    assert has_warned == bool(model.config.ngrams)
+    if not has_warned:
+        assert_close(Reference(tmp_path / "int8").logits(tokens), expected)
 
 
 @pytest.mark.slow

@@ -169,6 +169,32 @@ def test_nemotron_h_with_the_keys_of_its_published_configs():
     assert [published.layer(index) for index in range(4)] == [bare.layer(index) for index in range(4)]
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("pattern", "entries"),
+    [
+        ("M*-", {"n_routed_experts": 0, "num_experts_per_tok": 0, "moe_intermediate_size": 0, "hidden_act": "relu2"}),
+        ("M*E", {"intermediate_size": 0}),
+    ],
+)
+def test_nemotron_h_passes_over_the_sizes_of_layers_that_it_lacks(pattern, entries):
+    config = CONFIGS["nemotron_h"] | {"hybrid_override_pattern": pattern}
+    assert read_config(config | entries).feed_forwards == read_config(config).feed_forwards
+
+
+def test_nemotrons_own_mtp_head_is_left_out_by_name(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("nemotron_h"), tmp_path / "with a head")
+    head = {"mtp.layers.0.eh_proj.weight": np.ones((48, 96), np.float32)}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(file := folder / "model.safetensors") | head, file)
+    with pytest.warns(UserWarning, match="left out. This kind of head is not implemented"):
+        assert ji.load(folder).mtp is None
+
+
+def test_a_convolution_of_one_tap_gets_no_cache():
+    with pytest.raises(ValueError, match="conv_kernel=1"):
+        ji.plan_placement(CONFIGS["nemotron_h"] | {"conv_kernel": 1})
+
+
 @pytest.mark.slow
 def test_layers_of_one_part_are_numbered_as_in_transformers(checkpoint):
     model, reference = ji.load(checkpoint("nemotron_h"), dtype="float32"), Reference(checkpoint("nemotron_h"))

@@ -11,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import jaxinfer as ji
+from jaxinfer.checkpoint import shards, weight_files
 from jaxinfer.engine.config import EngineConfig
 from jaxinfer.models.families import read_config
 from kernels_pallas import sparse_attention
@@ -232,6 +233,16 @@ def test_the_table_may_be_whole_or_cut_otherwise(model, edited):
 
     assert_same_weights(ji.load(edited(whole), dtype="float32"), model)
     assert_same_weights(ji.load(edited(split_ngram_parts=5), dtype="float32"), model)
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_table_is_saved_a_part_at_a_time(model, monkeypatch, tmp_path, ranks):
+    table, on_host, sizes = model.layers[0].ngrams.table.weight, shards._on_host, []
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", table.nbytes // 3)
+    monkeypatch.setattr(shards, "_on_host", lambda weight: sizes.append(weight.shape) or on_host(weight))
+    ji.save(ji.reshard(model, ji.make_mesh(tp=ranks)) if ranks > 1 else model, tmp_path / "saved")
+    assert sizes and table.shape not in sizes
+    assert_same_weights(ji.load(tmp_path / "saved", dtype="float32"), model)
 
 
 def test_a_stored_hash_that_is_not_the_configs_is_refused(edited):

@@ -231,6 +231,10 @@ class RecurrentSpec(GroupSpec):
     window_shape: tuple[int, int]  # [taps - 1, one device's channels]
     dcp_size: int = 1
 
+    def __post_init__(self) -> None:
+        if not self.window_shape[0]:
+            raise ValueError("A cache is not implemented for a convolution of one tap, as with conv_kernel=1.")
+
     def dcp_problem(self, mesh: MeshShape) -> str | None:
         if self.dcp_size == 1:
             return None

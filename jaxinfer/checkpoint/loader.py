@@ -188,10 +188,13 @@ def _settle_mtp(
     config: ModelConfig, dtype: jnp.dtype, mesh: Mesh | None, stored: Tensors, quantization: str | None, checkpoint: str
 ) -> ModelConfig:
     """Configs do not tell whether there is a head, so its tensors do. The model is whole without one."""
-    tensors = {name: stored[name] for name in sorted(FAMILIES[config.family].mtp_tensors(config, stored))}
+    family = FAMILIES[config.family]
+    tensors = {name: stored[name] for name in sorted(family.mtp_tensors(config, stored))}
     # A head trained here has a dense MLP of its own size, even on a model with experts.
     gate = next((tensors[name] for name in tensors if name.endswith(".mlp.gate_proj.weight")), None)
     try:
+        if family.foreign_mtp and any(family.foreign_mtp in name for name in tensors):
+            raise ValueError("This kind of head is not implemented. Use drafter='ngram', or train one.")
         with_head = config.with_mtp(gate.shape[0] if gate and gate.shape else None)
         check_tensors(placed_specs(with_head, mesh, tensors).mtp, tensors, checkpoint)
         with_head = as_stored(with_head.with_schemes(()), stored, quantization)

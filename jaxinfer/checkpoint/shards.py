@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from jaxinfer.checkpoint.tensors import Box, Tensors
@@ -48,8 +49,13 @@ def as_tensors(
     for spec, weight in zip(jax.tree.leaves(specs), weights_of(weights), strict=True):
         if not (pieces := [piece for piece in spec.pieces if only is None or piece.tensor in only]):
             continue
-        array = jax.tree.map(_on_host, weight)
-        array = regroup(array, spec.scheme) if spec.scheme else array
+        first, stop = min(each.start[0] for each in pieces), max(each.target[0].stop for each in pieces)
+        if spec.scheme or stop - first == spec.shape[0]:
+            array = jax.tree.map(_on_host, weight)
+            array = regroup(array, spec.scheme) if spec.scheme else array
+        else:  # a table of n-grams may be larger than the host's memory
+            array = _rows_on_host(weight, first, stop)
+            pieces = [piece._replace(start=(piece.start[0] - first, *piece.start[1:])) for piece in pieces]
         for piece in pieces:
             values, scheme = _view(array, piece.target), spec.scheme
             if piece.tensor in wide:
@@ -106,6 +112,18 @@ def _on_host(weight: Any) -> np.ndarray:
         buffers = [shard.data for shard in weight.addressable_shards]
         weight = jax.make_array_from_single_device_arrays(weight.shape, weight.sharding, buffers)
     return np.asarray(weight)
+
+
+def _rows_on_host(weight: Any, first: int, stop: int) -> np.ndarray:
+    if not isinstance(weight, jax.Array):
+        return weight[first:stop]
+    rows = np.empty((stop - first, *weight.shape[1:]), weight.dtype)
+    for shard in weight.addressable_shards:
+        start, end, _ = shard.index[0].indices(len(weight))
+        if shard.replica_id == 0 and (low := max(start, first)) < (high := min(end, stop)):
+            own = lax.dynamic_slice_in_dim(shard.data, low - start, high - low)
+            rows[low - first : high - first, *shard.index[1:]] = own
+    return rows
 
 
 def _aligned_empty(shape: tuple[int, ...], dtype: jnp.dtype) -> np.ndarray:

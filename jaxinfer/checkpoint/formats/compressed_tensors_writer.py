@@ -57,7 +57,10 @@ class Writer:
         return {name: widen(weight)}
 
     def suits_transformers(self) -> bool:
-        """It takes one form for all experts, and reads of each no zeros, no global scale and no FP8 blocks."""
+        """It takes one form for all experts, and reads of each no zeros, no global scale and no FP8 blocks.
+
+        Beside experts in integers, it also fails to join the shards of a table of n-grams.
+        """
         groups = [
             json.loads(group) for group, modules in self._groups.items() if any(map(_OF_AN_EXPERT.match, modules))
         ]
@@ -65,7 +68,8 @@ class Writer:
             return not groups
         weights = groups[0]["weights"]
         strategies = ("channel",) if groups[0]["format"] == "float-quantized" else ("channel", "group")
-        return weights["symmetric"] and weights["strategy"] in strategies
+        loses_a_table = weights["type"] == "int" and any(".shard_" in module for module in self._wide)
+        return weights["symmetric"] and weights["strategy"] in strategies and not loses_a_table
 
     def config(self) -> dict[str, Any] | None:
         groups = [{"targets": _targets(modules), **json.loads(group)} for group, modules in self._groups.items()]

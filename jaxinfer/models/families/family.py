@@ -81,6 +81,7 @@ class Family:
     classes: Sequence[str] = ()  # for `architectures`, beside those that are named after the model_type
     own_code: str | None = None  # a module that published configs name in `auto_map`, and that does nothing else
     mtp_is_a_layer: bool = False  # whether the MTP head is stored as one more of the model's layers
+    foreign_mtp: str | None = None  # a part of a tensor's name that marks a kind of MTP head that is not implemented
 
     def scopes(self, scope: WeightScope, published: Published, num_layers: int) -> tuple[WeightScope, WeightScope]:
         """Those of the model and of its MTP head."""

@@ -39,7 +39,12 @@ _IDLE_KEYS = (
     *("mamba_dt_init_floor", "hidden_dropout", "rescale_prenorm_residual", "expand", "mamba_expand"),
     *("chunk_size", "mamba_chunk_size", "use_mamba_kernels", "num_logits_to_keep", "moe_shared_expert_overlap"),
     *("num_nextn_predict_layers", "mtp_layers_block_type", "mtp_hybrid_override_pattern"),
-    *("rope_theta", "partial_rotary_factor"),  # published configs have them, and no layer rotates
+    *("rope_theta", "partial_rotary_factor", "hidden_act"),  # published configs have them, and no layer reads them
+)
+_OF_EXPERTS = (
+    *("n_routed_experts", "num_local_experts", "num_experts_per_tok", "n_shared_experts", "norm_topk_prob", "n_group"),
+    *("topk_group", "routed_scaling_factor", "moe_intermediate_size", "moe_shared_expert_intermediate_size"),
+    "moe_latent_size",
 )
 
 
@@ -54,8 +59,12 @@ def read(reader: ConfigReader) -> ModelConfig:
     reader.restates("norm_eps", eps)
     pattern, bias = _read_pattern(reader), reader.flag("mlp_bias")
     mixers: dict[str, MixerConfig] = {"M": _read_mamba(reader), "*": _read_attention(reader)}
-    mlp = MLPConfig(reader.count("intermediate_size", 21504), bias, "relu2", gated=False)
-    feed_forwards: dict[str, MLPConfig | MoEConfig] = {"-": mlp, "E": _read_experts(reader, bias)}
+    feed_forwards: dict[str, MLPConfig | MoEConfig] = {}
+    if "-" in pattern:
+        feed_forwards["-"] = MLPConfig(reader.count("intermediate_size", 21504), bias, "relu2", gated=False)
+    if "E" in pattern:
+        feed_forwards["E"] = _read_experts(reader, bias)
+    reader.passes_over(*reader.unread().keys() & {"intermediate_size", *_OF_EXPERTS})
     return read_decoder(
         reader,
         "nemotron_h",
@@ -135,5 +144,6 @@ NEMOTRON_H = Family(
     prefixes=("backbone.", "model."),
     module_prefix="model.",
     refused_by_peft=("out_proj",),
+    foreign_mtp=".eh_proj.",
     own_code="modeling_nemotron_h",
 )

@@ -92,7 +92,8 @@ def _read(reader: ConfigReader, family: str, feed_forwards: list[MoEConfig] | No
         raise CheckpointError(f"The config's indexer_head_dim is {dim}; it must hold the {turned} rotary dimensions.")
     indexer = IndexerConfig(heads, dim, block_size, budget // block_size, full.rotary)
     sparse = SparseAttentionConfig(**vars(full), indexer=indexer)
-    kinds: dict[str, MixerConfig] = {"linear_attention": delta, "indexed_attention": sparse, "full_attention": sparse}
+    kinds: dict[str, MixerConfig] = {"linear_attention": delta}
+    kinds |= dict.fromkeys(["indexed_attention", "qwen_sparse_attention", "full_attention"], sparse)
     mixers = read_mixers(reader, kinds, read_pattern(reader))
     config = read_decoder(reader, family, mixers, max_model_len, feed_forwards=feed_forwards, norm_offset=1.0)
     streams, rank = reader.count("hc_count", 4, maximum=MAX_HEADS), reader.count("hc_lowrank", 320)
