@@ -48,7 +48,7 @@ class Executor:
 
     def __init__(self, weights: Weights, config: EngineConfig) -> None:
         self.weights, self._config = weights, config
-        self.plugins = self._placed(config.plugins)
+        self.plugins = self._placed(config.plugins)._replace(drafter=self._drafter())
         self.arrays = _Arrays()  # allocated at first use
         self._shapes: _Arrays | None = None  # of those
         self._by_structure: dict[Any, dict[Program, Compilation]] = {}  # of the hooks, and of the model's own adapter
@@ -93,6 +93,7 @@ class Executor:
 
     def use_weights(self, weights: Weights) -> None:
         self.weights = weights
+        self.plugins = self.plugins._replace(drafter=self._drafter())
         self._restructure()
 
     def use_hooks(self, hooks: Hooks | None) -> None:
@@ -136,6 +137,11 @@ class Executor:
             sizes |= {"chunk": prefill.chunk, "tile_width": config.tile_width}
             sizes |= {} if decode else {"top": prefill.top, "budget": config.max_prefill}
         return functools.partial(getattr(programs, call.program.kind).lower, *arguments, **sizes)
+
+    def _drafter(self) -> Any:
+        if (drafter := self._config.plugins.drafter) is None:
+            return None
+        return self._placed(drafter._for_weights(self.weights.placed, self._config.kernels))
 
     def _restructure(self) -> None:
         leaves, structure = jax.tree.flatten((self.plugins.hooks, self.weights.placed))

@@ -13,6 +13,7 @@ from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import GroupSpec
 from jaxinfer.cache.tiles import Chunk
 from jaxinfer.core import display
+from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, compute_logits
 from jaxinfer.models.layers.context import StepContext
@@ -83,6 +84,10 @@ class Drafter(struct.PyTreeNode):
     # The hooks below are for a drafter that keeps a part of its state in the cache, as an MTP head does.
 
     _uses_head = False
+
+    def _for_weights(self, model: Model, kernels: KernelReport) -> "Drafter":
+        """With whatever it derives from the model's weights."""
+        return self
 
     def _cache_specs(self, config: ModelConfig, options: StepOptions) -> list[GroupSpec]:
         """Those of its own layers, whose pools come after the model's."""

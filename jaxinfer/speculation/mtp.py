@@ -1,9 +1,11 @@
 """Drafts with the model's MTP head. Its state is a group of the cache, so it is paged, split and shared like any."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import lax
 from jaxtyping import Array, Int
 
@@ -12,18 +14,26 @@ from jaxinfer.cache.options import StepOptions
 from jaxinfer.cache.specs import DraftAttentionSpec, GroupSpec
 from jaxinfer.cache.tiles import Chunk, one_tile_each
 from jaxinfer.cache.view import layer_caches, with_pools_of
+from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.linear import embed
 from jaxinfer.sampling.packing import NO_TOKEN
+from jaxinfer.speculation.draft_logits import draft_logits, narrow_copy
 from jaxinfer.speculation.drafter import DraftContext, Drafter
+from kernels_pallas.quantized.weight import Quantized
 
 
 class MTPDrafter(Drafter):
     """Between steps, the head has a slot for every cached token, written from the model's own hidden states."""
 
+    output_copy: Quantized | None = struct.field(default=None, repr=False, kw_only=True)
+
     _uses_head = True
+
+    def _for_weights(self, model: Model, kernels: KernelReport) -> Drafter:
+        return dataclasses.replace(self, output_copy=narrow_copy(model, kernels))
 
     def _cache_specs(self, config: ModelConfig, options: StepOptions) -> list[GroupSpec]:
         return [config.mtp.cache_spec(options)] if config.mtp else []
@@ -44,7 +54,7 @@ class MTPDrafter(Drafter):
         hidden, cache = run_head(model, cache, Chunk(tiles, context.hidden, next_tokens), ctx)
         hidden = hidden[row, jnp.maximum(context.num_new - 1, 0)]
         drafts = jnp.full((len(row), count), NO_TOKEN, jnp.int32)
-        drafts = drafts.at[:, 0].set(context.choose(context.logits(hidden), drafts, 0))
+        drafts = drafts.at[:, 0].set(context.choose(draft_logits(model, self.output_copy, hidden, ctx), drafts, 0))
 
         def draft_next(
             index: jax.Array, carry: tuple[Cache, jax.Array, jax.Array]
@@ -53,7 +63,7 @@ class MTPDrafter(Drafter):
             writes = rows.running & (context.num_new > 0) & (index <= rows.room)
             tiles = one_tile_each(cached + index - 1, writes.astype(jnp.int32), 1)
             hidden, cache = run_head(model, cache, Chunk(tiles, hidden[:, None], drafts[:, index - 1, None]), ctx)
-            chosen = context.choose(context.logits(hidden[:, 0]), drafts, index)
+            chosen = context.choose(draft_logits(model, self.output_copy, hidden[:, 0], ctx), drafts, index)
             return cache, hidden[:, 0], drafts.at[:, index].set(chosen)
 
         if count > 1:
