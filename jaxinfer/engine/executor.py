@@ -112,6 +112,7 @@ class Executor:
 
     def close(self) -> None:
         """Before the last `release`. On one host there is nobody to tell."""
+        self.plugins = self.plugins._replace(drafter=None)  # which may hold a copy of a weight
 
     def _arguments(self, call: Call, arrays: _Arrays) -> tuple[Any, ...]:
         """A program that takes no adapters runs the model as it is."""
@@ -141,7 +142,7 @@ class Executor:
     def _drafter(self) -> Any:
         if (drafter := self._config.plugins.drafter) is None:
             return None
-        return self._placed(drafter._for_weights(self.weights.placed, self._config.kernels))
+        return self._placed(drafter._for_weights(self.weights.placed, self._config.kernels, min_rows=1))
 
     def _restructure(self) -> None:
         leaves, structure = jax.tree.flatten((self.plugins.hooks, self.weights.placed))

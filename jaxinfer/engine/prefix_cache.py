@@ -19,7 +19,7 @@ from jaxinfer.text.pairs import common_length
 
 Key = tuple[int, ...]
 BRANCHES_COMPARED = 16  # the newest of a node's; a root may have thousands
-PAGELESS_NODES = 2**14  # with no full attention, no pool bounds the tree
+PAGELESS_NODES = 2**14  # with no attention, no pool bounds the tree
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -56,12 +56,12 @@ class WindowPages:
     """The entries that have a page of a window's group, in the order in which they give it up.
 
     A hit needs only the window behind it. So pages that were merely passed go first, and then those behind the places
-    where a sequence began or ended, least recently used first.
+    where sequences began, branched or ended, least recently used first.
     """
 
     def __init__(self) -> None:
-        self.passed: dict[Entry, None] = {}
-        self.resumable: dict[Entry, None] = {}
+        self.passed: collections.OrderedDict[Entry, None] = collections.OrderedDict()
+        self.resumable: collections.OrderedDict[Entry, None] = collections.OrderedDict()
 
     def keep(self, entry: Entry) -> None:
         self.forget(entry)
@@ -161,6 +161,7 @@ class PrefixCache:
         """Makes `length` a point to resume from. A row that is `leaving` hands over its state, and others copy it."""
         column, filled = divmod(length, self._span)
         if not length or not (filled or self.needs_snapshots):
+            self._keep_windows(lease, length)
             return
         parent = lease.path[column - 1] if column else self._root
         key = self._key(tokens, parent, length)
@@ -206,14 +207,17 @@ class PrefixCache:
             node.users -= 1
             if not node.users:
                 self._evictable[node] = None
-        while len(self._windows) == len(self._paged) and len(self._evictable) > PAGELESS_NODES:
+        while not self._paged and len(self._evictable) > PAGELESS_NODES:
             self._remove(next(iter(self._evictable)))
 
     def make_room(self, counts: dict[str, int]) -> None:
         """Evicts until each group has that many free blocks. The scheduler has seen to it that they are available."""
 
+        # A window that is short must not cost the pages of full attention. With no such pages, it evicts whole entries.
+        evicting = counts.keys() - (self._windows.keys() if self._paged.keys() - self._windows.keys() else ())
+
         def has_room() -> bool:
-            return all(self._pools[name].num_free >= counts[name] for name in counts.keys() - self._windows.keys())
+            return all(self._pools[name].num_free >= counts[name] for name in evicting)
 
         for _ in range(len(self._evictable)):
             if has_room() or not self._evictable:
@@ -230,22 +234,23 @@ class PrefixCache:
     def _free_window_pages(self, name: str, count: int) -> None:
         """A node gives up this page alone. Those of the other groups still serve the hits beyond it."""
         pool, window = self._pools[name], self._windows[name]
-        lacking = count - pool.num_free
-        for entry in [*window.passed, *window.resumable] if lacking > 0 else ():
-            if pool.holders[block := entry.blocks[name]]:
-                continue
-            if entry.length % self._span:  # a resume point
-                self._remove(entry)
-            else:
-                window.forget(entry)
-                pool.pins[entry.blocks.pop(name)] -= 1
-            if not (lacking := lacking - (pool.pins[block] == 0)):
-                break
+        while (lacking := count - pool.num_free) > 0:  # a page may be pinned twice, by a node and by a resume point
+            entries = itertools.chain(window.passed, window.resumable)
+            unheld = (entry for entry in entries if not pool.holders[entry.blocks[name]])
+            victims = list(itertools.islice(unheld, lacking))
+            assert victims, "The scheduler promised more blocks than there are."
+            for entry in victims:
+                if entry.length % self._span:  # a resume point
+                    self._remove(entry)
+                else:
+                    window.forget(entry)
+                    pool.pins[entry.blocks.pop(name)] -= 1
 
     def _keep_windows(self, lease: PrefixLease, length: int, point: Entry | None = None) -> None:
-        """Marks the pages that a hit of this length needs as just used."""
+        """Marks the pages that a hit of this length needs as just used. The first also serve shorter hits."""
         for name, window in self._windows.items():
-            for entry in (*lease.path[self._pools[name].spec.first_live(length) : length // self._span], point):
+            nodes = lease.path[self._pools[name].spec.first_live(length) : length // self._span]
+            for entry in (point, *reversed(nodes)):
                 if entry and name in entry.blocks:
                     window.keep(entry)
 

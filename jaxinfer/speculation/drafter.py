@@ -85,8 +85,8 @@ class Drafter(struct.PyTreeNode):
 
     _uses_head = False
 
-    def _for_weights(self, model: Model, kernels: KernelReport) -> "Drafter":
-        """With whatever it derives from the model's weights."""
+    def _for_weights(self, model: Model, kernels: KernelReport, min_rows: int) -> "Drafter":
+        """With whatever it derives from the model's weights, for steps of at least so many rows."""
         return self
 
     def _cache_specs(self, config: ModelConfig, options: StepOptions) -> list[GroupSpec]:

@@ -20,7 +20,7 @@ from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.linear import embed
 from jaxinfer.sampling.packing import NO_TOKEN
-from jaxinfer.speculation.draft_logits import draft_logits, narrow_copy
+from jaxinfer.speculation.draft_logits import MAX_ROWS, draft_logits, narrow_copy
 from jaxinfer.speculation.drafter import DraftContext, Drafter
 from kernels_pallas.quantized.weight import Quantized
 
@@ -32,8 +32,8 @@ class MTPDrafter(Drafter):
 
     _uses_head = True
 
-    def _for_weights(self, model: Model, kernels: KernelReport) -> Drafter:
-        return dataclasses.replace(self, output_copy=narrow_copy(model, kernels))
+    def _for_weights(self, model: Model, kernels: KernelReport, min_rows: int) -> Drafter:
+        return dataclasses.replace(self, output_copy=narrow_copy(model, kernels) if min_rows <= MAX_ROWS else None)
 
     def _cache_specs(self, config: ModelConfig, options: StepOptions) -> list[GroupSpec]:
         return [config.mtp.cache_spec(options)] if config.mtp else []

@@ -226,6 +226,18 @@ def test_a_short_window_pool_keeps_the_ends_of_two_chats():
             chats[index] = request.tokens
 
 
+@pytest.mark.parametrize(("kinds", "misses"), [("window", 1), ("window beside attention", 2)])
+def test_a_shared_prefix_hits_though_old_requests_have_filled_the_window_pool(kinds, misses):
+    """Beside full attention, its pages are kept once a second request has shown where the prompts branch."""
+    config = engine_config(KINDS[kinds], num_pages=60, budget=4)
+    run = Simulation(dataclasses.replace(config, layout=dataclasses.replace(config.layout, window_pages=20)))
+    requests = []
+    for prompt in [[token] * 10 for token in range(10, 30)] + [[1] * 12 + [token] * 22 for token in range(2, 7)]:
+        requests.append(run.add(new_request(prompt, 1)))
+        run.drain()
+    assert [each.num_cached_tokens for each in requests[-5:]] == [0] * misses + [12] * (5 - misses)
+
+
 def test_a_long_prompt_waits_for_all_that_its_window_will_hold():
     """Started with less, it would be preempted again and again, while the first waited for it to be prefilled."""
     config = engine_config(KINDS["window"], dcp=2, budget=3, num_drafts=4, caching=False)

@@ -1,5 +1,7 @@
 """An MTP head drafts from a 4-bit copy of the output matrix, and mostly picks what the wide one would."""
 
+import weakref
+
 import jax
 import numpy as np
 import pytest
@@ -49,7 +51,10 @@ def test_an_llm_rounds_new_weights_too_and_plain_jax_gets_no_copy(backend):
     options = {"num_speculative_tokens": 1, "max_model_len": 64, "max_num_seqs": 1}
     llm = ji.LLM(model, kernels=only_the_projection(model, backend), **options)
     llm.update_weights(other)
-    assert relative_error(widen(llm._engine.core.executor.plugins.drafter.output_copy), other._lm_head.weight) < 0.12
+    copy = weakref.ref(llm._engine.core.executor.plugins.drafter.output_copy)
+    assert relative_error(widen(copy()), other._lm_head.weight) < 0.12
+    llm.close()
+    assert copy() is None
     assert ji.LLM(model, kernels="plain", **options)._engine.core.executor.plugins.drafter.output_copy is None
 
 
