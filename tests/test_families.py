@@ -1,5 +1,7 @@
 """Every row of tests/family_table.py against transformers, on tiny random checkpoints."""
 
+import copy
+
 import jax
 import numpy as np
 import peft
@@ -56,14 +58,24 @@ def logprobs_after(reference, prompt, tokens):
     return scipy.special.log_softmax(logits, axis=-1)[np.arange(len(tokens)), np.asarray(tokens)]
 
 
+def continuations_with_no_tie(reference):
+    """Where the reference's two best logits differ only by rounding, either token would be right."""
+    for seed in range(5):
+        prompts = random_tokens(3, 21, seed=seed).tolist()
+        expected = [reference.greedy(prompt, 100, eos_token_id=None) for prompt in prompts]
+        logits = np.sort(reference.logits(np.hstack([prompts, expected]))[:, 20:-1])
+        if (logits[..., -1] - logits[..., -2]).min() > 1e-5:
+            return prompts, expected
+    raise AssertionError("Every seed has a tie.")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("devices", ["one", "mesh"])
 def test_drafts_a_prefix_hit_and_preemption(pair, devices):
     model, reference = pair
     if devices == "mesh":
         model = ji.reshard(model, ji.make_mesh(dcp=2, ep=2 if model.config.mixtures else 1))
-    prompts = random_tokens(3, 21).tolist()
-    expected = [reference.greedy(prompt, 100, eos_token_id=None) for prompt in prompts]
+    prompts, expected = continuations_with_no_tie(reference)
     drafter = scripted([prompt + tokens for prompt, tokens in zip(prompts, expected, strict=True)], [3, 0, 1, -1, 2])
     sizes = SIZES | {"max_model_len": 128, "num_pages": 16 if devices == "mesh" else 32}  # room for one that long
     llm = ji.LLM(model, num_speculative_tokens=3, drafter=drafter, **sizes)
@@ -135,9 +147,25 @@ def test_the_gradient_of_every_tensor_on_a_mesh(checkpoint, tmp_path, name, size
     assert_same_gradients(model, Reference(checkpoint(name)), tmp_path)
 
 
+def tokens_with_a_stable_gradient(reference):
+    """An n-gram's gate takes the square root of a match. Near 0 that is so steep that rounding decides its gradient."""
+    model, normed = copy.deepcopy(reference.model), []
+    for name, module in model.named_modules():
+        if name.endswith(("ple.norm_query", "ple.norm_key")):
+            module.register_forward_hook(lambda _, __, output: normed.append(output.detach().numpy()))
+    size = model.config.hidden_size
+    for seed in range(50):
+        normed.clear()
+        model(reference.torch.tensor(tokens := random_tokens(2, 70, seed=seed)).long())
+        matches = (np.stack(normed[::2]) * np.stack(normed[1::2])).reshape(-1, size).sum(axis=1) / size**0.5
+        if np.abs(matches).min() > 2e-3:
+            return tokens
+    raise AssertionError("Every seed has a match near 0.")
+
+
 def assert_same_gradients(model, reference, folder, **options):
     """A gradient has the shape of a model, so `save` and transformers' loader give it transformers' names."""
-    tokens = random_tokens(2, 70)
+    tokens = tokens_with_a_stable_gradient(reference) if model.config.ngrams else random_tokens(2, 70)
     ji.save(jax.jit(jax.grad(lambda model: -ji.token_logprobs(model, tokens, **options)[:, 1:].mean()))(model), folder)
     gradients = dict(Reference(folder).model.named_parameters())
 
