@@ -45,3 +45,11 @@ def test_rows_that_stop_between_stores_and_a_loop_that_ends_between_them(family,
     (states, emitted), (expected_states, expected) = run(min_rows=1), run(min_rows=99)
     assert np.array_equal(emitted.tokens, expected.tokens)
     assert all(relative_error(*pair) < 1e-5 for pair in zip(states, expected_states, strict=True))
+
+
+def test_a_recurrent_mixer_that_names_no_kernel_decodes(monkeypatch):
+    """As one from outside the package does."""
+    model = ji.random_model(CONFIGS["nemotron_h"] | {"hybrid_override_pattern": "M"}, dtype="float32")
+    monkeypatch.delattr(type(model.layers[0].mixer), "op")
+    output = ji.generate(model, random_tokens(1, 3), [3], jax.random.key(0), max_new_tokens=2)
+    np.testing.assert_allclose(output.logprobs, ji.token_logprobs(model, output.sequences)[:, 3:], atol=1e-4)

@@ -23,7 +23,7 @@ Tree = TypeVar("Tree")
 
 @struct.dataclass
 class RecurrentMixer:
-    op: ClassVar[str]  # the kernel that may stand in for `mix` in decoding
+    op: ClassVar[str] = ""  # the kernel that may stand in for `mix` in decoding, if it has one
 
     input: Linear
     conv: FusedWeights  # [taps, 1, channels]
