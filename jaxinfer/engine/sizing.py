@@ -140,7 +140,7 @@ def engine_layout(
 
 
 def _window_pages(layout: CacheLayout, budget: int, most_bytes: int) -> int | None:
-    """As many as the budget leaves, and at least what one sequence needs to get through its prompt."""
+    """As many as the budget leaves. At least one prompt's need, and within `most_bytes` a few more windows."""
     length, num_pages = layout.max_model_len, layout.num_pages or 0
     windows = [spec for spec in layout.group_names if spec.first_live(length)]
     if not windows:

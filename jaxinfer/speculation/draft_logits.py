@@ -21,7 +21,7 @@ from kernels_pallas.quantized.weight import Factor, Quantized, Scheme, is_quanti
 
 SCHEME = Scheme("int4", (Factor("bfloat16", 64),), zeros=True)  # which rounds with no search, as each `generate` must
 CANDIDATES = 256
-MAX_ROWS = 32  # with more, widening the codes takes about as long as it saves
+MAX_ROWS = 32  # the gain shrinks with more, whose candidates are all read too
 
 _round = jax.jit(functools.partial(rounding.quantize, scheme=SCHEME, dtype=jnp.bfloat16))
 
