@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from jaxinfer.bench import attention, decoding, engine, gradient, ops, peer
+from jaxinfer.bench.llama_cpp import LlamaBench
 from jaxinfer.bench.timing import read_bandwidth
 from jaxinfer.checkpoint.mtp_heads import names_a_folder, with_drafter
 from jaxinfer.checkpoint.published import published_config
@@ -32,6 +33,7 @@ def model_report(
     mesh: Mesh | None,
     with_transformers: bool = False,
     with_engine: bool = False,
+    llama_bench: LlamaBench | None = None,
     measure: Callable[[Model, int, decoding.Run], Any] = decoding.measure,
 ) -> Report:
     """For each batch, `measure` gives a result or a list of them."""
@@ -52,12 +54,18 @@ def model_report(
             speed = peer.tokens_per_second(name, dtype=kind, device=_torch_device(), batch=result["batch"], **settings)
             result[f"transformers_{kind}_tokens_per_s"] = speed
             result[f"speedup_over_{kind}"] = result["tokens_per_s"] / speed
+    theirs = {}
+    if llama_bench:
+        theirs["llama_cpp_model"], speed = llama_bench.measure(run)
+        for result in results:
+            result |= {"llama_cpp_tokens_per_s": speed, "speedup_over_llama_cpp": result["tokens_per_s"] / speed}
     kernels = select_kernels(model, kernels=run.kernels, kv_cache_dtype=run.kv_cache_dtype)
     return {
         **_model(name, model),
         **({"kv_cache_dtype": run.kv_cache_dtype} if run.kv_cache_dtype != "auto" else {}),
         "kernels": [str(choice) for choice in kernels.values()],
         **({"drafter": type(drafter).__name__} if drafter else {}),
+        **theirs,
         **_machine(),
         "results": results,
     }

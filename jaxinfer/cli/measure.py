@@ -14,6 +14,7 @@ from jaxinfer.bench import decoding, report
 from jaxinfer.bench import startup as process
 from jaxinfer.bench.decoding import Run
 from jaxinfer.bench.engine import measure_defaults, measure_requests, measure_throughput
+from jaxinfer.bench.llama_cpp import LlamaBench
 from jaxinfer.bench.ops import OPS
 from jaxinfer.bench.serving import measure_serving
 from jaxinfer.cache.options import check_kv_cache_dtype
@@ -45,6 +46,10 @@ def bench(
     dcp: opt.Dcp = 1,
     virtual_devices: opt.Virtual = False,
     transformers: Annotated[bool, typer.Option("--transformers", help="Time transformers too.")] = False,
+    llama_bench: Annotated[
+        str | None, typer.Option(help="Time llama.cpp too, with this llama-bench program. Needs --gguf.")
+    ] = None,
+    gguf: Annotated[str | None, typer.Option(help="With --llama-bench: the same model as a GGUF file.")] = None,
     attention: Annotated[bool, typer.Option("--attention", help="Time decode attention instead of a model.")] = False,
     op: Annotated[
         list[str] | None,
@@ -100,6 +105,10 @@ def bench(
         raise ValueError("With --serve or --default-sizes the engine chooses its batch, so leave --batch out.")
     if schema and (modes or gradient):
         raise ValueError("--schema goes with the plain timing of a model's steps.")
+    if (llama_bench is None) != (gguf is None):
+        raise ValueError("--llama-bench and --gguf go together: the program, and the file that it is to time.")
+    if llama_bench is not None and (modes or gradient or max(batch or [1]) > 1):
+        raise ValueError("--llama-bench goes with the plain timing of a model's steps, at --batch 1.")
     if gradient and (engine or num_speculative_tokens):
         raise ValueError("--gradient does not decode, so it takes no --engine and no drafts.")
     if (op or attention or startup) and mesh is not None:
@@ -127,6 +136,7 @@ def bench(
             model, batch or [1], run, dtype=dtype, mesh=mesh, with_transformers=transformers
         )
     else:
+        peer = None if llama_bench is None or gguf is None else LlamaBench.find(llama_bench, gguf)
         note(f"Timing {model}")
         measure: Any = measure_requests if requests else decoding.measure
         if throughput:
@@ -135,7 +145,7 @@ def bench(
             )
         if serve:
             measure = functools.partial(measure_serving, num_requests=serve, rates=request_rate or ())
-        parts: Any = {"with_transformers": transformers, "with_engine": engine, "measure": measure}
+        parts: Any = {"with_transformers": transformers, "with_engine": engine, "llama_bench": peer, "measure": measure}
         results = report.model_report(model, batch or [1], run, dtype=dtype, mesh=mesh, **parts)
     if as_json:
         print_json(results, indent=2)
