@@ -11,6 +11,7 @@ import scipy.special
 
 import jaxinfer as ji
 from jaxinfer import SamplingParams
+from jaxinfer.decoding import program
 from tests.tiny import random_tokens
 
 TOKENS, LENGTHS, NEW = random_tokens(3, 12), np.array([12, 1, 7]), 20
@@ -216,3 +217,20 @@ def test_a_seed_that_overrules_the_key_gets_a_warning(hybrid):
     with warnings.catch_warnings(action="error"):
         trace()
         trace(seed=1, temperature=0)
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_steps_that_share_a_check_give_the_same_output(hybrid, drafts, monkeypatch):
+    """As on a GPU. The rows stop at different steps, and none at the end of a round."""
+    sampling = [ji.SamplingParams(seed=0, max_tokens=count) for count in (2, 7)]
+    options = {"sampling": sampling, "num_speculative_tokens": drafts, "drafter": "ngram" if drafts else "auto"}
+
+    def generate(steps_per_check):
+        monkeypatch.setattr(program, "_steps_per_check", lambda: steps_per_check)
+        program.run_to_end.clear_cache()
+        with pytest.warns(UserWarning, match="seed"):
+            return ji.generate(hybrid, random_tokens(2, 9), [9, 4], jax.random.key(0), **options)
+
+    shared, alone = generate(3), generate(1)
+    assert alone.lengths.tolist() == [2, 7]
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-5), shared, alone)

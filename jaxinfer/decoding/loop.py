@@ -43,8 +43,13 @@ def decode(
     origin: Int[Array, " rows"],
     max_steps: Any,
     ctx: StepContext,
+    steps_per_check: int = 1,
 ) -> tuple[Cache, RowState, Emitted, ExpertLoad]:
-    """Steps until no row is running. The token at position `origin` goes to the first column of `emitted`."""
+    """Steps until no row is running. The token at position `origin` goes to the first column of `emitted`.
+
+    A GPU waits for the host to check a loop's condition, but not for a counted loop or a branch. So several steps may
+    share one check, each in a branch that is skipped once the rows have stopped.
+    """
 
     def turn(carry: _Progress) -> _Progress:
         count, cache, before, emitted, load_so_far, journals = carry
@@ -58,8 +63,11 @@ def decode(
     def goes_on(carry: _Progress) -> jax.Array:
         return (carry[0] < max_steps) & carry[2].running.any()
 
+    def turns(carry: _Progress) -> _Progress:
+        return lax.fori_loop(0, steps_per_check, lambda _, now: lax.cond(goes_on(now), turn, lambda x: x, now), carry)
+
     start = (jnp.int32(0), cache, rows, emitted, no_load(model), Journals.start(model, rows, ctx))
-    _, cache, rows, emitted, load, journals = lax.while_loop(goes_on, turn, start)
+    _, cache, rows, emitted, load, journals = lax.while_loop(goes_on, turns if steps_per_check > 1 else turn, start)
     return journals.flush(cache), rows, emitted, load
 
 

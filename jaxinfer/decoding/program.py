@@ -126,8 +126,14 @@ def _run(model: Model, cache: Cache, progress: Progress, *, max_steps: int) -> t
         rows.history.prompt_lengths,
         max_steps,
         progress.plugins.context(model, progress.kernels),
+        min(max_steps, _steps_per_check()),
     )
     return cache, dataclasses.replace(progress, rows=rows, emitted=emitted, load=progress.load + load)
+
+
+def _steps_per_check() -> int:
+    """See `loop.decode`."""
+    return 16 if jax.default_backend() == "gpu" else 1
 
 
 start = jax.jit(on_mesh(_start), static_argnames="sizes")
