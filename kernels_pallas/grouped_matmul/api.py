@@ -14,6 +14,8 @@ from kernels_pallas.grouped_matmul import plain
 from kernels_pallas.grouped_matmul.tiling import gather_back, spread_out
 from kernels_pallas.quantized.weight import Quantized
 
+LARGE_GROUP = 8  # rows on average, from which it pays not to spread them out first
+
 
 def select(request: str, device: Any, *, dtype: DTypeLike, inputs: int, outputs: int) -> Choice:
     """The back end for these shapes on `device`. Raises if `request` names one that cannot run."""
@@ -44,6 +46,7 @@ def grouped_matmul(
         return gather_back(projection.linear_by_tile(spread, matrices, tiles.group, backend=backend), tiles)
     if backend == "plain" or isinstance(matrices, Quantized):
         return plain.multiply(rows, matrices, group_sizes, largest_group or len(rows))
-    from kernels_pallas.grouped_matmul import mosaic_gpu  # slow to import, and needs a recent JAX
+    from kernels_pallas.grouped_matmul import mosaic_gpu, mosaic_gpu_ragged  # slow to import, and need a recent JAX
 
-    return mosaic_gpu.multiply(rows, matrices, group_sizes, interpret=backend == "interpret")
+    kernel = mosaic_gpu_ragged if len(rows) >= LARGE_GROUP * len(matrices) else mosaic_gpu
+    return kernel.multiply(rows, matrices, group_sizes, interpret=backend == "interpret")

@@ -1,4 +1,4 @@
-"""Grouped matmul for Hopper GPUs, in Mosaic GPU.
+"""Grouped matmul of small groups for Hopper GPUs, in Mosaic GPU.
 
 The rows are first spread out so that each group starts on a tile of its own. A thread block then multiplies one tile by
 a strip of its group's matrix, and the blocks of unused tiles return at once.

@@ -35,6 +35,19 @@ def test_each_row_meets_its_own_matrix(routing, backend):
     assert not np.asarray(result[used:], float).any()
 
 
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+@pytest.mark.parametrize(("outputs", "inputs"), [(512, 384), (192, 64)])
+def test_large_groups_are_read_and_written_where_they_lie(outputs, inputs, backend):
+    """Groups start inside runs of eight rows, and fill several tiles or half of one. The unused rows fill two."""
+    sizes = [3, 0, 262, 1, 1, 125, 64] * (1 if backend == "interpret" else 40)
+    x, w, sizes = problem(sum(sizes) + 203, sizes, jnp.bfloat16, inputs, outputs)
+    result, ends = np.asarray(grouped_matmul(x, w, sizes, backend=backend), float), sizes.cumsum()
+    for group in np.flatnonzero(sizes):
+        own = slice(ends[group] - sizes[group], ends[group])
+        assert relative_error(result[own], x[own].astype(float) @ w[group].astype(float).T) < 3e-3
+    assert not result[ends[-1] :].any()
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     "routing", [*ROUTINGS.values(), (3000, [2500, 0, 65, 130, *[3] * 96])], ids=[*ROUTINGS, "skew"]
