@@ -51,27 +51,25 @@ def _all_groups(
     # Twice the average group, so that few have a second tile.
     height = min(tile_height(2 * len(rows), len(matrices), MIN_HEIGHT, MAX_HEIGHT), largest_group)
 
-    def multiply_tiles(first_rows: jax.Array, matrices: Weight) -> jax.Array:  # [tiles, height, outputs]
+    def multiply_tiles(first_rows: jax.Array, matrices: Weight) -> jax.Array:  # [tiles * height, outputs]
         blocks = rows.at[first_rows[:, None] + jnp.arange(height)].get(mode="clip")
-        return product("tri,tio->tro" if transposed else "tri,toi->tro", blocks, widen(matrices), rows.dtype)
+        products = product("tri,tio->tro" if transposed else "tri,toi->tro", blocks, widen(matrices), rows.dtype)
+        return products.reshape(-1, products.shape[2])
 
-    nth, offset = jnp.divmod(jnp.arange(len(rows)) - starts[group], height)  # of each row, within its group
-    result = multiply_tiles(starts, matrices).at[group, offset].get(mode="clip")
+    # Without the barrier, XLA would work out a row's place again for each of its entries.
+    places = lax.optimization_barrier(group * height + jnp.arange(len(rows)) - starts[group])
+    result = multiply_tiles(starts, matrices).at[places].get(mode="clip")
     if largest_group <= height:
         return result
 
-    # Each further tile follows a full one, which bounds their number.
     at_once, further = min(TILES_AT_ONCE, len(matrices)), jnp.maximum(group_sizes - height, 0)
-    counts, most_turns = count_pieces(further, height), -(-len(rows) // (height * at_once))
 
-    def run_tiles(turn: jax.Array, products: jax.Array) -> jax.Array:
+    def run_tiles(turn: jax.Array, result: jax.Array) -> jax.Array:
         owner, start = locate_pieces(further, height, turn * at_once + jnp.arange(at_once))
         chosen = jax.tree.map(lambda array: array.at[owner].get(mode="clip"), matrices)
-        new = multiply_tiles(starts[owner] + height + start, chosen)
-        return lax.dynamic_update_slice_in_dim(products, new, turn * at_once, axis=0)
+        first_rows, offsets = starts[owner] + height + start, jnp.arange(height)
+        is_real = start[:, None] + offsets < further[owner, None]
+        targets = jnp.where(is_real, first_rows[:, None] + offsets, len(rows)).ravel()
+        return result.at[lax.optimization_barrier(targets)].set(multiply_tiles(first_rows, chosen), mode="drop")
 
-    products = jnp.zeros((most_turns * at_once, height, result.shape[1]), result.dtype)
-    products = lax.fori_loop(0, -(-counts.sum() // at_once), run_tiles, products)
-    tile = (jnp.cumsum(counts) - counts)[group] + nth - 1
-    result = jnp.where((nth == 0)[:, None], result, products.at[tile, offset].get(mode="clip"))
-    return lax.optimization_barrier(result)  # fused into the sum over a token's experts, the gathers are far slower
+    return lax.fori_loop(0, -(-count_pieces(further, height).sum() // at_once), run_tiles, result)
