@@ -1,16 +1,20 @@
-"""What every op's selector shares: the names of the back ends, and the rule that picks one."""
+"""What every op's selector shares: the names of the back ends, and the rule that picks one.
+
+An op's candidates are its Hopper kernel, then its portable kernel if it has one, and then plain JAX.
+"""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-Backend = Literal["plain", "mosaic_gpu", "interpret", "mosaic_tpu", "tpu_interpret"]
+Backend = Literal["plain", "mosaic_gpu", "interpret", "portable", "portable_interpret", "mosaic_tpu", "tpu_interpret"]
 
+GPU_BACKENDS = ("mosaic_gpu", "portable")
 TPU_REQUESTS = ("tpu", "tpu_interpret")
-REQUESTS = ("auto", "plain", "pallas", "interpret", *TPU_REQUESTS)
+REQUESTS = ("auto", "plain", "pallas", "portable", "interpret", *TPU_REQUESTS)
 MOSAIC_GPU_MIN_JAX = (0, 11, 2)
 
 
@@ -26,34 +30,49 @@ class Choice:
         return f"{self.op}: {self.backend} ({self.reason})"
 
 
-def choose(op: str, request: str, device: Any, shape_obstacle: str | None) -> Choice:
-    """Resolves `request` for one op. `shape_obstacle` says why its kernel cannot take the shapes, if so."""
+class Portable(NamedTuple):
+    """A kernel for any NVIDIA GPU from the A100 on. It may be the Hopper kernel itself."""
+
+    backend: Backend = "mosaic_gpu"  # or "portable", if it is another
+    obstacle: str | None = None  # why it cannot take shapes that the Hopper kernel takes
+
+
+def choose(op: str, request: str, device: Any, shape_obstacle: str | None, portable: Portable | None = None) -> Choice:
+    """Resolves `request` for one op. `shape_obstacle` says why its kernels cannot take the shapes, if so."""
     if request not in REQUESTS:
         raise ValueError(f"kernels={request!r:.80} is not one of {', '.join(REQUESTS)}.")
     if request == "plain":
         return Choice(op, "plain", "asked for")
     if request in TPU_REQUESTS:
         return Choice(op, "plain", "it has no TPU kernel")
-    device_obstacle = None if request == "interpret" else _device_obstacle(device)
-    obstacle = device_obstacle or _version_obstacle() or _x64_obstacle() or shape_obstacle
-    if obstacle and request == "auto":
-        return Choice(op, "plain", obstacle)
-    if obstacle:
-        raise refusal(op, request, obstacle)
+    if request == "portable" and not portable:
+        return Choice(op, "plain", "it has no portable kernel")
+    obstacle = setup_obstacle() or shape_obstacle
     if request == "interpret":
-        return Choice(op, "interpret", "asked for")
-    return Choice(op, "mosaic_gpu", f"{device.device_kind} and the shapes allow it")
+        choice = Choice(op, "interpret", "asked for")
+    elif portable and (request == "portable" or _device_obstacle(device)):
+        obstacle = _portable_obstacle(device) or obstacle or portable.obstacle
+        tried = "" if is_hopper(device) else "; it has been run only on Hopper"
+        choice = Choice(op, portable.backend, f"the portable kernel suits {device.device_kind} and the shapes{tried}")
+    else:
+        obstacle = _device_obstacle(device) or obstacle
+        choice = Choice(op, "mosaic_gpu", f"{device.device_kind} and the shapes allow it")
+    if obstacle and request not in ("auto", "portable"):
+        raise refusal(op, request, obstacle)
+    return Choice(op, "plain", obstacle) if obstacle else choice
 
 
 def refusal(op: str, request: str, obstacle: str) -> ValueError:
     return ValueError(f"kernels={request!r} cannot run {op}: {obstacle}. Use kernels='auto' or 'plain'.")
 
 
-def choose_if_suited(op: str, request: str, device: Any, shape_obstacle: str | None) -> Choice:
+def choose_if_suited(
+    op: str, request: str, device: Any, shape_obstacle: str | None, portable: Portable | None = None
+) -> Choice:
     """For an op that only speeds some models up. The others get plain JAX under every request, with the reason."""
     if shape_obstacle and request in REQUESTS and request != "plain":
         return Choice(op, "plain", shape_obstacle)
-    return choose(op, request, device, None)
+    return choose(op, request, device, None, portable)
 
 
 def half_precision_obstacle(dtype: DTypeLike) -> str | None:
@@ -66,9 +85,18 @@ def is_hopper(device: Any) -> bool:
     return device.platform == "gpu" and getattr(device, "compute_capability", None) == "9.0"
 
 
+def runs_portable_kernels(device: Any) -> bool:
+    capability = getattr(device, "compute_capability", "")  # an AMD card's is a name, such as gfx942
+    return device.platform == "gpu" and capability[:1].isdigit() and float(capability) >= 8
+
+
 def interprets_warpgroups(count: int) -> bool:
     """The interpreter hangs unless XLA has a thread for each warpgroup, which only a count of CPU devices assures."""
     return jax.default_backend() == "cpu" and jax.local_device_count() > count
+
+
+def setup_obstacle() -> str | None:
+    return _version_obstacle() or _x64_obstacle()
 
 
 def setup_remedy() -> str | None:
@@ -82,6 +110,12 @@ def _device_obstacle(device: Any) -> str | None:
     if is_hopper(device):
         return None
     return f"the kernel needs a Hopper GPU, and the device is {device.device_kind}"
+
+
+def _portable_obstacle(device: Any) -> str | None:
+    if runs_portable_kernels(device):
+        return None
+    return f"the kernel needs an NVIDIA GPU from the A100 on, and the device is {device.device_kind}"
 
 
 def _version_obstacle() -> str | None:

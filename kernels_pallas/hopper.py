@@ -26,6 +26,12 @@ def multiprocessors() -> int:
     return min((device.core_count for device in gpus), default=SXM_MULTIPROCESSORS)
 
 
+def has_bulk_copies() -> bool:
+    """Whether the card in use has the TMA, which came with Hopper. Before it, each thread copies a share."""
+    gpus = (device for device in jax.local_devices() if device.platform == "gpu")
+    return all(float(device.compute_capability) >= 9 for device in gpus)
+
+
 def swizzled(shape: tuple[int, ...], dtype: Any, row_bytes: int = 128) -> Any:
     tiling = plgpu.TilingTransform((8, 8 * row_bytes // jax.dtypes.itemsize_bits(dtype)))
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(row_bytes)))
@@ -107,6 +113,12 @@ def sigmoid(x: jax.Array) -> jax.Array:
 
 def silu(x: jax.Array) -> jax.Array:
     return x * sigmoid(x)
+
+
+def activate(x: jax.Array, name: str) -> jax.Array:
+    """GELU's tanh form is x times a sigmoid, as SiLU is."""
+    argument = math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x) if name == "gelu_tanh" else x
+    return x / (1 + jnp.exp(-argument))
 
 
 def softplus(x: jax.Array) -> jax.Array:

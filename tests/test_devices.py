@@ -66,8 +66,9 @@ def test_the_readme_names_the_python_that_the_kernels_need():
         ((0, 11, 2), "bfloat16", {"page_size": 16}, "multiple of 64"),
     ],
 )
-def test_a_hopper_gpu_without_its_kernels_gets_one_warning(monkeypatch, version, dtype, options, remedy):
-    model, card = ji.random_model(CONFIGS["llama"] | SHAPES, dtype=dtype), gpu()
+@pytest.mark.parametrize("capability", ["9.0", "8.6"])
+def test_a_gpu_without_its_kernels_gets_one_warning(monkeypatch, capability, version, dtype, options, remedy):
+    model, card = ji.random_model(CONFIGS["llama"] | SHAPES, dtype=dtype), gpu(capability=capability)
     monkeypatch.setattr(kernel_selection, "model_devices", lambda model: [card])
     monkeypatch.setattr(jax, "__version_info__", version)
     with warnings.catch_warnings(action="error"):
@@ -79,7 +80,7 @@ def test_a_hopper_gpu_without_its_kernels_gets_one_warning(monkeypatch, version,
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("capability", "version"), [("8.0", (0, 10, 2)), ("9.0", (0, 11, 2))])
+@pytest.mark.parametrize(("capability", "version"), [("7.5", (0, 10, 2)), ("8.0", (0, 11, 2)), ("9.0", (0, 11, 2))])
 def test_a_gpu_that_runs_all_the_kernels_it_can_gets_none(monkeypatch, capability, version):
     model = ji.random_model(CONFIGS["llama"], dtype="bfloat16")  # its heads suit no kernel
     monkeypatch.setattr(kernel_selection, "model_devices", lambda model: [gpu(capability=capability)])

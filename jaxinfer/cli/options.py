@@ -31,7 +31,9 @@ Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a
 DType = Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")]
 Quantization = Annotated[str | None, typer.Option(help="fp8, int8, int4, or none to widen. Default: as stored.")]
 CacheDType = Annotated[str, typer.Option(help="auto (the model's dtype) or fp8.")]
-Kernels = Annotated[str, typer.Option(help="auto, plain, or pallas (an error where a kernel cannot run).")]
+Kernels = Annotated[
+    str, typer.Option(help="auto, plain, portable (as on any NVIDIA GPU), or pallas (an error where one cannot run).")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 Ep = Annotated[int, typer.Option(help="Ranks that split the experts.")]
 Tp = Annotated[int, typer.Option(help="Ranks of tensor parallelism.")]

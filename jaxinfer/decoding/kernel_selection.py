@@ -15,7 +15,7 @@ from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.norm import LayerNormConfig
 from jaxinfer.models.spmd import model_devices
 from kernels_pallas import add_norm, projection, truncation
-from kernels_pallas.backend import Choice, choose_if_suited, is_hopper, setup_remedy
+from kernels_pallas.backend import Choice, choose_if_suited, runs_portable_kernels, setup_obstacle, setup_remedy
 from kernels_pallas.quantized import api as quantized
 
 # Asking for a plain op also turns off the kernel that contains it, or that writes its pages.
@@ -32,8 +32,9 @@ def select_kernels(
 ) -> KernelReport:
     """Which back end each of the model's hot ops gets, and why.
 
-    `kernels` is "auto", "plain", "pallas" (an error where a kernel cannot run) or "interpret" (the kernels in Pallas's
-    interpreter), or a dict from op names to those, with "auto" for the ops that it leaves out.
+    `kernels` is "auto", "plain", "pallas" (an error where a kernel cannot run), "portable" (only the kernels that
+    every recent NVIDIA GPU gets) or "interpret" (the kernels in Pallas's interpreter). It may also be a dict from op
+    names to those, with "auto" for the ops that it leaves out.
     """
     options = step_options(model, page_size, kv_cache_dtype=kv_cache_dtype)
     shapes: Any = {"dtype": options.dtype, "hidden_size": options.hidden_size}
@@ -62,7 +63,7 @@ def select_kernels(
     requests = {follower: "plain" for op, follower in _FOLLOWERS.items() if requests.get(op) == "plain"} | {**requests}
     device = model_devices(model)[0]
     report = KernelReport(tuple(select(requests.get(op, "auto"), device) for op, select in selectors.items()))
-    if is_hopper(device) and id(device) not in _warned:
+    if runs_portable_kernels(device) and id(device) not in _warned:
         _warn_if_idle([choice for op, choice in report.items() if requests.get(op, "auto") == "auto"], options, device)
     return report
 
@@ -78,7 +79,7 @@ def _warn_if_idle(choices: list[Choice], options: StepOptions, device: Any) -> N
     if options.dtype == jnp.float32:
         remedies = dict.fromkeys(["projection", "paged_attention"], "Load the model with dtype='bfloat16'.")
     if remedy := setup_remedy():
-        remedies = {"truncation": remedy}  # it suits every model, so its reason is the setup
+        remedies = {each.op: remedy for each in choices if each.reason == setup_obstacle()}
     for choice in choices:
         if choice.backend == "plain" and choice.op in remedies:
             _warned[id(device)] = device

@@ -30,7 +30,12 @@ def narrow_copy(model: Model, kernels: KernelReport) -> Quantized | None:
     """None where no kernel would make it quicker. A mesh splits the wide matrix, so that it costs each device less."""
     (weight,) = model._lm_head.matrices
     suits = model.mesh is None and model.dtype == jnp.bfloat16 and not is_quantized(weight)
-    if not suits or kernels["projection"].backend == "plain" or weight.shape[0] % 64 or weight.shape[1] % 128:
+    if (
+        not suits
+        or kernels["projection"].backend not in projection.HOPPER
+        or weight.shape[0] % 64
+        or weight.shape[1] % 128
+    ):
         return None
     return _round(weight)
 

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from kernels_pallas.add_norm.plain import rms_norm
-from kernels_pallas.backend import Backend, Choice, choose_if_suited, half_precision_obstacle
+from kernels_pallas.backend import Backend, Choice, Portable, choose_if_suited, half_precision_obstacle
 
 MAX_SIZE = 8192  # a row stays in registers
 MAX_LOGITS = 1024  # of all rows together, since each takes a thread block
@@ -20,7 +20,7 @@ def select(request: str, device: Any, *, dtype: DTypeLike, hidden_size: int, rms
         obstacle = f"the kernel takes a hidden size that is a multiple of 64, from 128 to {MAX_SIZE}, not {hidden_size}"
     if not rms:
         obstacle = "the kernel is an RMS norm, and the model has LayerNorm"
-    return choose_if_suited("add_norm", request, device, obstacle)
+    return choose_if_suited("add_norm", request, device, obstacle, Portable())
 
 
 @functools.partial(jax.jit, static_argnames=("factor", "eps", "offset", "backend"))

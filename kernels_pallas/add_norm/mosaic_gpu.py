@@ -1,4 +1,4 @@
-"""The residual addition with its norm for Hopper GPUs, in Mosaic GPU. A thread block takes a row.
+"""The residual addition with its norm for any recent GPU, in Mosaic GPU. A thread block takes a row.
 
 XLA needs three kernels for it, and in decoding a kernel costs far more than its work.
 """

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from kernels_pallas.backend import Backend, Choice, choose, choose_if_suited
+from kernels_pallas.backend import Backend, Choice, Portable, choose, choose_if_suited
 from kernels_pallas.gated_delta import plain
 from kernels_pallas.gated_delta.inputs import DIM, DecodeRows, DeltaInputs, Journal, MixerWeights
 
@@ -19,7 +19,7 @@ def select(request: str, device: Any, *, key_dim: int, value_dim: int) -> Choice
     obstacle = None
     if key_dim not in (64, 128) or value_dim % 64:
         obstacle = f"the kernel takes keys of 64 or 128 and values in multiples of 64, not {key_dim} and {value_dim}"
-    return choose("gated_delta_step", request, device, obstacle)
+    return choose("gated_delta_step", request, device, obstacle, Portable())
 
 
 def select_chunks(request: str, device: Any, *, key_dim: int, value_dim: int, dtype: DTypeLike) -> Choice:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float
 
-from kernels_pallas.backend import Backend, Choice, choose_if_suited
+from kernels_pallas.backend import Backend, Choice, Portable, choose_if_suited
 from kernels_pallas.gated_delta import DecodeRows, Journal
 from kernels_pallas.mamba2.inputs import STATE_DIM, MixerWeights
 
@@ -21,7 +21,7 @@ def select(request: str, device: Any, *, head_dim: int, state_dim: int, group: i
         obstacle += f", not {state_dim} and {head_dim}"
     elif not whole_groups or not STATE_DIM <= group * head_dim <= MAX_GROUP:
         obstacle = f"the kernel needs each of a device's groups to have {STATE_DIM} to {MAX_GROUP} of its channels"
-    return choose_if_suited("mamba2_mixer", request, device, obstacle)
+    return choose_if_suited("mamba2_mixer", request, device, obstacle, Portable())
 
 
 @functools.partial(jax.jit, static_argnames=("step_limits", "eps", "store", "backend"))

@@ -1,4 +1,4 @@
-"""Mamba2's decoding step for Hopper GPUs, in Mosaic GPU.
+"""Mamba2's decoding step for any recent GPU, in Mosaic GPU.
 
 The heads of a group read one window of the convolution and share a norm, and they are too many for a cluster. So there
 are two kernels. In `fold` a thread block takes one head of one row, and reads and writes its state once. `finish` then

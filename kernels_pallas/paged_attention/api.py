@@ -14,6 +14,7 @@ from kernels_pallas.backend import (
     TPU_REQUESTS,
     Backend,
     Choice,
+    Portable,
     choose,
     choose_if_suited,
     half_precision_obstacle,
@@ -32,6 +33,7 @@ MAX_JOINT_NORM_TOKENS = 64  # for a norm over all heads in `prepare_heads`, wher
 MAX_LATENT_QUERIES = 160  # tokens times heads, for `prepare_latents`, which reads a head's matrix once for each
 
 _SHARED_HEADS = "the kernel needs dcp=1, and a device that uses all the KV heads that it projects"
+_FP8_CACHE = "the portable kernel does not take an FP8 cache"
 _Result = tuple[jax.Array, jax.Array]  # the output and the log-sum-exp
 
 
@@ -41,7 +43,13 @@ def select(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_s
         if fp8:
             raise refusal("paged_attention", request, "the TPU kernel does not read an FP8 cache")
         return _select_tpu(request, device, dtype, head_dim, page_size)
-    return choose("paged_attention", request, device, _head_obstacle(head_dim) or _page_obstacle(dtype, page_size))
+    obstacle = _head_obstacle(head_dim) or _page_obstacle(dtype, page_size)
+    return choose("paged_attention", request, device, obstacle, _portable(head_dim, fp8))
+
+
+def _portable(head_dim: int, fp8: bool) -> Portable:
+    obstacle = f"the portable kernel takes head sizes up to 256, not {head_dim}" if head_dim > 256 else None
+    return Portable("portable", _FP8_CACHE if fp8 else obstacle)
 
 
 def _head_obstacle(head_dim: int) -> str | None:
@@ -70,10 +78,12 @@ def _select_tpu(request: str, device: Any, dtype: DTypeLike, head_dim: int, page
     return Choice("paged_attention", "mosaic_tpu", "asked for; it has not yet been run on a TPU")
 
 
-def select_sliding(request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_size: int) -> Choice:
+def select_sliding(
+    request: str, device: Any, *, dtype: DTypeLike, head_dim: int, page_size: int, fp8: bool = False
+) -> Choice:
     """Layers with a window are an op of their own, since their heads may differ, and the TPU kernel takes none."""
     obstacle = _head_obstacle(head_dim) or _page_obstacle(dtype, page_size)
-    return choose_if_suited("sliding_attention", request, device, obstacle)
+    return choose_if_suited("sliding_attention", request, device, obstacle, _portable(head_dim, fp8))
 
 
 def select_latent(
@@ -102,6 +112,7 @@ def select_inputs(
     own_heads: bool,
     rotary_dim: int = 0,
     unusual: str | None = None,
+    fp8: bool = False,
 ) -> Choice:
     """With `own_heads`, a device projects just the heads that it attends with, and holds all of their tokens.
 
@@ -110,7 +121,8 @@ def select_inputs(
     obstacle = _head_obstacle(head_dim) or _rotary_obstacle(head_dim, rotary_dim) or half_precision_obstacle(dtype)
     if unusual:
         obstacle = f"the kernel does not take {unusual}"
-    return choose_if_suited("attention_inputs", request, device, obstacle if own_heads else _SHARED_HEADS)
+    portable = Portable(obstacle=_FP8_CACHE if fp8 else None)
+    return choose_if_suited("attention_inputs", request, device, obstacle if own_heads else _SHARED_HEADS, portable)
 
 
 def _rotary_obstacle(head_dim: int, rotary_dim: int) -> str | None:
@@ -245,6 +257,13 @@ def paged_attention(
         output, lse = _by_kv_head(mosaic_tpu.attend, *arguments, interpret=backend == "tpu_interpret")
     elif backend == "plain":
         output, lse = _by_kv_head(plain.attend, *arguments, window=window)
+    elif backend in ("portable", "portable_interpret"):
+        from kernels_pallas.paged_attention import mosaic_gpu_mma  # slow to import, and needs a recent JAX
+
+        arguments = queries, lax.bitcast_convert_type(pages, queries.dtype), table, visible, scale
+        options: Any = {"window": window, "sinks": sinks, "interpret": backend == "portable_interpret"}
+        output, lse = _by_kv_head(mosaic_gpu_mma.attend, *arguments, **options)
+        sinks = None
     else:
         output, lse = _on_hopper(*arguments, window=window, sinks=sinks, interpret=backend == "interpret")
         sinks = None  # these kernels have counted them

@@ -142,7 +142,7 @@ def _attend_block(
     for stage in range(stages):
         fetch(stage, stage, 0)
         fetch(stage, stage, 1)
-    limits, sinks = block.load_limits(), _load_sinks(block, group) if group else None
+    limits, sinks = block.load_limits(), block.load_sinks(group) if group else None
     plgpu.barrier_wait(rows_ready)
 
     def fold_keys(step: jax.Array, softmax: _Softmax) -> _Softmax:
@@ -180,13 +180,3 @@ def _score(rows: Any, keys: Any) -> jax.Array:
         return scores + steps.matmul((rows.at[:, columns], keys.at[:, columns].transpose((1, 0))))
 
     return lax.fori_loop(0, rows.shape[1] // size, add, steps.zeros(KEYS))
-
-
-def _load_sinks(block: Block, group: int) -> jax.Array:
-    """Each row's, which only the first split counts. Laying them out beforehand would cost every layer a launch."""
-    row = plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=steps.PER_ROW) + block.row_block * ROWS
-    member, sinks = lax.rem(row, group), steps.for_each_row(-jnp.inf)
-    for each in range(group):
-        sink = jnp.where(block.split == 0, block.sinks[block.head * group + each], -jnp.inf)
-        sinks = jnp.where(member == each, sink, sinks)
-    return sinks

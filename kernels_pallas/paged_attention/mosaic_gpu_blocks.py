@@ -1,4 +1,4 @@
-"""Deals attention out to thread blocks on Hopper GPUs, and joins their results.
+"""Deals attention out to a GPU's thread blocks, and joins their results.
 
 A thread block takes up to 64 query rows of one KV head (tokens x the head's query group) and a share of their keys.
 """
@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from kernels_pallas import hopper
 from kernels_pallas.paged_attention import mosaic_gpu_merge
 from kernels_pallas.paged_attention.merge import merge_parts
-from kernels_pallas.paged_attention.mosaic_gpu_steps import KEYS, PER_ROW, ROWS
+from kernels_pallas.paged_attention.mosaic_gpu_steps import KEYS, PER_ROW, ROWS, for_each_row
 
 RESTART_KEYS = 256  # going on to a second tile costs a block about as much as this many keys
 
@@ -33,13 +33,14 @@ class Launch:
     # blocks exit and leave their share of the bandwidth to the long ones.
     pair: bool = False
     parts: int = 1  # thread blocks that score the same keys, and each take some columns of the values
+    height: int | None = None  # of a block that reads and writes all its rows. Otherwise it copies those in use
 
 
 class _Operands(NamedTuple):
     queries: Any  # [tiles, kv_heads, row_blocks, rows, dim]
     pages: Any
     table: Any
-    visible: Any  # [tiles, row_blocks, ROWS]
+    visible: Any  # [tiles, row_blocks, height]
     most_visible: Any  # [tiles, row_blocks]
     sinks: Any
 
@@ -51,7 +52,7 @@ class Block:
         self, tile: jax.Array, place: dict[str, Any], operands: _Operands, outputs: Any, lses: Any, splits: int
     ) -> None:
         self.split, self.head, self.row_block = place["split"], place["head"], place["row_block"]
-        self.part, self.sinks = place.get("part", 0), operands.sinks
+        self.part = place.get("part", 0)
         self._tile, self._operands, self._splits = tile, operands, splits
         # The other rows of a block hold junk, see no key and are never stored.
         self.rows = pl.cdiv(operands.queries.shape[-2], 8) * 8
@@ -66,9 +67,19 @@ class Block:
         first_step = self.split * share
         return Keys(length, first_step, jnp.maximum(jnp.minimum(share, all_steps - first_step), 0))
 
-    def load_limits(self) -> jax.Array:
+    def load_limits(self, layout: Any = PER_ROW) -> jax.Array:
         """How many of the tile's keys each row sees."""
-        return plgpu.load(self._operands.visible.at[self._tile, self.row_block], layout=PER_ROW, optimized=False)
+        return plgpu.load(self._operands.visible.at[self._tile, self.row_block], layout=layout, optimized=False)
+
+    def load_sinks(self, group: int, layout: Any = PER_ROW) -> jax.Array:
+        """Each row's, which only the first split counts. Laying them out beforehand would cost every layer a launch."""
+        (height,) = self.lse.shape
+        row = plgpu.broadcasted_iota(jnp.int32, (height,), 0, layout=layout) + self.row_block * height
+        member, sinks = lax.rem(row, group), for_each_row(-jnp.inf, height, layout)
+        for each in range(group):
+            sink = jnp.where(self.split == 0, self._operands.sinks[self.head * group + each], -jnp.inf)
+            sinks = jnp.where(member == each, sink, sinks)
+        return sinks
 
     def entries(self, step: jax.Array, half: int) -> Any:
         """The keys or the values of one of the tile's steps."""
@@ -84,10 +95,10 @@ class Keys(NamedTuple):
     steps: jax.Array
 
 
-def count_blocks(queries: jax.Array, pages: jax.Array, table: jax.Array) -> tuple[int, int]:
+def count_blocks(queries: jax.Array, pages: jax.Array, table: jax.Array, height: int = ROWS) -> tuple[int, int]:
     """The thread blocks before any split, and the most steps that one of them can have."""
     tiles, kv_heads, rows, _ = queries.shape
-    return tiles * kv_heads * pl.cdiv(rows, ROWS), table.shape[1] * pages.shape[3] // KEYS
+    return tiles * kv_heads * pl.cdiv(rows, height), table.shape[1] * pages.shape[3] // KEYS
 
 
 def run_blocks(
@@ -106,13 +117,14 @@ def run_blocks(
 ) -> tuple[Float[Array, "tiles kv_heads rows value_dim"], Float[Array, "tiles kv_heads rows"]]:
     """Calls `body` with each `Block` and the scratch memory."""
     tiles, kv_heads, rows, dim = queries.shape
-    row_blocks = pl.cdiv(rows, ROWS)
-    if row_blocks == 1:
+    height = launch.height or ROWS
+    row_blocks = pl.cdiv(rows, height)
+    if row_blocks == 1 and not launch.height:
         queries = hopper.pad_rows(queries, interpret)
     else:
-        queries = jnp.pad(queries, ((0, 0), (0, 0), (0, -rows % ROWS), (0, 0)))
+        queries = jnp.pad(queries, ((0, 0), (0, 0), (0, -rows % height), (0, 0)))
     queries = queries.reshape(tiles, kv_heads, row_blocks, -1, dim)
-    visible = jnp.pad(visible, ((0, 0), (0, row_blocks * ROWS - rows))).reshape(tiles, row_blocks, ROWS)
+    visible = jnp.pad(visible, ((0, 0), (0, row_blocks * height - rows))).reshape(tiles, row_blocks, height)
 
     most_visible = visible.max(axis=-1)
     # Like all that follows from the positions alone, this is computed once for all layers.
@@ -128,12 +140,12 @@ def run_blocks(
         functools.partial(_choose_tiles, body, launch, tuple(axes)),
         out_type=(
             jax.ShapeDtypeStruct((*blocks, queries.shape[-2], value_dim), queries.dtype),
-            jax.ShapeDtypeStruct((*blocks, ROWS), jnp.float32),
+            jax.ShapeDtypeStruct((*blocks, height), jnp.float32),
         ),
         grid=tuple(axes.values()),
         grid_names=tuple(axes),
         **kernel_options,
-        **hopper.options(interpret, approx_math=True, reduction_scratch_bytes=0),
+        **hopper.options(interpret, approx_math=True, reduction_scratch_bytes=2048 * (height < ROWS)),
     )(_Operands(queries, pages, table, visible, most_visible, sinks), ranking)
     outputs, lses = outputs.reshape(*blocks[:3], -1, value_dim), lses.reshape(*blocks[:3], -1)
     if is_decoding and mosaic_gpu_merge.suits(launch.splits):

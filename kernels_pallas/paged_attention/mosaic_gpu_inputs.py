@@ -1,4 +1,4 @@
-"""All of a decoding step between attention's projection and attention itself, as one kernel for Hopper GPUs.
+"""All of a decoding step between attention's projection and attention itself, as one kernel for any recent GPU.
 
 A thread block takes one head of one token: a query, or a key with its value. XLA needs five kernels for it.
 """

@@ -1,4 +1,4 @@
-"""Joins the splits of a decoding step for Hopper GPUs, in Mosaic GPU. XLA needs three kernels for it.
+"""Joins the splits of a decoding step for any recent GPU, in Mosaic GPU. XLA needs three kernels for it.
 
 A thread block takes one query row. Its loop is unrolled, so that the loads of all splits are in flight together.
 """

@@ -1,4 +1,4 @@
-"""What the Hopper attention kernels do in a step of their loops: the online softmax and the products around it."""
+"""What the attention kernels do in a step of their loops: the online softmax and the products around it."""
 
 import math
 from typing import Any
@@ -19,12 +19,12 @@ PER_ROW = plgpu.Layout.WGMMA.reduce(1)
 LOG2_E = math.log2(math.e)
 
 
-def across(per_row: jax.Array, columns: int) -> jax.Array:
-    return lax.broadcast_in_dim(per_row, (ROWS, columns), [0])
+def across(per_row: jax.Array, columns: int, layout: Any = plgpu.Layout.WGMMA) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, (len(per_row), columns), [0]), layout)
 
 
-def for_each_row(value: Any) -> jax.Array:
-    return plgpu.layout_cast(jnp.full((ROWS,), value, jnp.float32), PER_ROW)
+def for_each_row(value: Any, rows: int = ROWS, layout: Any = PER_ROW) -> jax.Array:
+    return plgpu.layout_cast(jnp.full((rows,), value, jnp.float32), layout)
 
 
 def zeros(columns: int) -> jax.Array:
@@ -39,20 +39,24 @@ def start_softmax(sinks: jax.Array | None = None) -> tuple[jax.Array, jax.Array]
     return top, jnp.exp2(sinks * LOG2_E - top)
 
 
-def masked(scores: jax.Array, limit: jax.Array, window: int | None = None) -> jax.Array:
+def masked(
+    scores: jax.Array, limit: jax.Array, window: int | None = None, layout: Any = plgpu.Layout.WGMMA
+) -> jax.Array:
     """Each row keeps its first `limit` scores, or the last `window` of those."""
-    key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=plgpu.Layout.WGMMA)
-    is_seen = key < across(limit, scores.shape[1])
+    key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=layout)
+    is_seen = key < across(limit, scores.shape[1], layout)
     if window:
-        is_seen &= key >= across(limit - window, scores.shape[1])
+        is_seen &= key >= across(limit - window, scores.shape[1], layout)
     return jnp.where(is_seen, scores, -jnp.inf)
 
 
-def fold_scores(scores: jax.Array, top: jax.Array, total: jax.Array) -> tuple[jax.Array, ...]:
+def fold_scores(
+    scores: jax.Array, top: jax.Array, total: jax.Array, layout: Any = plgpu.Layout.WGMMA
+) -> tuple[jax.Array, ...]:
     """For scores in base 2: their weights, the decay of the earlier ones, and the new `top` and `total`."""
     new_top = jnp.maximum(top, scores.max(axis=1))
     decay = jnp.exp2(top - new_top)
-    weights = jnp.exp2(scores - across(new_top, scores.shape[1]))
+    weights = jnp.exp2(scores - across(new_top, scores.shape[1], layout))
     return weights, decay, new_top, total * decay + weights.sum(axis=1)
 
 
@@ -80,7 +84,8 @@ def zero_rows_from(values: Any, first_unused: jax.Array) -> None:
         strip = values.at[:, pl.ds(column, columns)]
         row = plgpu.broadcasted_iota(jnp.int32, strip.shape, 0, layout=plgpu.Layout.WGMMA)
         strip[...] = jnp.where(row < first_unused, strip[...], 0)
-    plgpu.commit_smem()
+    if hopper.has_bulk_copies():
+        plgpu.commit_smem()
 
 
 def matmul(*pairs: tuple[Any, Any]) -> jax.Array:

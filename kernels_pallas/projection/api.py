@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.backend import Backend, Choice, choose_if_suited, half_precision_obstacle
+from kernels_pallas.backend import Backend, Choice, Portable, choose_if_suited, half_precision_obstacle
 from kernels_pallas.numerics import product, project, swiglu
-from kernels_pallas.projection.inputs import AddNorm
+from kernels_pallas.projection.inputs import AddNorm, SharedExpert
 from kernels_pallas.quantized.api import quantized_matmul, takes_fp8_products
 from kernels_pallas.quantized.weight import BITS, INPUTS, OUTPUTS, Weight, is_quantized, widen
 
@@ -23,6 +23,10 @@ MAX_QUANTIZED_ROWS = 256  # in runs of MAX_ROWS. With more, it is quicker to wid
 MIN_GATED_SUMS = 2**24  # tokens times outputs, from which the kernel for many tokens fills the card a few times
 MAX_NORM_ROWS = 8  # every thread block repeats the norm
 
+GEMV_INPUTS = 256  # that a warp loads at once
+MAX_MIXED_CHOICES = 12  # whose rows a thread has the registers to load at once
+HOPPER = ("mosaic_gpu", "interpret")
+
 Matrices = Weight | Sequence[Weight]  # each is [outputs, inputs], and their outputs lie side by side
 
 
@@ -30,7 +34,7 @@ def select(request: str, device: Any, *, dtype: DTypeLike, hidden_size: int) -> 
     obstacle = half_precision_obstacle(dtype)
     if hidden_size % 64:
         obstacle = f"the kernel takes a hidden size that is a multiple of 64, not {hidden_size}"
-    return choose_if_suited("projection", request, device, obstacle)
+    return choose_if_suited("projection", request, device, obstacle, Portable("portable"))
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "gated", "activation", "backend", "fp8_products"))
@@ -51,14 +55,14 @@ def linear(
     `upcoming` is the weight of the next product. The kernel starts to fetch it as it ends, so the memory never rests.
     """
     rows, matrices = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), jax.tree.leaves(weight, is_leaf=is_quantized)
-    if backend != "plain" and 0 < len(rows) <= _most_rows(matrices, fp8_products) and fits(matrices, gated):
+    if 0 < len(rows) <= _most_rows(matrices, fp8_products) and suits(backend, matrices, len(rows), gated):
         runs = -(-len(rows) // MAX_ROWS)
         shares = jnp.pad(rows, ((0, -len(rows) % runs), (0, 0))).reshape(runs, -1, x.shape[-1])
         (result,) = _kernel(
             shares, _as_experts(matrices), dtype, gated and activation, backend, bias=bias, upcoming=upcoming
         )
         return result.reshape(-1, result.shape[-1])[: len(rows)].reshape(*x.shape[:-1], -1)
-    if backend != "plain" and gated and activation == "silu" and _suits_many_tokens(rows, matrices, dtype):
+    if backend in HOPPER and gated and activation == "silu" and _suits_many_tokens(rows, matrices, dtype):
         from kernels_pallas.projection import mosaic_gpu_gated  # slow to import, and needs a recent JAX
 
         result = mosaic_gpu_gated.multiply(rows.astype(dtype), *matrices, interpret=backend == "interpret")
@@ -79,12 +83,13 @@ def linear(
     return swiglu(result, activation).astype(dtype) if gated else result
 
 
-def takes_norm(stream: jax.Array, matrices: Sequence[Weight], gated: bool) -> bool:
+def takes_norm(stream: jax.Array, matrices: Sequence[Weight], gated: bool, backend: Backend) -> bool:
     """Whether `add_norm_linear` suits. It scales before it divides, which could overflow float16."""
     rows = math.prod(stream.shape[:-1])
     if is_quantized(matrices[0]) and stream.shape[-1] % 128:  # its steps do not hold whole tiles of the norm
         return False
-    return 0 < rows <= MAX_NORM_ROWS and stream.dtype == matrices[0].dtype == jnp.bfloat16 and fits(matrices, gated)
+    is_bfloat16 = stream.dtype == matrices[0].dtype == jnp.bfloat16
+    return 0 < rows <= MAX_NORM_ROWS and is_bfloat16 and suits(backend, matrices, rows, gated)
 
 
 @functools.partial(jax.jit, static_argnames=("gated", "activation", "backend"))
@@ -125,7 +130,7 @@ def linear_by_expert(
 
     In the kernel, a single token with wide weights may have a `shared` one of their shape as a last choice.
     """
-    if shared is None and (backend == "plain" or not fits([weights], gated)):
+    if shared is None and not suits(backend, [weights], 1, gated):
         x = jnp.broadcast_to(x, (*experts.shape, x.shape[-1])).astype(weights.dtype)
         result = product("tci,tcoi->tco", x, widen(jax.tree.map(lambda array: array[experts], weights)))
         return (swiglu(result, activation) if gated else result).astype(weights.dtype)
@@ -136,11 +141,42 @@ def linear_by_expert(
     return result.reshape(len(experts), -1, result.shape[-1])
 
 
+def takes_mix(weights: Weight, choices: int, backend: Backend) -> bool:
+    """Whether `mix_experts` suits."""
+    return choices <= MAX_MIXED_CHOICES and suits(backend, [weights], 1) and _is_gemv([weights], 1)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def mix_experts(
+    x: Float[Array, "tokens choices inputs"],
+    weights: Float[Array, "experts outputs inputs"],
+    experts: Int[Array, "tokens routed"],
+    shares: Float[Array, "tokens routed"],
+    shared: SharedExpert | None = None,
+    *,
+    backend: Backend,
+) -> Float[Array, "tokens outputs"]:
+    """`linear_by_expert` and the weighted sum of a token's choices, as one kernel. A `shared` expert comes last."""
+    from kernels_pallas.projection import mosaic_gpu_gemv  # slow to import, and needs a recent JAX
+
+    x = x.astype(weights.dtype)
+    return mosaic_gpu_gemv.mix_experts(x, weights, experts, shares, shared, backend.endswith("interpret"))
+
+
 def linear_by_tile(
     tiles: Float[Array, "tiles rows inputs"], weights: Weight, experts: Int[Array, " tiles"], *, backend: Backend
 ) -> Float[Array, "tiles rows outputs"]:
     """The kernel itself, for weights that it `fits`. A tile whose expert lies past the last gives junk."""
     return _kernel(tiles, [weights], weights.dtype, False, backend, chosen=experts)[0]
+
+
+def suits(backend: Backend, matrices: Sequence[Weight], rows: int, gated: bool = False) -> bool:
+    """Whether the back end has a kernel for these matrices, with so many tokens for each."""
+    return backend != "plain" and fits(matrices, gated) and (backend in HOPPER or _is_gemv(matrices, rows))
+
+
+def _is_gemv(matrices: Sequence[Weight], rows: int) -> bool:
+    return rows == 1 and not any(map(is_quantized, matrices)) and matrices[0].shape[INPUTS] % GEMV_INPUTS == 0
 
 
 def fits(matrices: Sequence[Weight], gated: bool = False) -> bool:
@@ -191,8 +227,10 @@ def _as_experts(matrices: Matrices) -> list[Weight]:
 def _kernel(
     x: jax.Array, weights: list[Weight], dtype: DTypeLike, gate: str | Literal[False], backend: Backend, **others: Any
 ) -> list[jax.Array]:
-    from kernels_pallas.projection import mosaic_gpu  # slow to import, and needs a recent JAX
+    from kernels_pallas.projection import mosaic_gpu, mosaic_gpu_gemv  # slow to import, and need a recent JAX
 
-    return mosaic_gpu.multiply(
-        x.astype(weights[0].dtype), weights, dtype, gate or None, interpret=backend == "interpret", **others
-    )
+    x, interpret = x.astype(weights[0].dtype), backend.endswith("interpret")
+    if _is_gemv(weights, x.shape[1]):
+        others.pop("upcoming", None)  # it ends too soon after its last load to gain by a prefetch
+        return mosaic_gpu_gemv.multiply(x, weights[0], dtype, gate or None, interpret=interpret, **others)
+    return mosaic_gpu.multiply(x, weights, dtype, gate or None, interpret=interpret, **others)

@@ -1,6 +1,7 @@
-"""What a projection's kernel may do before its product."""
+"""What a projection's kernel may do before and after its product."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 from jaxtyping import Array, Float
@@ -16,3 +17,10 @@ class AddNorm:
     factor: float = dataclasses.field(metadata={"static": True})
     eps: float = dataclasses.field(metadata={"static": True})
     offset: float = dataclasses.field(metadata={"static": True})
+
+
+class SharedExpert(NamedTuple):
+    """One that every token takes. With a gate, its share is the sigmoid of the product of the two."""
+
+    weight: Float[Array, "outputs inputs"]
+    gate: tuple[Float[Array, "tokens hidden"], Float[Array, " hidden"]] | None = None

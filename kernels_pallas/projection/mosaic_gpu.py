@@ -234,7 +234,7 @@ def _run_strip(
     def finish(sums: list[jax.Array]) -> None:
         if norm:  # the last sum is that of the squares
             sums = [each * lax.rsqrt(sums[-1] / matrix.inputs + norm.eps) for each in sums[:-1]]
-        value = _activate(sums[0], gate) * sums[1] if gate else sums[0]
+        value = hopper.activate(sums[0], gate) * sums[1] if gate else sums[0]
         if bias_scratch:
             plgpu.barrier_wait(bias_scratch[1])
             bias = plgpu.load(bias_scratch[0], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
@@ -261,12 +261,6 @@ def _run_strip(
         )
     else:
         finish(parts)
-
-
-def _activate(x: jax.Array, name: str) -> jax.Array:
-    """GELU's tanh form is x times a sigmoid, as SiLU is."""
-    argument = math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x) if name == "gelu_tanh" else x
-    return x / (1 + jnp.exp(-argument))
 
 
 def _in_pieces(weight: jax.Array | None) -> jax.Array | None:

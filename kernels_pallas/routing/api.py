@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.backend import Backend, Choice, choose_if_suited
+from kernels_pallas.backend import Backend, Choice, Portable, choose_if_suited
 
 MAX_TOKENS = 256  # the kernel saves launches, which count for little in a longer step
 MAX_EXPERTS, MAX_TOP_K = 512, 32
@@ -17,7 +17,7 @@ def select(request: str, device: Any, *, experts: int, top_k: int, unusual: str 
     obstacle = unusual and f"the kernel does not take {unusual}"
     if experts > MAX_EXPERTS or top_k > MAX_TOP_K:
         obstacle = f"the kernel chooses up to {MAX_TOP_K} of up to {MAX_EXPERTS} experts, not {top_k} of {experts}"
-    return choose_if_suited("routing", request, device, obstacle)
+    return choose_if_suited("routing", request, device, obstacle, Portable())
 
 
 @functools.partial(jax.jit, static_argnames=("top_k", "renormalise", "scale", "backend"))

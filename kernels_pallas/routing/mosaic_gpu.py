@@ -1,4 +1,4 @@
-"""Routing for Hopper GPUs, in Mosaic GPU. A thread block takes a token, and picks its experts one after another.
+"""Routing for any recent GPU, in Mosaic GPU. A thread block takes a token, and picks its experts one after another.
 
 XLA needs five kernels for it, one of them a sort.
 """

@@ -55,29 +55,31 @@ def launches(step, *shapes, config=CONFIG):
     return kernels, sum(each.primitive.name == "async_prefetch" for each in found)
 
 
-def test_one_row_has_its_norms_inside_projections_that_prefetch():
-    kernels, prefetches = launches(ji.decode_step, (1,))
-    assert kernels == {"projection": 4 * 4 + 1, "add_norm": 1, "gated_delta_decode": 3, **ATTENTION}  # with the logits
-    assert prefetches == 4 * 4
+@pytest.mark.parametrize(("rows", "product", "expected_prefetches"), [(1, "gemv", 0), (2, "projection", 4 * 4)])
+def test_a_few_rows_have_their_norms_inside_their_projections(rows, product, expected_prefetches):
+    kernels, prefetches = launches(ji.decode_step, (rows,))
+    assert kernels == {product: 4 * 4 + 1, "add_norm": 1, "gated_delta_decode": 3, **ATTENTION}  # with the logits
+    assert prefetches == expected_prefetches
 
 
 @pytest.mark.parametrize(
     ("preset", "changes", "expected"),
     [
-        ("gemma-3-12b", {}, {"projection": 4, "add_norm": 2, **ATTENTION}),
-        ("gpt-oss-20b", {}, {"projection": 4, "add_norm_logits": 1, "routing": 1, **ATTENTION}),
+        ("gemma-3-12b", {}, {"gemv": 4, "add_norm": 2, **ATTENTION}),
+        ("gpt-oss-20b", {}, {"projection": 3, "gemv": 1, "add_norm_logits": 1, "routing": 1, **ATTENTION}),
         (  # two more for the queries and the values, and none for the shared expert
             "GLM-4.7-Flash",
             {"mlp_layer_types": ["sparse"]},
-            {"projection": 6, "add_norm_logits": 1, "routing": 1, **LATENT_ATTENTION},
+            {"gemv": 5, "mix_experts": 1, "add_norm_logits": 1, "routing": 1, **LATENT_ATTENTION},
         ),
-        ("granite-4.0-h-micro", {"layer_types": ["mamba"]}, {"projection": 4, "mamba2_fold": 1, "mamba2_finish": 1}),
+        ("granite-4.0-h-micro", {"layer_types": ["mamba"]}, {"gemv": 4, "mamba2_fold": 1, "mamba2_finish": 1}),
     ],
     ids=["gemma", "gpt-oss", "glm", "granite"],
 )
 def test_one_row_through_a_layer_of_another_family(preset, changes, expected):
     config = find_config(PRESETS[preset] | changes | {"num_hidden_layers": 1})
-    kernels = launches(ji.decode_step, (1,), config=config)[0] - collections.Counter(["add_norm", "projection"])
+    head = "projection" if config.hidden_size % 256 else "gemv"
+    kernels = launches(ji.decode_step, (1,), config=config)[0] - collections.Counter(["add_norm", head])
     assert {name: kernels[name] for name in expected} == expected  # less those for the logits
 
 

@@ -345,8 +345,11 @@ def test_auto_takes_the_kernel_on_hopper():
 @pytest.mark.parametrize(
     ("capability", "change", "reason"),
     [
-        ("8.0", {}, "Hopper"),
-        ("10.0", {}, "Hopper"),
+        ("7.5", {}, "from the A100 on"),
+        ("gfx942", {}, "from the A100 on"),
+        pytest.param("8.0", {"fp8": True}, "FP8 cache", marks=needs_mosaic),
+        pytest.param("10.0", {"head_dim": 512}, "up to 256, not 512", marks=needs_mosaic),
+        pytest.param("12.0", {"head_dim": 80}, "not 80", marks=needs_mosaic),
         pytest.param("9.0", {"dtype": jnp.float32}, "float32", marks=needs_mosaic),
         pytest.param("9.0", {"head_dim": 80}, "not 80", marks=needs_mosaic),
         pytest.param("9.0", {"page_size": 16}, "not 16", marks=needs_mosaic),

@@ -156,7 +156,7 @@ def test_the_kernel_takes_the_norm_the_gate_and_matrices_side_by_side(backend, p
     matrices = [inputs(size, 1024) if name == "wide" else random_weight(name, (size, 1024)) for name, size in parts]
     wide = [each.astype(np.float64) if isinstance(each, np.ndarray) else reference(each) for each in matrices]
     (stream, update), scale = inputs(2, rows, 1024), inputs(1024, dtype=np.float32) / 64
-    assert projection.takes_norm(stream, matrices, gated)
+    assert projection.takes_norm(stream, matrices, gated, backend)
     norm = projection.AddNorm(update, scale, factor=0.5, eps=0.3, offset=0.0)
     total, got = projection.add_norm_linear(stream, norm, matrices, gated=gated, backend=backend)
     summed = stream.astype(np.float64) + 0.5 * update.astype(np.float64)

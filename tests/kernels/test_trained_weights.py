@@ -22,10 +22,10 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(scope="module")
-def llm():
+@pytest.fixture(scope="module", params=["auto", "portable"])
+def llm(request):
     sizes = {"max_model_len": 6144, "max_num_seqs": 2, "max_num_batched_tokens": 1024}
-    with ji.LLM(FOLDER, dtype="bfloat16", num_speculative_tokens=3, **sizes) as llm:
+    with ji.LLM(FOLDER, dtype="bfloat16", num_speculative_tokens=3, kernels=request.param, **sizes) as llm:
         yield llm
 
 
@@ -42,11 +42,23 @@ def their_logprobs(tokens, dtype):
 
 
 def test_chat_answers_through_the_kernels(llm, backend):
-    assert {llm.kernels[op].backend for op in ("paged_attention", "projection", "truncation")} == {backend}
+    assert {llm.kernels[op].backend for op in ("paged_attention", "projection")} in ({backend}, {"portable"})
     question = [{"role": "user", "content": "What is the capital of France?"}]
     (answer,) = llm.chat(question, ji.SamplingParams(temperature=0, max_tokens=400))
     print(answer)
     assert "Paris" in answer.text
+
+
+def test_a_single_token_is_no_further_from_float32_than_transformers_bfloat16(backend):
+    """With no drafts, and one row, its products have a kernel of their own."""
+    with ji.LLM(FOLDER, dtype="bfloat16", max_model_len=1024, max_num_seqs=1) as llm:
+        params = ji.SamplingParams(temperature=1, seed=0, max_tokens=512, ignore_eos=True)
+        (answer,) = llm.chat([{"role": "user", "content": "Tell me a long story."}], params)
+    tokens = answer.prompt_token_ids + answer.token_ids
+    exact, theirs = (their_logprobs(tokens, dtype)[-512:] for dtype in ("float32", "bfloat16"))
+    errors = np.abs(np.stack([answer.logprobs, theirs]) - exact).mean(axis=1)
+    print(f"one token at a time: mean error {errors} (ours, theirs)")
+    assert errors[0] <= errors[1]
 
 
 def test_log_probabilities_are_no_further_from_float32_than_transformers_bfloat16(llm, backend):

@@ -101,17 +101,14 @@ class AttentionConfig:
         return PagedAttentionSpec(heads, self.head_dim, options, options.mesh.dcp)
 
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
-        shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim}
+        shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim, "fp8": options.has_fp8_pages}
         cached = self._cached_heads(options.mesh)
         own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
         inputs = {"own_heads": own_heads, "rotary_dim": self.rotary_dim, "unusual": self._unusual_inputs(cached)}
         select_inputs = functools.partial(paged_attention.select_inputs, **shapes | inputs)
         shapes["page_size"] = self.cache_spec(options).page_tokens
-        if self.window:
-            select = functools.partial(paged_attention.select_sliding, **shapes)
-        else:
-            select = functools.partial(paged_attention.select, fp8=options.has_fp8_pages, **shapes)
-        return {"attention_inputs": select_inputs, self.op: select}
+        select = paged_attention.select_sliding if self.window else paged_attention.select
+        return {"attention_inputs": select_inputs, self.op: functools.partial(select, **shapes)}
 
     def _unusual_inputs(self, cached: HeadSplit) -> str | None:
         """What it does to its heads that the kernel of `attention_inputs` does not."""

@@ -143,7 +143,7 @@ def gated_linear(ctx: StepContext, x: jax.Array, linear: Linear, activation: str
 def norm_linear(ctx: StepContext, x: Residual, norm: Norm, linear: Linear, activation: str | None = None) -> Any:
     weight, backend, gated = linear.matrices, ctx.backend(linear.op), activation is not None
     suits = linear.is_bare and activation in GATES if gated else linear.is_product
-    suits &= projection.takes_norm(x.stream, weight, gated)
+    suits &= projection.takes_norm(x.stream, weight, gated, backend)
     if not suits or not isinstance(norm, RMSNorm) or "plain" in (backend, ctx.backend("add_norm")):
         return None
     first = projection.AddNorm(x.update, norm.weight, x.factor, norm.config.eps, norm.config.offset)
@@ -224,7 +224,7 @@ def latent_values(attention: LatentAttention, mixed: jax.Array, ctx: StepContext
     suits = (
         up.is_bare and up.op == "projection" and math.gcd(config.content_dim, config.value_dim, config.rank) % 64 == 0
     )
-    if not suits or ctx.positions.size > 1 or (backend := ctx.backend("projection")) == "plain":
+    if not suits or ctx.positions.size > 1 or not projection.suits(backend := ctx.backend(up.op), up.matrices, 1):
         return None
     runs = up.matrices[0].reshape(-1, 64, config.rank)
     chosen = np.arange(len(runs), dtype=np.int32).reshape(heads, -1)[:, config.content_dim // 64 :]
@@ -319,9 +319,7 @@ def few_experts(
     """A few tokens seldom share an expert, and sorting them would cost more than their products."""
     config, linears = moe.config, (moe.gate_up, moe.down)
     few = not moe.experts.axes and ids.size <= max(config.top_k, config.num_experts // 2)
-    if not few or any(
-        len(each.matrices) > 1 or not each.is_product or ctx.backend(each.op) == "plain" for each in linears
-    ):
+    if not few or not all(_takes_choices(each, ctx) for each in linears):
         return None
     if config.gated and config.activation in GATES and moe.gate_up.is_bare:
         units = moe.gate_up.by_choice(tokens[:, None], ids, ctx.backend, gated=True, activation=config.activation)
@@ -331,24 +329,36 @@ def few_experts(
     return jnp.where(real, (weights[..., None] * outputs).sum(axis=1), 0), _load(moe, ids, real)
 
 
+def _takes_choices(linear: Linear, ctx: StepContext) -> bool:
+    """Beside Hopper's kernel, even a matrix that it does not fit is quicker unsorted."""
+    backend = ctx.backend(linear.op)
+    has_kernel = backend in projection.HOPPER or projection.suits(backend, linear.matrices, 1)
+    return has_kernel and len(linear.matrices) == 1 and linear.is_product
+
+
 def experts_with_shared(moe: MoE, x: jax.Array, weights: jax.Array, ids: jax.Array, ctx: StepContext) -> Any:
     """For one token, a shared expert of the others' size is one more choice in their two launches."""
-    config, shared = moe.config, moe.shared
-    if not shared or ctx.positions.size > 1 or ctx.backend("projection") == "plain":
+    config, shared, backend = moe.config, moe.shared, ctx.backend("projection")
+    if not shared or ctx.positions.size > 1:
         return None
-    linears = moe.gate_up, moe.down, shared.gate_up, shared.down
+    linears = [moe.gate_up, moe.down, shared.gate_up, shared.down, *filter(None, [moe.shared_gate])]
     is_alike = config.shared_size == config.size and not config.latent_size and config.gated
     is_whole = not moe.experts.axes and not moe.units.axes and not (shared.down.inputs and shared.down.inputs.axes)
     is_plain = all(each.is_bare and each.op == "projection" for each in linears) and config.activation in GATES
-    if not (is_alike and is_whole and is_plain and projection.fits(moe.down.matrices)):
+    has_kernel = all(projection.suits(backend, each.matrices, 1) for each in (moe.gate_up, moe.down))
+    if not (is_alike and is_whole and is_plain and has_kernel):
         return None
-    gate = {"gated": True, "activation": config.activation}
+    gate, load = {"gated": True, "activation": config.activation}, _load(moe, ids, ctx.positions >= 0)
     units = moe.gate_up.by_choice(x, ids, ctx.backend, shared=shared.gate_up.matrices[0], **gate)
+    if projection.takes_mix(down := moe.down.matrices[0], units.shape[1], backend):
+        own_gate = (x[:, 0], moe.shared_gate.matrices[0][0]) if moe.shared_gate else None
+        last = projection.SharedExpert(shared.down.matrices[0], own_gate)
+        return projection.mix_experts(units, down, ids, weights, last, backend=backend)[None], load
     outputs = moe.down.by_choice(
         units, ids, ctx.backend, shared=shared.down.matrices[0], upcoming=upcoming(ctx, moe.down)
     )
     routed = (weights[..., None] * outputs[:, :-1]).sum(axis=1, keepdims=True)
-    return (routed + moe.shared_weight(x, ctx) * outputs[:, -1:]).astype(x.dtype), _load(moe, ids, ctx.positions >= 0)
+    return (routed + moe.shared_weight(x, ctx) * outputs[:, -1:]).astype(x.dtype), load
 
 
 def _load(moe: MoE, ids: jax.Array, real: jax.Array) -> jax.Array:
