@@ -2,33 +2,46 @@
 
 import os
 import threading
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxinfer.engine.config import EngineConfig
+from jaxinfer.engine.program_cache import Entry
 from jaxinfer.engine.worker import SIGNAL_CHECK_SECONDS, Worker
+from kernels_pallas.backend import GPU_BACKENDS, is_hopper
 
 _GRAPHS = "xla_gpu_enable_command_buffer"
 _lowering = threading.Lock()  # it is all Python, so two at once would only both finish late
 
 
-def compiler_options(config: EngineConfig) -> dict[str, str] | None:
+def has_kernels(config: EngineConfig) -> bool:
+    return any(choice.backend in GPU_BACKENDS for choice in config.kernels.values())
+
+
+def compiler_options(config: EngineConfig, device: Any) -> dict[str, Any] | None:
     """With its loops inside its CUDA graph, a program is launched while the one before it still runs.
 
     XLA leaves that off, so it is asked for only where it has been tried: on one card that runs the Hopper kernels.
     """
-    has_kernels = any(choice.backend == "mosaic_gpu" for choice in config.kernels.values())
-    is_tried = has_kernels and config.layout.options.mesh.size == 1 and jax.__version_info__ < (0, 13)
-    if not is_tried or _GRAPHS in os.environ.get("XLA_FLAGS", ""):
+    is_tried = has_kernels(config) and is_hopper(device) and config.layout.options.mesh.size == 1
+    if not is_tried or jax.__version_info__ >= (0, 13) or _GRAPHS in os.environ.get("XLA_FLAGS", ""):
         return None
     return {_GRAPHS: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
 
 
+class Source(NamedTuple):
+    """What a program is compiled from."""
+
+    function: Any  # jitted
+    arguments: tuple[Any, ...]  # their shapes
+    sizes: dict[str, Any]  # the static arguments
+
+
 class Compilation:
-    def __init__(self, lower: Callable[[], Any], options: dict[str, str] | None) -> None:
-        self._lower, self._options, self._compiled = lower, options, None
+    def __init__(self, source: Source, config: EngineConfig, device: Any) -> None:
+        self._source, self._config, self._device = source, config, device
+        self._compiled: Any = None
         self._done = threading.Event()
         self._has_run = self.has_failed = False
         Worker("jaxinfer-compiler").start(self._compile_quietly)
@@ -53,9 +66,17 @@ class Compilation:
         return self._compiled or self._compile()
 
     def _compile(self) -> Any:
-        with _lowering:
-            lowered = self._lower()
-        self._compiled = lowered.compile(self._options)
+        (function, arguments, sizes), options = self._source, compiler_options(self._config, self._device)
+        entry = None
+        if has_kernels(self._config):  # without them, lowering takes too little time to be worth a second cache
+            entry = Entry.find(function.__name__, arguments, sizes | {"options": options}, self._device)
+        self._compiled = entry and entry.load()
+        if self._compiled is None:
+            with _lowering:
+                lowered = function.lower(*arguments, **sizes)
+            self._compiled = lowered.compile(options)
+            if entry:
+                entry.store(self._compiled)
         return self._compiled
 
     def _compile_quietly(self) -> None:

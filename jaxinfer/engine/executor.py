@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ from jaxinfer.cache.groups import cache_partition
 from jaxinfer.decoding import loop
 from jaxinfer.decoding.cache_setup import allocate_cache
 from jaxinfer.engine import programs
-from jaxinfer.engine.compilation import Compilation, compiler_options
+from jaxinfer.engine.compilation import Compilation, Source
 from jaxinfer.engine.config import EngineConfig
 from jaxinfer.engine.program_choice import Program
 from jaxinfer.engine.transfer import Bundle
@@ -21,7 +20,7 @@ from jaxinfer.engine.weights import Weights
 from jaxinfer.engine.worker import Worker
 from jaxinfer.models.adapter_layout import Factors, Updates
 from jaxinfer.models.hooks import Hooks
-from jaxinfer.models.spmd import model_sharding
+from jaxinfer.models.spmd import model_devices, model_sharding
 from jaxinfer.sampling.automata import Automata
 from jaxinfer.sampling.sampler import History
 
@@ -68,7 +67,8 @@ class Executor:
                 "The engine compiles a new program: %s.",
                 " and ".join(map(str, filter(None, call.program[:2]))) or "edit",
             )
-            self.compilations[call.program] = Compilation(self._lowering(call), compiler_options(self._config))
+            device = model_devices(self.weights.placed)[0]
+            self.compilations[call.program] = Compilation(self._source(call), self._config, device)
         return self.compilations[call.program]
 
     def send(self, call: Call) -> Call:
@@ -123,7 +123,7 @@ class Executor:
             plugins = plugins._replace(automata=arrays.automata)
         return model, arrays.cache, arrays.rows, plugins, call.inputs
 
-    def _lowering(self, call: Call) -> Callable[[], Any]:
+    def _source(self, call: Call) -> Source:
         """It holds shapes and no arrays, which may be donated or replaced before it runs."""
         assert self._shapes
         config, (prefill, decode, adapters, constraints) = self._config, call.program
@@ -137,7 +137,7 @@ class Executor:
         if prefill:
             sizes |= {"chunk": prefill.chunk, "tile_width": config.tile_width}
             sizes |= {} if decode else {"top": prefill.top, "budget": config.max_prefill}
-        return functools.partial(getattr(programs, call.program.kind).lower, *arguments, **sizes)
+        return Source(getattr(programs, call.program.kind), arguments, sizes)
 
     def _drafter(self) -> Any:
         if (drafter := self._config.plugins.drafter) is None:
