@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -100,7 +101,16 @@ def _greedy(max_tokens: int) -> SamplingParams:
 
 
 def _measure(model: Model, batch: int, run: Run, params: Any = _greedy, tokenizer: Any = None) -> dict[str, Any]:
-    """One compiled program makes 1 token and then 1 + `steps`. The difference is the decode steps alone."""
+    return compile_steps(model, batch, run, params, tokenizer)(model)
+
+
+def compile_steps(
+    model: Model, batch: int, run: Run, params: Any = _greedy, tokenizer: Any = None
+) -> Callable[[Model], dict[str, Any]]:
+    """`model` may be only shapes. Returns what times the program on a model with weights.
+
+    The program makes 1 token and then 1 + `steps`. The difference is the decode steps alone.
+    """
     context, steps = run.context, run.steps
     if context + steps + 1 > model.config.max_model_len:
         raise ValueError(f"--context plus --steps must be below the model's {model.config.max_model_len} tokens.")
@@ -120,28 +130,32 @@ def _measure(model: Model, batch: int, run: Run, params: Any = _greedy, tokenize
     start = time.perf_counter()
     program = jax.jit(call).lower(model, prompts, long).compile()
     compile_seconds = time.perf_counter() - start
-    output = program(model, prompts, long)
-    if (np.asarray(output.lengths) != steps + 1).any():
-        raise ValueError(f"The model's logits are not finite in {model.dtype.name}, so there is nothing to time.")
-    first_token, extra = short_and_extra(
-        lambda: program(model, prompts, short), lambda: program(model, prompts, long), run.repeats
-    )
 
-    step = extra / (steps - int(np.asarray(output.num_accepted).min()))  # the slowest row sets the number of steps
-    floor = bytes_per_step(model, layout, context + steps // 2) / read_bandwidth()
-    memory: Any = program.memory_analysis()
-    return {
-        "batch": batch,
-        "context": context,
-        "step_ms": step * 1e3,
-        "tokens_per_s": batch * steps / extra,
-        "floor_ms": floor * 1e3,
-        "floor_share": floor / step,
-        "prefill_tokens_per_s": batch * context / first_token,
-        "compile_s": compile_seconds,
-        "peak_memory_gb": (memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes)
-        / 1e9,
-    }
+    def time_steps(model: Model) -> dict[str, Any]:
+        output = program(model, prompts, long)
+        if (np.asarray(output.lengths) != steps + 1).any():
+            raise ValueError(f"The model's logits are not finite in {model.dtype.name}, so there is nothing to time.")
+        first_token, extra = short_and_extra(
+            lambda: program(model, prompts, short), lambda: program(model, prompts, long), run.repeats
+        )
+
+        step = extra / (steps - int(np.asarray(output.num_accepted).min()))  # the slowest row sets the number of steps
+        floor = bytes_per_step(model, layout, context + steps // 2) / read_bandwidth()
+        memory: Any = program.memory_analysis()
+        return {
+            "batch": batch,
+            "context": context,
+            "step_ms": step * 1e3,
+            "tokens_per_s": batch * steps / extra,
+            "floor_ms": floor * 1e3,
+            "floor_share": floor / step,
+            "prefill_tokens_per_s": batch * context / first_token,
+            "compile_s": compile_seconds,
+            "peak_memory_gb": (memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes)
+            / 1e9,
+        }
+
+    return time_steps
 
 
 def bytes_per_step(model: Model, layout: CacheLayout, length: int) -> float:

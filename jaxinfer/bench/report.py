@@ -66,7 +66,7 @@ def model_report(
         "kernels": [str(choice) for choice in kernels.values()],
         **({"drafter": type(drafter).__name__} if drafter else {}),
         **theirs,
-        **_machine(),
+        **machine(),
         "results": results,
     }
 
@@ -84,7 +84,7 @@ def gradient_report(
         settings = {"device": _torch_device(), "batch": result["batch"], "context": run.context, "repeats": run.repeats}
         theirs = peer.gradient(published_config(model, model.config.origin), **settings)
         result |= {f"transformers_{figure}": value for figure, value in theirs.items()}
-    return {**_model(name, model), **_machine(), "results": results}
+    return {**_model(name, model), **machine(), "results": results}
 
 
 def attention_report(kernels: str, *, fp8: bool = False) -> Report:
@@ -97,7 +97,7 @@ def attention_report(kernels: str, *, fp8: bool = False) -> Report:
         "op": "paged decode attention",
         "dtype": "bfloat16",
         **({"kv_cache_dtype": "fp8"} if fp8 else {}),
-        **_machine(),
+        **machine(),
         "results": results,
     }
 
@@ -105,7 +105,7 @@ def attention_report(kernels: str, *, fp8: bool = False) -> Report:
 def ops_report(names: Sequence[str], kernels: str, note: Callable[[str], None]) -> Report:
     each, cases = zip(*ops.cases_of(names, kernels), strict=True)
     results = [{"op": name} | result for name, result in zip(each, ops.measure(cases, note), strict=True)]
-    return {**_machine(), "results": results}
+    return {**machine(), "results": results}
 
 
 def show(report: Report) -> None:
@@ -116,11 +116,25 @@ def show(report: Report) -> None:
             console.print(harmless(f"{name}: {_format(name, item)}"), soft_wrap=True)
     for op, group in itertools.groupby(report["results"], lambda result: result.get("op")):
         results, table = list(group), Table(title=op, show_header=False)
+        if "model" in results[0]:  # too many for a column each
+            console.print(_markdown(results), soft_wrap=True)
+            continue
         for name in dict.fromkeys(name for result in results for name in result if name != "op"):
             table.add_row(name, *(_format(name, result.get(name, "")) for result in results))
         for column in table.columns[1:]:
             column.justify, column.overflow = "right", "fold"
         console.print(table)
+
+
+def _markdown(results: list[Report]) -> str:
+    """Those of `--table`, as the docs have them. A result's settings stand beside its model."""
+    names = ["batch", "step_ms", "floor_ms", "tokens_per_s", "prefill_tokens_per_s", "peak_memory_gb"]
+    rows = [["model", *names], ["---"] * (1 + len(names))]
+    for result in results:
+        settings = itertools.takewhile(lambda name: name not in names, list(result)[1:])
+        label = ", ".join([result["model"], *(f"{name}={result[name]}" for name in settings)])
+        rows.append([harmless(label), *(_format(name, result.get(name, "")) for name in names)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _model(name: str, model: Model) -> Report:
@@ -137,7 +151,7 @@ def _torch_device() -> str:
     return "cuda" if default_device().platform == "gpu" else "cpu"
 
 
-def _machine() -> Report:
+def machine() -> Report:
     return {"device": default_device().device_kind, "jax": jax.__version__, "read_gb_per_s": read_bandwidth() / 1e9}
 
 

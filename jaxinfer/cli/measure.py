@@ -10,7 +10,7 @@ import jax
 import typer
 
 from jaxinfer.api.placement import plan_placement
-from jaxinfer.bench import decoding, report
+from jaxinfer.bench import decoding, report, suite
 from jaxinfer.bench import startup as process
 from jaxinfer.bench.decoding import Run
 from jaxinfer.bench.engine import measure_defaults, measure_requests, measure_throughput
@@ -72,9 +72,21 @@ def bench(
         list[float] | None, typer.Option(help="With --serve: also as they arrive at so many a second. May be repeated.")
     ] = None,
     schema: Annotated[bool, typer.Option("--schema", help="Time a step under a JSON schema too.")] = False,
+    table: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Measure a table of the docs instead: {', '.join(suite.TABLES)}, or gpu for all but cpu."),
+    ] = None,
     as_json: opt.AsJson = False,
 ) -> None:
     """Measure step time, tokens/s, compile time, peak memory and the share of the memory floor."""
+    if table:
+        given = {
+            each.name for each in command.command.params if command.params[str(each.name)] not in (each.default, ())
+        }
+        if given - {"table", "as_json"}:
+            raise ValueError("--table sets every other option itself, so it takes only --json.")
+        reports = suite.measure(table, note)
+        return _show(reports, reports, as_json)
     jax.config.update("jax_enable_compilation_cache", False)  # compile times are cold ones
     for name, value, limit in [
         *(("--batch", each, MAX_ROWS) for each in batch or ()),
@@ -147,11 +159,15 @@ def bench(
             measure = functools.partial(measure_serving, num_requests=serve, rates=request_rate or ())
         parts: Any = {"with_transformers": transformers, "with_engine": engine, "llama_bench": peer, "measure": measure}
         results = report.model_report(model, batch or [1], run, dtype=dtype, mesh=mesh, **parts)
+    _show(results, [results], as_json)
+
+
+def _show(whole: Any, reports: list[report.Report], as_json: bool) -> None:
     if as_json:
-        print_json(results, indent=2)
-    else:
-        report.show(results)
-    if failures := [result["failure"] for result in results["results"] if "failure" in result]:
+        print_json(whole, indent=2)
+    for each in [] if as_json else reports:
+        report.show(each)
+    if failures := [result["failure"] for each in reports for result in each["results"] if "failure" in result]:
         raise ValueError(f"{len(failures)} of the cases failed. The first: {failures[0].splitlines()[0]}")
 
 
