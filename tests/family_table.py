@@ -1,6 +1,6 @@
 """The families that the tests know. tests/test_families.py puts each row through every check.
 
-`python -m tests.family_table` writes the table of docs/models.md from it.
+`python -m tests.family_table` writes the table of docs/reference/models.md from it.
 """
 
 from typing import NamedTuple
@@ -258,7 +258,7 @@ _LAYERS = {
     "GatedDeltaConfig": "Gated DeltaNet",
     "Mamba2Config": "Mamba2",
 }
-PAGE, HEADER = "docs/models.md", "| `model_type` | Models | Layers | Real weights that have run |\n"
+PAGE, HEADER = "docs/reference/models.md", "| `model_type` | Models | Layers | Real weights that have run |\n"
 
 
 def support_page():

@@ -15,23 +15,23 @@ from tests.doc_examples import PAGES, ROOT, adapted, blocks, read
 from tests.tiny_tokenizer import save_tokenizer
 
 TAKE_A_MODEL_AS_GIVEN = [
-    "docs/constraints.md",
-    "docs/engine.md",
-    "docs/evaluation.md",
-    "docs/inspection.md",
-    "docs/lora.md",
-    "docs/notebooks.md",
-    "docs/quantization.md",
-    "docs/serving.md",
-    "docs/speculation.md",
-    "docs/text.md",
-    "docs/tools.md",
-    "docs/training.md",
+    "docs/guides/sampling.md",
+    "docs/guides/engine.md",
+    "docs/guides/evaluation.md",
+    "docs/guides/inspection.md",
+    "docs/guides/lora.md",
+    "docs/guides/notebooks.md",
+    "docs/guides/quantization.md",
+    "docs/guides/serving.md",
+    "docs/guides/speculation.md",
+    "docs/guides/chat.md",
+    "docs/guides/tools.md",
+    "docs/guides/training.md",
 ]
 
 
 def test_every_page_with_code_is_run_here():
-    others = ["README.md", "docs/adding_a_family.md", "docs/parallelism.md"]
+    others = ["README.md", "docs/internals/adding_a_family.md", "docs/guides/parallelism.md"]
     assert {page for page in PAGES if blocks(page)} == {*TAKE_A_MODEL_AS_GIVEN, *others}
 
 
@@ -57,12 +57,12 @@ def test_pages(page, checkpoint, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 def test_parallelism(checkpoint, capsys):
-    mesh, exchange, _, _ = blocks("docs/parallelism.md")  # tests/parallel/test_hosts.py runs the last two
+    mesh, exchange, _, _ = blocks("docs/guides/parallelism.md")  # tests/parallel/test_hosts.py runs the last two
     names = {}
     exec(adapted(mesh, {"ibm-granite/granite-3.1-1b-a400m-instruct": str(checkpoint("granitemoe"))}) + exchange, names)
     assert names["llm"].model.mesh.size == 4 and capsys.readouterr().out.endswith("[[4.0], [2.0]]\n")
 
-    command, _ = blocks("docs/parallelism.md", "sh")
+    command, _ = blocks("docs/guides/parallelism.md", "sh")
     report = subprocess.check_output([sys.executable, "-m", *shlex.split(command)], encoding="utf-8")
     assert f"{ji.plan_placement('Qwen3.5-397B-A17B', ep=8, tp=2, dcp=2).max_tokens:,}" in report
 
@@ -74,7 +74,7 @@ def test_adding_a_family(tmp_path, monkeypatch, name, changes):
     for each in ("seed_oss", "starcoder2"):
         assert each not in families.FAMILIES
         monkeypatch.setitem(families.FAMILIES, each, None)  # so that the examples' entries are taken out again
-    exec("\n".join(blocks("docs/adding_a_family.md")), {})
+    exec("\n".join(blocks("docs/internals/adding_a_family.md")), {})
     tiny.save_checkpoint(name, tmp_path)
     tokens, model = tiny.random_tokens(1, 9), ji.load(tmp_path, dtype="float32")
     ji.save(model, tmp_path / "saved")

@@ -30,7 +30,7 @@ def outcomes(checkpoint, tmp_path_factory):
 def test_every_limit_is_stated_and_tried():
     of_the_server = {name for name in LIMITS if name.startswith(("MAX_SERVED", "MAX_BODY"))}  # tests/serve tries these
     assert TRIES.keys() == LIMITS.keys() - of_the_server
-    assert [name for name, value in LIMITS.items() if f"| {value:,} " not in read("docs/limits.md")] == []
+    assert [name for name, value in LIMITS.items() if f"| {value:,} " not in read("docs/reference/limits.md")] == []
 
 
 @pytest.mark.parametrize("name", [*(f"{limit}: {name}" for limit in TRIES for name in TRIES[limit]), *OTHERS])

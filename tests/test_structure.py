@@ -52,7 +52,7 @@ def test_every_module_lies_in_a_folder_that_says_what_it_is_for():
 
 
 def test_every_public_name_is_documented():
-    reference = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    reference = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
     assert [name for name in ji.__all__ if f"`{name}" not in reference] == []
 
 

@@ -1,4 +1,4 @@
-"""The rows of the tables in docs/performance.md, so that one command can measure them all again."""
+"""The rows of the tables in docs/reference/performance.md, so that one command can measure them all again."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""The most that a caller or a file may ask for. Each limit lies well above real use, and docs/limits.md lists them.
+"""The most that a caller or a file may ask for. Each limit lies well above real use, and the docs list them.
 
 Input is measured before anything is built from it, so a refusal takes little time and memory.
 """

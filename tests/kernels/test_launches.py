@@ -1,4 +1,4 @@
-"""A published shape reaches the kernels that docs/kernels.md names, and lowers for CUDA. It needs no GPU or weights.
+"""A published shape reaches the kernels that the docs name, and lowers for CUDA. It needs no GPU or weights.
 
 A model that missed a fused kernel would give the same logits, only later, so no comparison would notice.
 """

@@ -28,7 +28,7 @@ def test_two_hosts_give_the_tokens_of_one(moe, checkpoint):
         "[[760, 6511, 314]], [3]": f"{PROMPTS}, {LENGTHS}",
         "key(0)": "key(0), sampling=ji.SamplingParams()",
     }
-    *_, pure, engine = blocks("docs/parallelism.md")
+    *_, pure, engine = blocks("docs/guides/parallelism.md")
     engine = adapted(engine, {"[760, 6511, 314]": str(PROMPTS[0]), "max_tokens=8": "max_tokens=8, seed=0"})
     command = [sys.executable, "-c", TWO_DEVICES + adapted(pure, replacements) + engine + REPORT]
     hosts = [subprocess.Popen([*command, str(process)], stdout=subprocess.PIPE, text=True) for process in range(2)]
