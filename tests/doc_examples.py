@@ -4,7 +4,11 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))]
+PAGES = [
+    "README.md",
+    "CONTRIBUTING.md",
+    *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md")),
+]
 
 
 def read(page):
@@ -13,6 +17,15 @@ def read(page):
 
 def blocks(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL)
+
+
+def examples(page):
+    """Each block of Python, with the `text` block that follows it at once, if any: that is what it prints.
+
+    A block after `<!-- run by tests/x.py -->` is left to that file.
+    """
+    pattern = r"(<!-- run by \S+ -->\n)?```python\n(.*?)```(?:\s*```text\n(.*?)```)?"
+    return [(code, printed) for other, code, printed in re.findall(pattern, read(page), re.DOTALL) if not other]
 
 
 def adapted(code, replacements):

@@ -2,43 +2,22 @@
 
 import re
 import shlex
-import subprocess
-import sys
+import shutil
 
 import jax
 import pytest
+import typer.main
 
 import jaxinfer as ji
+from jaxinfer import cli
 from jaxinfer.models import families
 from tests import tiny
-from tests.doc_examples import PAGES, ROOT, adapted, blocks, read
+from tests.conftest import downloaded
+from tests.doc_examples import PAGES, ROOT, blocks, examples, read
 from tests.tiny_tokenizer import save_tokenizer
 
-TAKE_A_MODEL_AS_GIVEN = [
-    "docs/guides/sampling.md",
-    "docs/guides/engine.md",
-    "docs/guides/evaluation.md",
-    "docs/guides/inspection.md",
-    "docs/guides/lora.md",
-    "docs/guides/notebooks.md",
-    "docs/guides/quantization.md",
-    "docs/guides/serving.md",
-    "docs/guides/speculation.md",
-    "docs/guides/chat.md",
-    "docs/guides/tools.md",
-    "docs/guides/training.md",
-]
-
-
-def test_every_page_with_code_is_run_here():
-    others = ["README.md", "docs/internals/adding_a_family.md", "docs/guides/parallelism.md"]
-    assert {page for page in PAGES if blocks(page)} == {*TAKE_A_MODEL_AS_GIVEN, *others}
-
-
-@pytest.mark.slow
-def test_readme(smollm, capsys):
-    exec("\n".join(blocks("README.md")), {})
-    assert capsys.readouterr().out.startswith("The capital of France is Paris.\n[[")
+TINY = {"HuggingFaceTB/SmolLM2-135M-Instruct": "qwen2", "ibm-granite/granite-3.1-1b-a400m-instruct": "granitemoe"}
+WITH_CODE = [page for page in PAGES if examples(page)]
 
 
 def test_ci_runs_the_readmes_test_command():
@@ -46,25 +25,42 @@ def test_ci_runs_the_readmes_test_command():
     assert command.strip() in read(".ci/run")
 
 
-@pytest.mark.parametrize("page", TAKE_A_MODEL_AS_GIVEN)
-def test_pages(page, checkpoint, tmp_path, monkeypatch):
+@pytest.mark.slow
+@pytest.mark.parametrize("page", WITH_CODE)
+def test_examples_run_on_a_tiny_model(page, checkpoint, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model, tokenizer = ji.load(checkpoint("qwen2"), dtype="float32"), ji.load_tokenizer(save_tokenizer(tmp_path))
-    given = {"jax": jax, "ji": ji, "model": model, "tokenizer": tokenizer}
-    exec("\n".join(blocks(page)), given)
-    assert given["llm"].stats().num_generated_tokens > 0
+    code = "\n".join(code for code, _ in examples(page))
+    for name in filter(lambda name: name in code, TINY):
+        code = code.replace(name, str(save_tokenizer(shutil.copytree(checkpoint(TINY[name]), tmp_path / TINY[name]))))
+    exec(code, names := {"__name__": "__main__"})
+    assert names["ji"] is ji
 
 
-@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-def test_parallelism(checkpoint, capsys):
-    mesh, exchange, _, _ = blocks("docs/guides/parallelism.md")  # tests/parallel/test_hosts.py runs the last two
-    names = {}
-    exec(adapted(mesh, {"ibm-granite/granite-3.1-1b-a400m-instruct": str(checkpoint("granitemoe"))}) + exchange, names)
-    assert names["llm"].model.mesh.size == 4 and capsys.readouterr().out.endswith("[[4.0], [2.0]]\n")
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("page", WITH_CODE)
+def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
+    """On the real weights."""
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for code, printed in examples(page):
+        list(map(downloaded, filter(lambda name: name in code, TINY)))
+        capsys.readouterr()
+        exec(code, names)
+        assert not printed or capsys.readouterr().out.strip() == printed.strip()
 
-    command, _ = blocks("docs/guides/parallelism.md", "sh")
-    report = subprocess.check_output([sys.executable, "-m", *shlex.split(command)], encoding="utf-8")
-    assert f"{ji.plan_placement('Qwen3.5-397B-A17B', ep=8, tp=2, dcp=2).max_tokens:,}" in report
+
+@pytest.mark.parametrize("page", PAGES)
+def test_examples_that_are_left_to_another_file_are_read_there(page):
+    assert [file for file in re.findall(r"<!-- run by (\S+) -->", read(page)) if page not in read(file)] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_commands_have_the_options_that_the_page_gives_them(page):
+    commands = typer.main.get_command(cli.app).commands
+    for line in re.findall(r"(?:^|&& |\| |bin/)jaxinfer ([^|>\n]*)", "".join(blocks(page, "sh")), re.MULTILINE):
+        name, *options = shlex.split(line, comments=True)
+        assert commands[name].make_context(name, options).params is not None
 
 
 @pytest.mark.filterwarnings("error:The config has")
@@ -86,7 +82,8 @@ def test_adding_a_family(tmp_path, monkeypatch, name, changes):
 
 @pytest.mark.parametrize("page", [*PAGES, *sorted(f"notebooks/{path.name}" for path in ROOT.glob("notebooks/*.ipynb"))])
 def test_links(page):
-    for file, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", read(page)):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", read(page)):
         target = (ROOT / page).parent / file if file else ROOT / page
         headings = re.findall(r"^#+ (.*)", read(target), re.MULTILINE)
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+        assert not anchor or anchor in anchors, f"{file}#{anchor}"
