@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("matplotlib") is None:
-    raise ImportError("jaxinfer.viz needs matplotlib. Install it, or jaxinfer's `viz` extra.")
+    raise ImportError('jaxinfer.viz needs matplotlib. Install it with: pip install "jaxinfer[viz]"')
 
 from jaxinfer.viz.acceptance import plot_acceptance
 from jaxinfer.viz.drafts import show_drafts
