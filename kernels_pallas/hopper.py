@@ -32,6 +32,14 @@ def has_bulk_copies() -> bool:
     return all(float(device.compute_capability) >= 9 for device in gpus)
 
 
+def start_copy(source: Any, target: Any, ready: Any) -> None:
+    """To shared memory. `ready` is a barrier, or None on a card with no bulk copies."""
+    if ready is None:
+        plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+    else:
+        plgpu.copy_gmem_to_smem(source, target, ready)
+
+
 def swizzled(shape: tuple[int, ...], dtype: Any, row_bytes: int = 128) -> Any:
     tiling = plgpu.TilingTransform((8, 8 * row_bytes // jax.dtypes.itemsize_bits(dtype)))
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(row_bytes)))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from kernels_pallas import hopper
 from kernels_pallas.gated_delta.inputs import Journal
 
 
@@ -17,7 +18,7 @@ class Replay(NamedTuple):
     decays: Any
     vector_smem: Any
     decay_smem: Any
-    ready: Any
+    ready: Any  # None on a card with no bulk copies
     length: jax.Array
     flushes: jax.Array
 
@@ -26,7 +27,7 @@ class Replay(NamedTuple):
         if journal is None:
             return []
         buffers = [plgpu.SMEM(array.shape[2:], jnp.float32) for array in (journal.vectors, journal.decays)]
-        return [*buffers, plgpu.Barrier()]
+        return [*buffers, plgpu.Barrier() if hopper.has_bulk_copies() else None]
 
     @staticmethod
     def of(entries: list[Any], place: tuple[Any, Any], scratch: list[Any], row: Any, head: Any) -> "Replay":
@@ -39,12 +40,12 @@ class Replay(NamedTuple):
 
     def fetch(self) -> None:
         """Every entry, so that nothing waits for the length."""
-        plgpu.copy_gmem_to_smem(self.vectors, self.vector_smem, self.ready)
+        hopper.start_copy(self.vectors, self.vector_smem, self.ready)
 
     def wait(self) -> None:
         for entry, decay in enumerate([self.decays[entry] for entry in range(self.decays.shape[0])]):
             self.decay_smem[entry] = decay
-        plgpu.barrier_wait(self.ready)
+        plgpu.wait_gmem_to_smem(0) if self.ready is None else plgpu.barrier_wait(self.ready)
 
     def append(self, resumes: jax.Array, decay: jax.Array, update: jax.Array, key: jax.Array) -> None:
         """A row's first step is in its stored state already, so its entry changes nothing."""

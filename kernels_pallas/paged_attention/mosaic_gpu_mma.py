@@ -84,12 +84,10 @@ def _attend_block(
     def fetch(step: Any, half: int) -> None:
         @pl.when(step < num_steps)
         def _() -> None:
-            source, target = block.entries(first_step + step, half), entry_smem.at[half]
-            if ready is None:
-                plgpu.copy_gmem_to_smem(source, target, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
-            else:
+            if ready is not None:
                 plgpu.commit_smem()  # orders the reads of the last step before the copy
-                plgpu.copy_gmem_to_smem(source, target, ready.at[half])
+            own = None if ready is None else ready.at[half]
+            hopper.start_copy(block.entries(first_step + step, half), entry_smem.at[half], own)
 
     def wait(step: jax.Array, half: int) -> None:
         """Without barriers, copies are awaited by the count of those that were started after them."""

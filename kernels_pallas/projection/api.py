@@ -142,8 +142,9 @@ def linear_by_expert(
 
 
 def takes_mix(weights: Weight, choices: int, backend: Backend) -> bool:
-    """Whether `mix_experts` suits."""
-    return choices <= MAX_MIXED_CHOICES and suits(backend, [weights], 1) and _is_gemv([weights], 1)
+    """Whether `mix_experts` suits. It spreads a shared expert's gate, as long as the outputs, over 128 threads."""
+    is_sized = choices <= MAX_MIXED_CHOICES and weights.shape[OUTPUTS] >= 128
+    return is_sized and suits(backend, [weights], 1) and _is_gemv([weights], 1)
 
 
 @functools.partial(jax.jit, static_argnames="backend")

@@ -83,6 +83,13 @@ def test_one_row_through_a_layer_of_another_family(preset, changes, expected):
     assert {name: kernels[name] for name in expected} == expected  # less those for the logits
 
 
+def test_a_hidden_size_too_small_for_the_mixing_kernel_goes_without():
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
+    sizes |= {"max_position_embeddings": 1024}
+    kernels, _ = launches(ji.decode_step, (1,), config=read_config(CONFIGS["qwen3_5_moe"] | sizes))
+    assert kernels["gemv"] and not kernels["mix_experts"]
+
+
 def test_prefill_convolves_and_folds_in_kernels():
     kernels, _ = launches(functools.partial(ji.prefill, max_num_batched_tokens=1024), (1, 1024), (1,))
     assert [kernels[f"gated_delta_{name}"] for name in ("conv", "solve", "fold")] == [3, 3, 3]

@@ -13,14 +13,14 @@ import pytest
 
 import jaxinfer as ji
 from jaxinfer.checkpoint.random_weights import find_config
-from jaxinfer.decoding import kernel_selection
+from jaxinfer.decoding import journals, kernel_selection
 from jaxinfer.models.presets import PRESETS
 from kernels_pallas.backend import runs_portable_kernels
 from kernels_pallas.paged_attention import TokenSplit, merge_parts, paged_attention
 from tests.kernels.backends import needs_mosaic, relative_error
 from tests.kernels.test_launches import launches
 from tests.kernels.test_paged_attention import PROBLEMS, Problem
-from tests.kernels.test_whole_model import CONFIG, run
+from tests.kernels.test_whole_model import CONFIG, mamba2_layer, run
 from tests.tiny import random_tokens
 
 pytestmark = needs_mosaic
@@ -97,6 +97,15 @@ def test_the_engine_drafts_and_resumes_as_on_an_a100(lower_for):
     assert relative_error(np.array([each.logprobs for each in completions]), np.asarray(expected)) < 1e-2
 
 
+@needs_gpu
+def test_mamba2_keeps_its_journals_as_on_an_a100(lower_for):
+    lower_for(8, 0)
+    model, prompts = mamba2_layer(), random_tokens(journals.MIN_ROWS, 9)
+    output = ji.generate(model, prompts, None, jax.random.key(0), max_new_tokens=7, kernels="portable")
+    assert output.kernels["mamba2_mixer"].backend == "mosaic_gpu"
+    np.testing.assert_allclose(output.logprobs, ji.token_logprobs(model, output.sequences)[:, 9:], atol=1e-4)
+
+
 def on_card(monkeypatch, capability):
     card = types.SimpleNamespace(platform="gpu", device_kind="Card", compute_capability=capability)
     monkeypatch.setattr(kernel_selection, "model_devices", lambda model: [card])
@@ -130,7 +139,8 @@ def test_published_shapes_lower_for_other_cards(capability, preset, changes, exp
     lower_for(*map(int, capability.split(".")))
     monkeypatch.setattr("jaxinfer.cache.specs.storage_dtype", lambda dtype, platform: dtype)
     config = find_config(PRESETS[preset] | changes | {"num_hidden_layers": 2})
-    assert set(launches(generate, (1, 128), (1,), config=config)[0]) == {"add_norm", *expected}
+    one, many = (set(launches(generate, (rows, 128), (rows,), config=config)[0]) for rows in (1, journals.MIN_ROWS))
+    assert one == {"add_norm", *expected} and {"add_norm"} < many <= one
 
 
 def test_each_op_gets_its_next_candidate_and_says_why(monkeypatch):
