@@ -30,13 +30,12 @@ class _Foreign(Exception):
     """A program holds something that its key cannot vouch for, such as a user's function."""
 
 
-def _stamp_source() -> list[tuple[str, int, int]]:
-    root = Path(__file__).parents[2]
-    files = sorted(file for package in PACKAGES for file in (root / package).rglob("*.py"))
-    return [(str(file), (status := file.stat()).st_size, status.st_mtime_ns) for file in files]
+def _digest_source(root: Path) -> list[bytes]:
+    files = sorted(file for package in PACKAGES for file in (root / package).rglob("*.py") if file.is_file())
+    return [hashlib.sha256(file.read_bytes()).digest() for file in files]
 
 
-_SOURCE = _stamp_source()  # as it was imported, since it may be edited while the process runs
+_SOURCE = _digest_source(Path(__file__).parents[2])  # as it was imported, since it may be edited meanwhile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Entry:
     @staticmethod
     def find(name: str, arguments: tuple[Any, ...], settings: Mapping[str, Any], device: Any) -> "Entry | None":
         """None if JAX has no cache in a local folder, or the program has a mesh or code from elsewhere."""
-        if not (folder := _folder()):
+        if not (folder := _folder()) or not _SOURCE:  # an installation may have only bytecode
             return None
         leaves, structure = jax.tree.flatten((arguments, {}))
         types = [(leaf.shape, leaf.dtype, leaf.weak_type) for leaf in leaves]
@@ -64,7 +63,7 @@ class Entry:
 
     def load(self) -> Any:
         """None if it has to be compiled."""
-        if not self.file.exists():
+        if not os.path.exists(self.file):
             return None
         importlib.import_module("jax.experimental.mosaic.gpu")  # which tells XLA how to launch the kernels
         try:
@@ -86,9 +85,11 @@ class Entry:
 
 
 def _folder() -> Path | None:
-    folder = jax.config.values["jax_compilation_cache_dir"]
-    is_local = folder and "://" not in folder and jax.config.values["jax_enable_compilation_cache"]
-    return Path(folder, "programs") if is_local else None
+    """None also where JAX's cache has a limit, since nothing here is ever evicted."""
+    settings = jax.config.values
+    folder, is_unlimited = settings["jax_compilation_cache_dir"], settings["jax_compilation_cache_max_size"] == -1
+    is_local = folder and "://" not in folder
+    return Path(folder, "programs") if is_local and is_unlimited and settings["jax_enable_compilation_cache"] else None
 
 
 def _describe(value: Any) -> Any:

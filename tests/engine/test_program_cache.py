@@ -82,3 +82,25 @@ def test_a_program_with_a_users_code_is_not_kept(folder):
     model = ji.random_model(CONFIG)
     assert [file_for(model, plugin=each) for each in (Own(), Own, lambda x: x)] == [None] * 3
     assert file_for(ji.random_model(CONFIG, mesh=ji.make_mesh(tp=2))) is None
+
+
+def test_the_source_counts_by_its_contents_and_an_editors_lock_file_does_not(tmp_path):
+    (file := tmp_path / "jaxinfer" / "one.py").parent.mkdir()
+    (file.parent / ".#one.py").symlink_to("nowhere")
+    digests = [file.write_text(text) and program_cache._digest_source(tmp_path) for text in ("a = 1", "a = 2", "a = 1")]
+    assert digests[0] == digests[2] != digests[1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_kept"),
+    [
+        ({}, True),
+        ({"jax_compilation_cache_dir": "gs://bucket"}, False),
+        ({"jax_compilation_cache_max_size": 10**9}, False),
+        ({"jax_enable_compilation_cache": False}, False),
+    ],
+)
+def test_it_follows_the_settings_of_jaxs_cache(changes, is_kept, tmp_path, monkeypatch):
+    settings = jax.config.values | {"jax_compilation_cache_dir": str(tmp_path), "jax_enable_compilation_cache": True}
+    monkeypatch.setattr(type(jax.config), "values", settings | changes)
+    assert program_cache._folder() == (tmp_path / "programs" if is_kept else None)
