@@ -11,7 +11,6 @@ from tests.doc_examples import ROOT, read
 class Row(NamedTuple):
     config: dict  # of a tiny model, in which every dimension differs from the others
     models: str = ""  # for the docs. A row without it tries other options of a family
-    real: str = ""  # the checkpoints that tests/test_real_checkpoint.py compares with transformers
     quick: bool = False  # whether the default run checks its logits and its saving
 
 
@@ -89,7 +88,6 @@ TABLE = {
     "llama": Row(
         _COMMON | {"model_type": "llama", "tie_word_embeddings": True, "rms_norm_eps": 0.01},
         "Llama 2 and 3, SmolLM2",
-        "SmolLM2-135M",
         quick=True,
     ),
     "llama3-rope": Row(
@@ -153,7 +151,6 @@ TABLE = {
     "granitemoe": Row(
         _COMMON | _MULTIPLIERS | _LOCAL_EXPERTS | {"model_type": "granitemoe"},
         "Granite 3 MoE",
-        "Granite 3.1 1B-A400M",
         quick=True,
     ),
     "granite_hybrid": Row(
@@ -161,7 +158,6 @@ TABLE = {
         | {"num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope", "mamba_n_groups": 2}
         | {"mamba_proj_bias": True, "mamba_conv_bias": False, "mamba_d_conv": 3},
         "Granite 4.0 and 4.0-H, dense and MoE",
-        "Granite 4.0 350M, which has no Mamba2",
         quick=True,
     ),
     "granite_hybrid_moe": Row(_MAMBA | _LOCAL_EXPERTS | {"position_embedding_type": "nope"}, quick=True),
@@ -177,7 +173,6 @@ TABLE = {
     "smollm3": Row(
         _COMMON | _WINDOW | _SWITCH | {"model_type": "smollm3", "no_rope_layer_interval": 2},
         "SmolLM3",
-        "SmolLM3-3B",
     ),
     "olmo3": Row(
         _COMMON | _BOTH_KINDS | {"model_type": "olmo3", "rope_scaling": _STRETCHED | {"rope_type": "yarn"}},
@@ -188,7 +183,6 @@ TABLE = {
         {key: value for key, value in _COMMON.items() if key in ("vocab_size", "bos_token_id", "eos_token_id")}
         | {"model_type": "gpt2", "n_embd": 48, "n_head": 6, "n_layer": 2, "n_inner": 88, "n_positions": 300}
         | {"scale_attn_by_inverse_layer_idx": True},
-        "GPT-2, DistilGPT2",
         "GPT-2, DistilGPT2",
         quick=True,
     ),
@@ -258,7 +252,7 @@ _LAYERS = {
     "GatedDeltaConfig": "Gated DeltaNet",
     "Mamba2Config": "Mamba2",
 }
-PAGE, HEADER = "docs/reference/models.md", "| `model_type` | Models | Layers | Real weights that have run |\n"
+PAGE, HEADER = "docs/reference/models.md", "| `model_type` | Models | Layers |\n"
 
 
 def support_page():
@@ -276,9 +270,9 @@ def support_page():
         layers += ["experts"] * any(config.mixtures for config in configs)
         layers += ["hyper-connections"] * any(config.connection for config in configs)
         layers += ["n-gram embeddings"] * any(config.ngrams for config in configs)
-        lines.append(f"| {names} | {row.models} | {', '.join(layers)} | {row.real or 'none'} |\n")
+        lines.append(f"| {names} | {row.models} | {', '.join(layers)} |\n")
     before, _, rest = read(PAGE).partition(HEADER)
-    return before + HEADER + "|---|---|---|---|\n" + "".join(lines) + rest[rest.index("\n\n") + 1 :]
+    return before + HEADER + "|---|---|---|\n" + "".join(lines) + rest[rest.index("\n\n") + 1 :]
 
 
 if __name__ == "__main__":
