@@ -1,6 +1,9 @@
 """LLM inference as a pure JAX function. The names below are the public API; the submodules are private.
 
 `jaxinfer.serve`, `jaxinfer.training` and `jaxinfer.viz` are public too, and are imported at their first use.
+`jaxinfer.evaluation` is public as well, and needs an import of its own.
+
+Start with `LLM`, which takes text and batches requests, or with `load` and `generate`, which work under `jax.jit`.
 """
 
 import importlib

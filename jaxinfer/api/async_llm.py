@@ -18,9 +18,21 @@ from jaxinfer.sampling.params import SamplingParams
 
 
 class AsyncLLM:
-    """The calls of `LLM` as coroutines. All tasks share one batch, and cancelling a task aborts its requests.
+    """Offers the calls of `LLM` as coroutines, for asyncio programs.
 
-    `model` is an `LLM`, whose own calls go on working, or else it and the `options` are those of a new one.
+    All tasks share one batch, and cancelling a task aborts its requests. Leaving an `async with` block closes the
+    `LLM`.
+
+    Args:
+        model: An `LLM`, whose own calls go on working, or whatever `LLM` takes as its model.
+        **options: The options of a new `LLM`. They cannot be given beside an existing one.
+
+    Example:
+        >>> import asyncio
+        >>> async def main():
+        ...     engine, params = ji.AsyncLLM(llm), ji.SamplingParams(max_tokens=8)
+        ...     return await asyncio.gather(engine.generate("One", params), engine.generate("Two", params))
+        >>> first, second = asyncio.run(main())  # in a notebook: await main()
     """
 
     def __init__(self, model: LLM | Model | str | os.PathLike[str], **options: Any) -> None:
@@ -31,13 +43,27 @@ class AsyncLLM:
 
     @property
     def llm(self) -> LLM:
-        """For the tokenizer, `stats`, `update_weights` and the rest. Its methods block."""
+        """The `LLM` underneath, for its tokenizer, `stats`, `update_weights` and the rest. Its methods block."""
         return self._llm
 
     async def generate(
         self, prompts: Any, sampling_params: Params = None, *, adapter: Adapters = None
     ) -> list[Completion]:
-        """As `LLM.generate`."""
+        """Continues each prompt, as `LLM.generate` does.
+
+        Args:
+            prompts: A string or a list of token ids, or a list of those.
+            sampling_params: One `SamplingParams` for all, or a list with one each. The default is
+                `LLM.default_sampling_params`.
+            adapter: A LoRA adapter for all the requests, or a list with one for each, as in `LLM.generate`.
+
+        Returns:
+            A list with `n` instances of `Completion` for each prompt, in order.
+
+        Example:
+            >>> import asyncio
+            >>> (completion,) = asyncio.run(ji.AsyncLLM(llm).generate("The sky is", ji.SamplingParams(max_tokens=8)))
+        """
         return await self._results(
             await self._samples(lambda: self._builder.prompts(prompts), sampling_params, adapter)
         )
@@ -52,7 +78,23 @@ class AsyncLLM:
         tool_choice: Any = "auto",
         adapter: Adapters = None,
     ) -> list[Completion]:
-        """As `LLM.chat`."""
+        """Writes the assistant's next turn in each conversation, as `LLM.chat` does.
+
+        Args:
+            messages: One conversation, which is a list of `{"role": ..., "content": ...}`, or a list of conversations.
+            sampling_params: One `SamplingParams` for all, or a list with one each. The default is
+                `LLM.default_sampling_params`.
+            chat_template_kwargs, tools, tool_choice: They mean what they do in `LLM.chat`.
+            adapter: A LoRA adapter for all the requests, or a list with one for each, as in `LLM.generate`.
+
+        Returns:
+            A list with `n` instances of `Completion` for each conversation, in order.
+
+        Example:
+            >>> import asyncio
+            >>> messages = [{"role": "user", "content": "Name a river."}]
+            >>> (reply,) = asyncio.run(ji.AsyncLLM(llm).chat(messages, ji.SamplingParams(max_tokens=8)))
+        """
         chat = Chat(chat_template_kwargs, tools, tool_choice)
         samples = await self._samples(lambda: self._builder.chats(messages, chat), sampling_params, adapter)
         return await self._results(samples)
@@ -67,7 +109,27 @@ class AsyncLLM:
         tool_choice: Any = "auto",
         adapter: Adapters = None,
     ) -> AsyncGenerator[Completion, None]:
-        """As `LLM.stream`, but it generates on while the reader is away, and the next piece then holds all of that."""
+        """Yields the completion of one prompt or conversation piece by piece.
+
+        Unlike `LLM.stream`, it goes on generating while its reader is busy, and the next piece then holds all that is
+        new.
+
+        Args:
+            prompt_or_messages: One prompt, as a string or a list of token ids, or one conversation.
+            sampling_params: A `SamplingParams`. The default is `LLM.default_sampling_params`.
+            chat_template_kwargs, tools, tool_choice: For a conversation, they mean what they do in `LLM.chat`.
+            adapter: A LoRA adapter for this request: an `Adapter`, or its folder or Hub id.
+
+        Returns:
+            An asynchronous iterator of `Completion` objects that hold only what is new.
+
+        Example:
+            >>> import asyncio
+            >>> async def main():
+            ...     pieces = ji.AsyncLLM(llm).stream("The sky is", ji.SamplingParams(max_tokens=8))
+            ...     return "".join([piece.text async for piece in pieces])
+            >>> text = asyncio.run(main())
+        """
         chat = Chat(chat_template_kwargs, tools, tool_choice)
         samples = await self._samples(lambda: self._builder.single(prompt_or_messages, chat), sampling_params, adapter)
         async with contextlib.aclosing(self._pieces(samples)) as pieces:
@@ -75,11 +137,30 @@ class AsyncLLM:
                 yield piece
 
     async def loglikelihood(self, contexts: Any, continuations: Any, *, adapter: Adapters = None) -> list[Likelihood]:
-        """As `LLM.loglikelihood`."""
+        """Scores each continuation after its context, as `LLM.loglikelihood` does.
+
+        Args:
+            contexts: A string, a list of token ids or a conversation, or a list of those.
+            continuations: A string or a list of token ids, or a list of those.
+            adapter: A LoRA adapter for all the requests, or a list with one for each, as in `LLM.generate`.
+
+        Returns:
+            A list with a `Likelihood` for each continuation, in order.
+
+        Example:
+            >>> import asyncio
+            >>> blue, loud = asyncio.run(ji.AsyncLLM(llm).loglikelihood("The sky is", [" blue", " loud"]))
+        """
         return await self._results(await asyncio.to_thread(self._llm._scorings, contexts, continuations, adapter))
 
     async def close(self) -> None:
-        """Closes the LLM. Unfinished calls raise EngineClosed."""
+        """Closes the `LLM`, also one that you passed in. Unfinished calls raise `EngineClosed`.
+
+        Example:
+            >>> import asyncio
+            >>> engine = ji.AsyncLLM(model)
+            >>> asyncio.run(engine.close())
+        """
         await asyncio.to_thread(self._llm.close)
 
     async def __aenter__(self) -> Self:

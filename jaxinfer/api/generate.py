@@ -56,7 +56,13 @@ _OUTPUT_BYTES, _TOP_BYTES = 14, 8  # in a GenerateOutput, for each new token and
 
 @struct.dataclass
 class Generation:
-    """A generation between two steps. It is a value: to fork it, keep the old one."""
+    """A generation between two steps, from `ji.start_generation` or `ji.generation_step`.
+
+    It is a pytree that never changes, so to fork a generation, keep the old value and step it again.
+
+    Attributes:
+        cache: The `Cache` of its sequences.
+    """
 
     cache: Cache
     _progress: program.Progress
@@ -64,20 +70,22 @@ class Generation:
 
     @property
     def running(self) -> Bool[Array, " rows"]:
+        """`[rows]`, true for the rows that have not ended."""
         return self._progress.rows.running
 
     @property
     def drafts(self) -> Int[Array, "rows K"]:
-        """What the next step will verify. A row's drafts end at its first -1."""
+        """`[rows, num_speculative_tokens]`, the guesses that the next step will verify. A -1 ends a row's guesses."""
         return self._progress.rows.drafts
 
     @property
     def output(self) -> GenerateOutput:
+        """The `GenerateOutput` so far."""
         return program.output_of(self._progress, self._prompt_width)
 
     @property
     def plan(self) -> BlockPlan:
-        """The blocks that the next step will allocate, for its drafts and its lookahead too."""
+        """The `BlockPlan` of the next step. It covers the drafts, and the positions that a drafter writes ahead."""
         return program.next_plan(self.cache, self._progress)
 
     def __repr__(self) -> str:
@@ -112,12 +120,55 @@ def generate(
     hooks: Hooks | None = None,
     logits_processors: Sequence[LogitsProcessor] = (),
 ) -> GenerateOutput:
-    """Continues the right-padded prompts `tokens[b, :lengths[b]]`. A length of 0 is an inactive row.
+    """Continues a batch of prompts, as one pure JAX function from token ids to token ids.
 
-    Pure, so it works under the caller's `jit`, `scan` and `grad`; no gradient flows through it. `max_new_tokens` is
-    static. It defaults to 32, or to the largest `max_tokens` in the SamplingParams if that is more. Each step verifies
-    up to `num_speculative_tokens` guesses from `drafter`, which changes the speed and not the output.
-    Lists of different lengths need no padding, and None as `lengths`. `hooks` may change each layer's output.
+    It works under your own `jit`, `scan` and `grad`, though no gradient flows through it. Pass the model to a jitted
+    function as an argument, because a model that the function closes over is compiled in as constants.
+
+    A row ends at the first of a stop token, its `max_tokens`, `max_new_tokens` and the model's maximum length. Outside
+    your own `jit`, prompts are padded to a bucket of widths that share one compilation: powers of two up to 1024, and
+    then multiples of 1024.
+
+    Args:
+        model: A `Model`.
+        tokens: The prompts: an integer array `[batch, length]` that is padded on the right, or a list of rows of any
+            lengths.
+        lengths: `[batch]`, the number of real tokens in each row. A length of 0 is an inactive row. With None, every
+            row is taken whole.
+        key: A JAX random key. Greedy decoding does not depend on it.
+        max_new_tokens: The width of the output, which is static. The default is 32, or the largest `max_tokens` in
+            `sampling` if that is more. It must be given when `sampling` is traced.
+        sampling: One `SamplingParams`, a list with one for each prompt, or a `PackedSampling`. The default is greedy.
+            Grammars and `bad_words` need `ji.pack_sampling`, and `stop` strings need `LLM`.
+        num_speculative_tokens: How many guessed tokens (drafts) each step verifies, from 0 to 8. Drafts change the
+            speed and not the output.
+        drafter: Where the drafts come from: "auto", "mtp", "ngram", a head's folder or a `Drafter`, as in `LLM`.
+        max_num_batched_tokens: The most prompt tokens that pass through the model at once. The default is 256 on a CPU
+            and 4096 elsewhere.
+        max_dispatch_tokens_per_rank: For a model with experts, the most tokens that one rank sends to them in a step.
+            It bounds the buffers of that exchange. By default it follows from the size of each step.
+        page_size: The number of tokens in a page of the cache.
+        dcp_interleave: On a mesh that splits the cached tokens over devices (`dcp`), how many consecutive tokens go to
+            one device. It must divide `page_size`.
+        kv_cache_dtype: "auto" caches keys and values in the model's dtype, and "fp8" in one byte each.
+        kernels: Where to use the Pallas kernels in place of plain JAX. `ji.select_kernels` lists the values.
+        hooks: A function that may change each layer's output, as in `ji.forward`.
+        logits_processors: Instances of `LogitsProcessor`, which apply in order to all rows.
+
+    Returns:
+        A `GenerateOutput`, with `n` rows for each prompt.
+
+    Raises:
+        ValueError: A concrete argument is out of range, or the cache or the output would not fit in memory. A bad
+            traced value cannot raise, and ends its row with a `Status` instead.
+
+    Example:
+        >>> prompts = [tokenizer.encode("Hello"), tokenizer.encode("Hi")]
+        >>> sampling = ji.SamplingParams(temperature=0.8)
+        >>> out = ji.generate(model, prompts, None, jax.random.key(0), max_new_tokens=8, sampling=sampling)
+        >>> out.tokens.shape
+        (2, 8)
+        >>> text = tokenizer.decode(out.tokens[0, : out.lengths[0]])
     """
     model, prompts, sizes, width = _prepare(**locals(), is_one_program=True)
     if not len(prompts.tokens):
@@ -150,7 +201,29 @@ def start_generation(
     hooks: Hooks | None = None,
     logits_processors: Sequence[LogitsProcessor] = (),
 ) -> Generation:
-    """Prefills the prompts, for `generation_step` to go on from. It takes the options of `generate`."""
+    """Prefills the prompts of `ji.generate` and stops there, so that you can watch the rest a step at a time.
+
+    Args:
+        model: A `Model`.
+        tokens: The prompts: an integer array `[batch, length]` that is padded on the right, or a list of rows of any
+            lengths.
+        lengths: `[batch]`, the number of real tokens in each row, or None to take every row whole.
+        key: A JAX random key.
+        max_new_tokens, sampling, logits_processors, hooks: They decide what is generated, as in `ji.generate`.
+        num_speculative_tokens, drafter: They set up speculative decoding, as in `ji.generate`. Here `drafter` cannot be
+            a folder, so first put that head on the model with `ji.training.load_head`.
+        page_size, dcp_interleave, kv_cache_dtype: They lay out the cache, as in `ji.generate`.
+        max_num_batched_tokens, max_dispatch_tokens_per_rank, kernels: They decide how a step runs, as in `ji.generate`.
+
+    Returns:
+        A `Generation`, for `ji.generation_step` to go on from.
+
+    Example:
+        >>> prompts = [tokenizer.encode("Hello")]
+        >>> generation = ji.start_generation(model, prompts, None, jax.random.key(0), max_new_tokens=8)
+        >>> generation.running.tolist()
+        [True]
+    """
     if names_a_folder(drafter):
         raise RequestError(
             f"drafter={quoted(drafter)} must be 'auto', 'mtp', 'ngram' or a Drafter here. The steps need the head "
@@ -165,9 +238,30 @@ def start_generation(
 
 @interruptible
 def generation_step(model: Model, generation: Generation, *, plan: BlockPlan | None = None) -> Generation:
-    """Plans and allocates blocks, verifies the drafts, commits the accepted ones and drafts again.
+    """Advances a `Generation` by one step of decoding.
 
-    `plan` takes the place of `generation.plan`. It may allocate more, and is refused if it allocates less.
+    The step allocates the blocks of the cache that it will write, and samples a token for each running row. With
+    speculative decoding it also verifies the drafts, keeps the accepted ones and drafts again.
+
+    Args:
+        model: The `Model` that the generation was started with.
+        generation: What `ji.start_generation` or the last step returned. It is not changed.
+        plan: A `BlockPlan` of your own in the place of `generation.plan`, which works outside `jit` only. Its `missing`
+            blocks are allocated. It may allocate more than the step needs.
+
+    Returns:
+        The next `Generation`.
+
+    Raises:
+        ValueError: `plan` would leave a write without a block, or asks for more blocks than there are.
+
+    Example:
+        >>> prompts = [tokenizer.encode("Hello")]
+        >>> generation = ji.start_generation(model, prompts, None, jax.random.key(0), max_new_tokens=8)
+        >>> while generation.running.any():
+        ...     generation = ji.generation_step(model, generation)
+        >>> generation.output.tokens.shape
+        (1, 8)
     """
     if not isinstance(generation, Generation):
         raise RequestError(f"Expected a Generation, as from ji.start_generation, not a {type(generation).__name__}.")

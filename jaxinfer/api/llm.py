@@ -60,14 +60,60 @@ logger = logging.getLogger(__name__)
 
 
 class LLM:
-    """Runs any number of prompts through a model, as many at once as its cache allows.
+    """Generates text for any number of prompts, running as many at once as its cache allows.
 
-    `model` is a Hub id, a folder, a GGUF file or a loaded Model. A PEFT adapter is loaded on top of its base model.
-    `tokenizer` defaults to the checkpoint's.
-    A quantised checkpoint stays quantised, unless `quantization` asks for "fp8", "int8", "int4" or "none".
-    A loaded Model stays on its own mesh unless `mesh` is another. `seed` makes a series of calls repeatable. The sizes
-    left as None are chosen so that the cache takes `cache_memory_fraction` of the free memory, or else up to 35%.
-    A checkpoint's MTP head is loaded only if it is to draft.
+    An `LLM` holds a model, a tokenizer and a paged cache, and batches requests continuously. Several threads may call
+    it at once, and then share the batch. The cache is allocated at first use, and freed by `LLM.close` or at the end of
+    a `with` block. For a pure function that runs under your own `jit`, use `ji.generate` instead.
+
+    Args:
+        model: A Hub id, a folder, a GGUF file or a loaded `Model`. The id or the folder may be that of a PEFT adapter,
+            which is then loaded on top of its base model.
+        tokenizer: A `Tokenizer`, or a Hub id or a folder that has one. The default is the checkpoint's, which a loaded
+            `Model` brings along. With no tokenizer at all, prompts must be token ids and a completion's `text` is None.
+        revision: A branch, a tag or a commit, when `model` is a Hub id.
+        dtype: "float32", "bfloat16", "float16" or "auto", as in `ji.load`.
+        quantization: "fp8", "int8" or "int4" quantises the weights, and "none" widens quantised ones to `dtype`. By
+            default they stay as they are stored.
+        kv_cache_dtype: "auto" caches keys and values in the model's dtype, and "fp8" in one byte each.
+        mesh: The devices to split the model over, from `ji.make_mesh`. By default a loaded `Model` stays where it is,
+            and a checkpoint goes to one device.
+        kernels: Where to use the Pallas kernels in place of plain JAX. `ji.select_kernels` lists the values.
+        seed: Makes a series of calls repeatable.
+        num_speculative_tokens: How many guessed tokens (drafts) each step verifies, from 0 to 8. Drafts change the
+            speed and not the output.
+        drafter: Where the drafts come from. "mtp" is the checkpoint's multi-token prediction head, which is loaded only
+            if it is to draft. "ngram" looks for repetitions in the sequence. "auto" takes the head if there is one, and
+            else n-grams. It may also be a folder that `ji.training.save_head` wrote, or your own `Drafter`.
+        max_model_len: The most tokens in a prompt and its completion together. The default is the model's maximum, or
+            what the cache can hold if that is less.
+        max_num_seqs: The most sequences that run at once. The default is 16 on a CPU and from 64 to 256 elsewhere, or
+            fewer if memory is short.
+        max_num_batched_tokens: The most prompt tokens that pass through the model at once. The default is 256 on a CPU
+            and 4096 elsewhere.
+        page_size: The number of tokens in a page of the cache.
+        num_pages: The number of pages in the cache. By default it is fitted to the free memory.
+        cache_memory_fraction: The share of the free memory that the cache takes. By default it takes up to 0.35.
+        dcp_interleave: On a mesh that splits the cached tokens over devices (`dcp`), how many consecutive tokens go to
+            one device. It must divide `page_size`.
+        enable_prefix_caching: Whether prompts with a common beginning reuse its cache, within a call and across calls.
+        snapshot_interval: A model with recurrent layers can reuse a prefix only where it has saved their state. It
+            saves one at every multiple of this many tokens of a prompt, among other places.
+        num_snapshots: How many of those states are kept. By default it is fitted to the cache's memory.
+        max_dispatch_tokens_per_rank: For a model with experts, the most tokens that one rank sends to them in a step.
+            It bounds the buffers of that exchange. By default it follows from the size of each step.
+        hooks: A function that may change each layer's output in all requests, as in `ji.forward`. `LLM.update_hooks`
+            replaces it.
+        logits_processors: Instances of `LogitsProcessor`, which apply in order to all requests.
+
+    Raises:
+        CheckpointError: The checkpoint cannot be found, read or run.
+        ValueError: An option is out of range, or the model and its cache do not fit in memory.
+
+    Example:
+        >>> with ji.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=256) as small:
+        ...     small.max_model_len
+        256
     """
 
     def __init__(
@@ -161,15 +207,17 @@ class LLM:
 
     @property
     def model(self) -> Model:
+        """The `Model` that is being served."""
         return self._engine.core.executor.weights.model
 
     @property
     def tokenizer(self) -> Tokenizer | None:
+        """The `Tokenizer`, or None if there is none."""
         return self._tokenizer
 
     @property
     def kernels(self) -> KernelReport:
-        """Which back end runs each hot op, and why."""
+        """Which back end runs each operation and why, in the form that `ji.select_kernels` returns."""
         return self._config.kernels
 
     @property
@@ -179,16 +227,44 @@ class LLM:
 
     @property
     def default_sampling_params(self) -> SamplingParams:
-        """What a call with no `sampling_params` uses: the checkpoint's settings, or else temperature 1."""
+        """The `SamplingParams` that a call uses when it is given none.
+
+        They come from the checkpoint's `generation_config.json`, or else from the sampling entries of its
+        `config.json`. As in transformers, they are greedy unless those set `do_sample`. A checkpoint with neither
+        samples at temperature 1, as in vLLM.
+        """
         return self._builder.default_params()
 
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, adapter: Adapters = None, progress: bool | None = None
     ) -> list[Completion]:
-        """Continues a string or a list of token ids, or a list of those. Returns `n` completions a prompt, in order.
+        """Continues each prompt, and returns when all have finished.
 
-        With no `sampling_params`, the checkpoint's generation config applies.
-        `adapter` is an Adapter, or its folder or Hub id; or a list with one of those, or None, for each prompt.
+        The prompts are used as they are. To apply the chat template, use `LLM.chat`.
+
+        Args:
+            prompts: A string or a list of token ids, or a list of any number of those.
+            sampling_params: One `SamplingParams` for all, or a list with one each. The default is
+                `LLM.default_sampling_params`.
+            adapter: A LoRA adapter for all the prompts: an `Adapter`, or its folder or Hub id. It may also be a list
+                with one of those, or None, for each prompt. A folder or an id is read again in every call.
+            progress: Whether to show a progress bar. By default a call that takes over two seconds shows one in a
+                terminal or a notebook. True shows it anywhere.
+
+        Returns:
+            A list with `n` instances of `Completion` for each prompt, in the order of the prompts. It is of a subclass
+            of `list` that a notebook shows as a table.
+
+        Raises:
+            RequestError: A prompt is too long or malformed, or a setting cannot be served.
+            EngineClosed: The `LLM` has been closed.
+
+        Example:
+            >>> params = ji.SamplingParams(temperature=0.8, max_tokens=8, n=2)
+            >>> completions = llm.generate(["The sky is", "Once upon a time"], params)
+            >>> [(each.prompt_index, each.sample_index) for each in completions]
+            [(0, 0), (0, 1), (1, 0), (1, 1)]
+            >>> texts = [each.text for each in completions]
         """
         return self._run(self._samples(self._builder.prompts(prompts), sampling_params, adapter), progress)
 
@@ -203,9 +279,37 @@ class LLM:
         adapter: Adapters = None,
         progress: bool | None = None,
     ) -> list[Completion]:
-        """Answers one conversation, a list of {"role": ..., "content": ...}, or a list of conversations.
+        """Writes the assistant's next turn in each conversation, using the checkpoint's chat template.
 
-        `tools` are JSON schemas or Python functions. `tool_choice` is "auto", "none", "required" or one of them.
+        Args:
+            messages: One conversation, which is a list of `{"role": ..., "content": ...}`, or a list of conversations.
+            sampling_params: One `SamplingParams` for all, or a list with one each. The default is
+                `LLM.default_sampling_params`.
+            chat_template_kwargs: Arguments of the template, such as `{"enable_thinking": False}`.
+                `Tokenizer.encode_chat` lists them.
+            tools: The functions that the model may call. Each is a JSON schema, or a Python function with type hints
+                and a docstring in Google's style. jaxinfer never runs them.
+            tool_choice: With "auto" the model decides whether to call a tool. With "none" it sees the tools, but its
+                reply is not searched for calls. "required" forces one or more calls, and a function or its name forces
+                a call of that function. Forcing needs the `structured` extra.
+            adapter: A LoRA adapter for all the requests, or a list with one for each, as in `LLM.generate`.
+            progress: Whether to show a progress bar. By default a call that takes over two seconds shows one in a
+                terminal or a notebook. True shows it anywhere.
+
+        Returns:
+            A list with `n` instances of `Completion` for each conversation, in order. Their `content`, `reasoning` and
+            `tool_calls` hold the parts of the reply, and `message` is the whole turn.
+
+        Raises:
+            RequestError: The checkpoint has no chat template, or a conversation is malformed or too long.
+            EngineClosed: The `LLM` has been closed.
+
+        Example:
+            >>> messages = [{"role": "user", "content": "Name a river."}]
+            >>> (reply,) = llm.chat(messages, ji.SamplingParams(max_tokens=8))
+            >>> messages.append(reply.message)
+            >>> [each["role"] for each in messages]
+            ['user', 'assistant']
         """
         prompts = self._builder.chats(messages, Chat(chat_template_kwargs, tools, tool_choice))
         return self._run(self._samples(prompts, sampling_params, adapter), progress)
@@ -220,22 +324,62 @@ class LLM:
         tool_choice: Any = "auto",
         adapter: Adapters = None,
     ) -> Iterator[Completion]:
-        """Yields completions that hold only what is new. Leaving the loop, or `close()`, aborts the request."""
+        """Yields the completion of one prompt or conversation piece by piece, as it is generated.
+
+        Text is held back while it ends in half a character, or in what may be the start of a stop string. Leaving the
+        loop aborts the request. If you keep the iterator in a variable, call its `close()` for that.
+
+        Args:
+            prompt_or_messages: One prompt, as a string or a list of token ids, or one conversation.
+            sampling_params: A `SamplingParams`. The default is `LLM.default_sampling_params`.
+            chat_template_kwargs, tools, tool_choice: For a conversation, they mean what they do in `LLM.chat`.
+            adapter: A LoRA adapter for this request: an `Adapter`, or its folder or Hub id.
+
+        Returns:
+            An iterator of `Completion` objects whose text, tokens and log-probabilities are only the new ones. The last
+            piece of each sample has a `finish_reason`.
+
+        Example:
+            >>> text = ""
+            >>> for piece in llm.stream("The sky is", ji.SamplingParams(max_tokens=8, ignore_eos=True)):
+            ...     text += piece.text
+            >>> piece.finish_reason
+            'length'
+        """
         prompts = self._builder.single(prompt_or_messages, Chat(chat_template_kwargs, tools, tool_choice))
         return calls.Stream(self._engine, self._samples(prompts, sampling_params, adapter, OutputMode.STREAM))
 
     def loglikelihood(
         self, contexts: Any, continuations: Any, *, adapter: Adapters = None, progress: bool | None = None
     ) -> list[Likelihood]:
-        """Scores each continuation after its context, or all of them after one.
+        """Scores how likely the model finds each continuation after its context.
 
-        Both are like `generate`'s prompts, and a context may also be a conversation. Two texts are scored as one text.
+        Two texts are joined with nothing between them and encoded as one, so a token that spans both is scored. As in
+        lm-evaluation-harness, white space at the end of a context is scored too. To choose the boundary yourself, pass
+        token ids.
+
+        Args:
+            contexts: A string, a list of token ids or a conversation, or a list of those. A single context serves all
+                the continuations, and is computed once.
+            continuations: A string or a list of token ids, or a list of those.
+            adapter: A LoRA adapter for all the requests, or a list with one for each, as in `LLM.generate`.
+            progress: Whether to show a progress bar. By default a call that takes over two seconds shows one in a
+                terminal or a notebook. True shows it anywhere.
+
+        Returns:
+            A list with a `Likelihood` for each continuation, in order.
+
+        Example:
+            >>> blue, loud = llm.loglikelihood("The sky is", [" blue", " loud"])
+            >>> log_odds = blue.total - loud.total
+            >>> len(blue.logprobs) == len(blue.token_ids)
+            True
         """
         return self._run(self._scorings(contexts, continuations, adapter), progress)
 
     @property
     def partial_results(self) -> list[Any]:
-        """What had finished in the last `generate`, `chat` or `loglikelihood` that was interrupted or failed."""
+        """The results that had finished when a `generate`, `chat` or `loglikelihood` was last interrupted or failed."""
         return self._engine.run(lambda _: Results(each.result() for each in self._interrupted if each.ended != "abort"))
 
     def add_request(
@@ -248,43 +392,121 @@ class LLM:
         tool_choice: Any = "auto",
         adapter: Adapters = None,
     ) -> int:
-        """Queues one prompt for `step`, and returns the `request_id` that its completions will have."""
+        """Queues one request for `LLM.step` to run, and returns at once.
+
+        Args:
+            prompt_or_messages: One prompt, as a string or a list of token ids, or one conversation.
+            sampling_params: A `SamplingParams`. The default is `LLM.default_sampling_params`.
+            chat_template_kwargs, tools, tool_choice: For a conversation, they mean what they do in `LLM.chat`.
+            adapter: A LoRA adapter for this request: an `Adapter`, or its folder or Hub id.
+
+        Returns:
+            The `request_id` that its completions will have, and that `LLM.abort` takes.
+
+        Example:
+            >>> request_id = llm.add_request("The sky is", ji.SamplingParams(max_tokens=1))
+            >>> [each.request_id == request_id for each in llm.step()]
+            [True]
+        """
         prompts = self._builder.single(prompt_or_messages, Chat(chat_template_kwargs, tools, tool_choice))
         return self._stepper.add(self._samples(prompts, sampling_params, adapter, OutputMode.STEP))
 
     def step(self) -> list[Completion]:
-        """Prefills a chunk and decodes a few tokens. Returns all so far of each added request that has advanced."""
+        """Advances the requests of `LLM.add_request`: it prefills a chunk of their prompts and decodes up to 16 steps.
+
+        Call it from one thread only.
+
+        Returns:
+            A `Completion` for each sample that has advanced, with all that it has generated so far. Its `finish_reason`
+            is None until it ends.
+
+        Example:
+            >>> request_id = llm.add_request("The sky is", ji.SamplingParams(max_tokens=20, ignore_eos=True))
+            >>> finished = []
+            >>> while llm.has_unfinished_requests():
+            ...     finished += [each for each in llm.step() if each.finish_reason]
+            >>> len(finished[0].token_ids)
+            20
+        """
         return self._stepper.step()
 
     def abort(self, request_id: int) -> list[Completion]:
-        """Ends a request now. Returns those of its samples whose end `step` has not reported."""
+        """Ends a request of `LLM.add_request` now.
+
+        Args:
+            request_id: What `add_request` returned.
+
+        Returns:
+            A `Completion` for each of its samples whose end `step` has not reported. A second call returns an empty
+            list.
+
+        Example:
+            >>> request_id = llm.add_request("The sky is")
+            >>> [each.finish_reason for each in llm.abort(request_id)]
+            ['abort']
+        """
         return self._stepper.abort(request_id)
 
     def has_unfinished_requests(self) -> bool:
-        """Whether `step` has more to report."""
+        """Tells whether `LLM.step` has more to report.
+
+        Example:
+            >>> llm.has_unfinished_requests()
+            False
+        """
         return bool(self._stepper.open)
 
     def update_weights(self, model: Model) -> None:
-        """Takes the weights of a model of the same architecture, in any dtype and on any mesh, and compiles no step.
+        """Replaces the weights, as after a training step, without compiling the engine's steps again.
 
-        They are quantised as this LLM's are.
-        The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new weights.
+        The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new weights. The `LLM`
+        may share the weights' buffers with you, so after a step that donates them, pass it the result before you
+        generate again. It is refused on a mesh of several hosts.
+
+        Args:
+            model: A `Model` of the same architecture, in any dtype and on any mesh of this host. It is cast, resharded
+                and quantised to match the weights that it replaces.
+
+        Example:
+            >>> trained = jax.tree.map(lambda weight: 0.999 * weight, model)
+            >>> llm.update_weights(trained)
         """
         self._check_one_host("update_weights")
         weights = self._engine.core.executor.weights.updated(model)
         self._engine.run(lambda core: core.replace_weights(weights))
 
     def update_hooks(self, hooks: Hooks | None) -> None:
-        """Takes other hooks, or none. The same function with other arrays compiles nothing.
+        """Replaces the hooks that change each layer's output.
 
-        The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new hooks.
+        The prefix cache is dropped. Unfinished requests keep their tokens, and go on under the new hooks. It is refused
+        on a mesh of several hosts.
+
+        Args:
+            hooks: A function as in `ji.forward`, or None for no hooks. The same function with other arrays compiles
+                nothing.
+
+        Example:
+            >>> def scale(factor, layer, hidden, positions):
+            ...     return factor * hidden if layer == 0 else hidden
+            >>> llm.update_hooks(jax.tree_util.Partial(scale, jnp.array(1.5)))
+            >>> llm.update_hooks(None)
         """
         self._check_one_host("update_hooks")
         own = own_hooks(hooks, self.model)
         self._engine.run(lambda core: core.replace_hooks(own))
 
     def warm_up(self, batch_sizes: Iterable[int] | None = None) -> None:
-        """Compiles now what generating would compile when it got there: for these numbers of sequences, or for all."""
+        """Compiles the engine's programs now, so that later requests do not wait for the compiler.
+
+        After a full warm-up, only log-probabilities, scoring, adapters, constraints and more than 16 stop tokens
+        compile anything.
+
+        Args:
+            batch_sizes: The numbers of sequences to compile for. The default is all that this `LLM` can run.
+
+        Example:
+            >>> llm.warm_up([1])
+        """
         if batch_sizes is not None and not isinstance(batch_sizes, Iterable):
             raise ValueError(f"batch_sizes={quoted(batch_sizes)} must be a list of integers.")
         if batch_sizes is not None:
@@ -294,7 +516,19 @@ class LLM:
         calls.warm_up(self._engine, self._engine.core.runner.choice.for_warm_up(batch_sizes))
 
     def follow(self) -> None:
-        """On several hosts, each process after the first calls this. It runs that one's steps until it closes."""
+        """On a mesh of several hosts, runs the steps that process 0 schedules, until that closes its `LLM`.
+
+        Every process makes the same `LLM`. Process 0 takes the requests, and each of the others calls this.
+
+        Raises:
+            ValueError: This is process 0, or the mesh is on one host.
+
+        Example:
+            >>> if jax.process_index() == 0:
+            ...     completions = llm.generate("The sky is", ji.SamplingParams(max_tokens=8))
+            ... else:
+            ...     llm.follow()
+        """
         if not isinstance(executor := self._engine.core.executor, hosts.Follower):
             raise ValueError("follow is for the processes after the first, on a mesh of several hosts.")
         try:
@@ -303,11 +537,29 @@ class LLM:
             self.close()
 
     def stats(self) -> Stats:
+        """Returns the `Stats` of this moment: the use of the cache, the queue, and counts of tokens.
+
+        Example:
+            >>> stats = llm.stats()
+            >>> stats.num_running, list(stats.pools)
+            (0, ['full_attention'])
+        """
         return self._engine.run(EngineCore.stats)
 
     @contextlib.contextmanager
     def record(self) -> Iterator[list[Stats]]:
-        """`with llm.record() as history:` collects the stats after each program that runs in the block."""
+        """Collects the engine's `Stats` throughout a `with` block, for `ji.viz.plot_pool_use` or your own analysis.
+
+        Returns:
+            A context manager that gives a list. The list gains a `Stats` at each end of the block, and at least one
+            whenever the device hands results to the host.
+
+        Example:
+            >>> with llm.record() as history:
+            ...     completions = llm.generate("The sky is", ji.SamplingParams(max_tokens=8, ignore_eos=True))
+            >>> history[-1].num_generated_tokens - history[0].num_generated_tokens
+            8
+        """
         history = [self.stats()]
         try:
             self._engine.run(lambda core: core.histories.setdefault(id(history), history))
@@ -316,7 +568,14 @@ class LLM:
             self._engine.run(lambda core: core.histories.pop(id(history), history).append(core.stats()))
 
     def close(self) -> None:
-        """Aborts all requests and frees the cache. The weights go when nothing refers to them or to this LLM."""
+        """Aborts all requests and frees the cache. Later requests raise `EngineClosed`.
+
+        Leaving a `with` block does the same. The weights are freed once nothing refers to them or to this `LLM`.
+
+        Example:
+            >>> other = ji.LLM(model)
+            >>> other.close()
+        """
         self._engine.run(EngineCore.close)
         self._stepper.open.clear()
 

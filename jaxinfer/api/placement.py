@@ -41,7 +41,24 @@ class Replicated:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Placement:
-    """Every size is in bytes on one device."""
+    """What each device of a mesh would hold, from `ji.plan_placement`. It prints as a table.
+
+    Every size is in bytes on one device.
+
+    Attributes:
+        mesh: The sizes of the mesh's axes, as text.
+        dtype: The dtype and any quantisation, as text.
+        device_memory: The memory that was planned for.
+        weight_bytes: The size of the weights.
+        page_bytes: The size of all the cache's pages.
+        state_bytes: The size of the recurrent state of all sequences.
+        dispatch_bytes: The size of the buffers that carry tokens to the experts, in the largest step.
+        num_pages: The number of pages. Pass it to `LLM` to get this cache.
+        max_tokens: The tokens that those pages hold, over all sequences.
+        fits: Whether everything fits, with at least a page for each sequence.
+        replicated: The arrays of which several devices hold the same copy, the largest first. Each entry has `.name`,
+            `.copies`, `.bytes` and `.reason`.
+    """
 
     mesh: str
     dtype: str
@@ -49,10 +66,10 @@ class Placement:
     weight_bytes: int
     page_bytes: int
     state_bytes: int
-    dispatch_bytes: int  # for the largest step
+    dispatch_bytes: int
     num_pages: int
-    max_tokens: int  # that the pages hold, over all sequences
-    fits: bool  # with at least a page for each sequence
+    max_tokens: int
+    fits: bool
     replicated: tuple[Replicated, ...]
 
     def __repr__(self) -> str:
@@ -110,10 +127,31 @@ def plan_placement(
     num_pages: int | None = None,
     num_speculative_tokens: int = 0,
 ) -> Placement:
-    """Needs no devices and no weights. `config` is whatever `random_model` takes.
+    """Works out what each device of a mesh would hold, and how many tokens would fit. It needs no devices or weights.
 
-    Unless `num_pages` is given, pages fill what is left of 90% of `device_memory` bytes. As in `LLM`, an MTP head
-    counts only when there are drafts.
+    Args:
+        config: Whatever `ji.random_model` takes: a preset, a dict, a config file, a folder or a Hub id.
+        ep, tp, dcp: The sizes of the mesh's axes, as in `ji.make_mesh`.
+        dtype: "float32", "bfloat16" or "float16".
+        quantization: "fp8", "int8", "int4" or "none". The default is what the config declares.
+        kv_cache_dtype: "auto" caches keys and values in the model's dtype, and "fp8" in one byte each.
+        device_memory: The bytes of one device. A tenth of them is kept back for activations.
+        max_num_seqs: The most sequences that run at once.
+        max_num_batched_tokens, max_dispatch_tokens_per_rank: They bound the largest step, and so the experts' buffers,
+            as in `LLM`.
+        page_size: The number of tokens in a page of the cache.
+        num_pages: The number of pages in the cache. By default they fill what is left of the device.
+        num_speculative_tokens: The drafts in each step. As in `LLM`, a multi-token prediction head counts only when
+            there are some.
+
+    Returns:
+        A `Placement`, which prints as a table.
+
+    Example:
+        >>> ji.plan_placement("Qwen3.5-397B-A17B", ep=8, device_memory=80e9).fits
+        False
+        >>> ji.plan_placement("Qwen3.5-397B-A17B", ep=8, tp=2, device_memory=80e9).fits
+        True
     """
     if not (isinstance(device_memory, numbers.Real) and 0 < float(device_memory) < 2**62):
         raise ValueError(f"device_memory={quoted(device_memory)} must be a positive number of bytes, such as 80e9.")

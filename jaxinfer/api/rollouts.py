@@ -15,7 +15,18 @@ from jaxinfer.engine.results import Completion
 
 @struct.dataclass
 class Rollouts:
-    """A pytree with a row for each completion. Its fields mean what they do in a GenerateOutput."""
+    """A pytree of NumPy arrays with a row for each completion, from `ji.stack_completions`.
+
+    Its attributes mean what they do in a `GenerateOutput`, so one loss can take either.
+
+    Attributes:
+        sequences: `[rows, length]`, each prompt and its completion, padded on the right with 0.
+        completion_mask: True where `sequences` holds a generated token.
+        sequence_logprobs: The log-probabilities that the sampler reported for those tokens, in the same columns, and 0
+            elsewhere.
+        lengths: `[rows]`, the number of generated tokens in each row.
+        stopped: `[rows]`, whether the row ended on a stop token or a stop string.
+    """
 
     sequences: Int[np.ndarray, "rows length"]
     completion_mask: Bool[np.ndarray, "rows length"]
@@ -25,7 +36,25 @@ class Rollouts:
 
 
 def stack_completions(completions: Iterable[Completion], *, length: int | None = None) -> Rollouts:
-    """Pads each prompt and its completion to the longest, or to `length`, which spares a jitted loss new shapes."""
+    """Turns the completions of an `LLM` into the padded arrays that a loss needs, like those of `ji.generate`.
+
+    Args:
+        completions: Finished `Completion` objects, as from `LLM.generate` or `LLM.chat`.
+        length: The width to pad each prompt and its completion to. The default is the longest. A fixed one lets a
+            jitted loss compile only once.
+
+    Returns:
+        A `Rollouts` with a row for each completion.
+
+    Raises:
+        RequestError: A completion is unfinished, or does not fit in `length` with its prompt.
+
+    Example:
+        >>> completions = llm.generate("The sky is", ji.SamplingParams(n=4, max_tokens=8))
+        >>> batch = ji.stack_completions(completions, length=32)
+        >>> batch.sequences.shape, batch.completion_mask.shape
+        ((4, 32), (4, 32))
+    """
     rows = bounded_list("completions", completions, MAX_REQUESTS, "entries") if is_list(completions) else []
     if not rows or not all(isinstance(each, Completion) for each in rows):
         raise RequestError(f"Expected a list of completions, as from llm.generate, not {quoted(completions)}.")

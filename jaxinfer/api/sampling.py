@@ -20,9 +20,31 @@ from jaxinfer.text.tokenizer import Tokenizer, check_tokenizer
 def pack_sampling(
     params: SamplingParams | Sequence[SamplingParams], *, batch: int | None = None, tokenizer: Tokenizer | None = None
 ) -> PackedSampling:
-    """Packs one SamplingParams for each prompt, or repeats one for `batch` prompts.
+    """Turns sampling settings into a pytree of arrays, which can pass through your own `jit` to `ji.generate`.
 
-    `structured_outputs` and `bad_words` need the `tokenizer`.
+    Grammars are compiled here, to tables that run on the device.
+
+    Args:
+        params: One `SamplingParams`, or a list with one for each prompt. All must have the same `n`.
+        batch: The number of prompts to repeat a single `SamplingParams` for. Without it there is one row, which serves
+            any number of prompts.
+        tokenizer: The model's `Tokenizer`, which `structured_outputs` and `bad_words` need.
+
+    Returns:
+        A `PackedSampling`.
+
+    Raises:
+        RequestError: The settings have something that only `LLM` can run: `stop` strings, `prompt_logprobs`, or a
+            grammar that no table can hold.
+
+    Example:
+        >>> @jax.jit
+        ... def sample(model, tokens, sampling, temperature, key):
+        ...     sampling = sampling.replace(temperature=temperature)
+        ...     return ji.generate(model, tokens, None, key, max_new_tokens=8, sampling=sampling).tokens
+        >>> sampling = ji.pack_sampling(ji.SamplingParams(top_p=0.9))
+        >>> sample(model, jnp.array([tokenizer.encode("Hello")]), sampling, 0.7, jax.random.key(0)).shape
+        (1, 8)
     """
     if batch is None:
         batch = len(params) if isinstance(params, Sequence) else 1

@@ -36,9 +36,37 @@ def prefill(
     max_dispatch_tokens_per_rank: int | None = None,
     kernels: KernelRequest = "auto",
 ) -> tuple[Cache, StepOutput]:
-    """Appends `tokens[s, :lengths[s]]` to each sequence s of the cache. A length of 0 leaves it alone.
+    """Appends a run of tokens to each sequence of a cache, and gives the logits that follow it.
 
-    The tokens pass through the model in chunks of at most `max_num_batched_tokens`.
+    It is pure, and works under `jit`. Outside your own `jit`, widths share compilations as in `ji.generate`.
+
+    Args:
+        model: A `Model`.
+        cache: A `Cache` for that model, which may already hold tokens. It is not changed.
+        tokens: A row for each sequence of the cache: an integer array that is padded on the right, or a list of rows of
+            any lengths.
+        lengths: The number of real tokens in each row. A length of 0 leaves that sequence alone. With None, every row
+            is taken whole.
+        max_num_batched_tokens: The most prompt tokens that pass through the model at once. The default is 256 on a CPU
+            and 4096 elsewhere.
+        max_dispatch_tokens_per_rank: For a model with experts, the most tokens that one rank sends to them in a step.
+            It bounds the buffers of that exchange. By default it follows from the size of each step.
+        kernels: Where to use the Pallas kernels in place of plain JAX. `ji.select_kernels` lists the values.
+
+    Returns:
+        The new `Cache` and a `StepOutput`.
+
+    Raises:
+        RequestError: A token is outside the vocabulary, or a sequence would pass the cache's `max_model_len`. Under
+            `jit`, that sequence gets a `Status` instead.
+
+    Example:
+        >>> cache = ji.init_cache(model, num_seqs=2, max_model_len=128)
+        >>> cache, out = ji.prefill(model, cache, [[5, 6, 7], [8, 9]])
+        >>> cache.lengths.tolist()
+        [3, 2]
+        >>> out.logits.shape == (2, model.config.vocab_size)
+        True
     """
     check_cache_suits(model, cache)
     tokens, lengths = padded_tokens(tokens, lengths, vocab_size=model.config.vocab_size, max_length=cache.max_model_len)
@@ -61,7 +89,34 @@ def decode_step(
     max_dispatch_tokens_per_rank: int | None = None,
     kernels: KernelRequest = "auto",
 ) -> tuple[Cache, StepOutput]:
-    """Appends `tokens[s]` to each sequence s of the cache, or only to those where `active` is true."""
+    """Appends one token to each sequence of a cache, and gives the logits that follow it.
+
+    It is pure, and works under `jit` and `scan`.
+
+    Args:
+        model: A `Model`.
+        cache: A `Cache` for that model. It is not changed.
+        tokens: `[sequences]`, a token id for each.
+        active: `[sequences]` of booleans. A sequence where it is false is left alone. By default all are active.
+        max_dispatch_tokens_per_rank: For a model with experts, the most tokens that one rank sends to them in a step.
+            It bounds the buffers of that exchange. By default it follows from the size of each step.
+        kernels: Where to use the Pallas kernels in place of plain JAX. `ji.select_kernels` lists the values.
+
+    Returns:
+        The new `Cache` and a `StepOutput`.
+
+    Raises:
+        RequestError: A token is outside the vocabulary, or a sequence would pass the cache's `max_model_len`. Under
+            `jit`, that sequence gets a `Status` instead.
+
+    Example:
+        >>> cache = ji.init_cache(model, num_seqs=2, max_model_len=128)
+        >>> cache, out = ji.prefill(model, cache, [[5, 6, 7], [8, 9]])
+        >>> for _ in range(4):  # greedy decoding
+        ...     cache, out = ji.decode_step(model, cache, out.logits.argmax(axis=-1))
+        >>> cache.lengths.tolist()
+        [7, 6]
+    """
     check_cache_suits(model, cache)
     tokens = integer_array("tokens", tokens, ("seqs",))
     _check_one_row_each(tokens, cache)

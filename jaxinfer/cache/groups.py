@@ -35,15 +35,34 @@ class Group:
 
 @struct.dataclass
 class Cache:
-    """All that a model remembers of its sequences. It is a value: to fork it, keep the old one."""
+    """All that a model remembers of its sequences: keys and values, and any recurrent state.
+
+    Get one from `ji.init_cache`. It is a pytree, and no call changes or donates it, so to fork a cache, keep the old
+    value. To update one in place, donate it in your own `jit`.
+
+    Layers that store the same kind of thing form a group. Each group hands out its memory in blocks: a page of tokens
+    for attention, or one slot for a sequence's recurrent state. A cache, a group and a group's spec are frozen
+    dataclasses.
+
+    Attributes:
+        groups: A dict of the groups that the model has, among "full_attention", "sliding_attention",
+            "latent_attention", "sparse_attention", "recurrent" and "ngram_recurrent". A further group of the same kind
+            is numbered, as in "full_attention_2". A `Generation` that drafts with a multi-token prediction head also
+            has "draft_attention". A group's `.spec.dcp_size` is the number of devices that its tokens are split over,
+            and `ji.check_cache` and the steps refuse a spec that has been given another.
+        lengths: `[sequences]`, the number of tokens that are cached for each.
+        max_model_len: The most tokens in one sequence.
+        options: The static settings that it was laid out with. Their contents are for internal use.
+    """
 
     groups: dict[str, Group]
-    lengths: Int[Array, " seqs"]  # tokens cached
+    lengths: Int[Array, " seqs"]
     max_model_len: int = struct.field(pytree_node=False)
     options: StepOptions = struct.field(pytree_node=False)
 
     @property
     def page_size(self) -> int:
+        """The number of tokens in a page."""
         return self.options.page_size
 
     def _with_blocks(self, blocks_of: Callable[[str, Group], allocator.BlockTable]) -> "Cache":
@@ -149,7 +168,21 @@ def sequence_mask(name: str, mask: Any, cache: Cache) -> Any:
 
 
 def release_sequences(cache: Cache, mask: Any) -> Cache:
-    """Empties the sequences where `mask` is true, and returns their blocks to the pools."""
+    """Empties some sequences of a cache and frees their blocks, so that their rows can take new prompts.
+
+    Args:
+        cache: A `Cache`. It is not changed.
+        mask: `[sequences]` of booleans, true for those to empty.
+
+    Returns:
+        The new `Cache`.
+
+    Example:
+        >>> cache = ji.init_cache(model, num_seqs=2, max_model_len=128)
+        >>> cache, out = ji.prefill(model, cache, [[5, 6, 7], [8, 9]])
+        >>> ji.release_sequences(cache, [True, False]).lengths.tolist()
+        [0, 2]
+    """
     check_is_cache(cache)
     mask = sequence_mask("mask", mask, cache)
 

@@ -11,7 +11,25 @@ from jaxinfer.core.validation import is_traced
 
 
 def check_cache(cache: Cache) -> None:
-    """Raises a ValueError that names every broken invariant."""
+    """Checks that a cache is consistent, as after you have edited one. Call it outside `jit`.
+
+    It compares the lengths, the block tables, the reference counts and the lists of free blocks with each other, and
+    each group's spec with the mesh.
+
+    Args:
+        cache: A `Cache`.
+
+    Raises:
+        ValueError: The cache is inconsistent. The message names each rule that is broken.
+
+    Example:
+        >>> cache = ji.init_cache(model, num_seqs=2, max_model_len=128)
+        >>> ji.check_cache(cache)
+        >>> ji.check_cache(cache.replace(lengths=jnp.array([3, 0])))
+        Traceback (most recent call last):
+        ValueError: The cache is inconsistent:
+        - full_attention: sequence 0 holds 0 blocks, and its 3 tokens need 1
+    """
     check_is_cache(cache)
     if is_traced(cache.lengths):
         raise ValueError("check_cache reads the cache's values, so call it outside jit.")

@@ -20,11 +20,18 @@ from jaxinfer.core.validation import integer_array, is_traced
 
 @struct.dataclass
 class BlockPlan:
-    """Counts of blocks by group name, and whether each sequence can have them."""
+    """The blocks of a cache that a step needs, from `ji.plan_blocks` or `Generation.plan`.
 
-    needed: dict[str, Int[Array, " seqs"]]  # in all, for what is cached, what is new and the lookahead
-    missing: dict[str, Int[Array, " seqs"]]  # of those, the ones not held yet
-    status: Int[Array, " seqs"]  # OK, INVALID_LENGTH, TOO_LONG or OUT_OF_BLOCKS
+    Attributes:
+        needed: By group name, the blocks that each sequence needs in all: for what is cached, what is new and the
+            lookahead.
+        missing: By group name, how many of those each sequence does not hold yet.
+        status: A `Status` for each sequence: `OK`, `INVALID_LENGTH`, `TOO_LONG` or `OUT_OF_BLOCKS`.
+    """
+
+    needed: dict[str, Int[Array, " seqs"]]
+    missing: dict[str, Int[Array, " seqs"]]
+    status: Int[Array, " seqs"]
 
     def __repr__(self) -> str:
         return display.line(self, "needed", "missing", "status")
@@ -38,11 +45,24 @@ class BlockPlan:
 
 
 def plan_blocks(cache: Cache, num_new_tokens: Any, *, lookahead: Any = 0) -> BlockPlan:
-    """Plans for `num_new_tokens` more tokens, and for `lookahead` positions after them that may be written.
+    """Works out how many blocks of a cache more tokens would need, and whether there are enough. It allocates nothing.
 
-    Both are one number or one per sequence, and `lookahead` may also be a dict of those by group name. The lookahead
-    always counts, even with no new token, and is capped at the maximum length. Free blocks go to the sequences in
-    order, and a sequence gets all it lacks or nothing.
+    Free blocks go to the sequences in order, and a sequence gets all that it lacks or nothing.
+
+    Args:
+        cache: A `Cache`.
+        num_new_tokens: The tokens to be added: one number for all sequences, or one for each.
+        lookahead: The positions after those that may be written too, as by a drafter. It is one number, one for each
+            sequence, or a dict of those by group name. It counts even with no new token, and is capped at the maximum
+            length.
+
+    Returns:
+        A `BlockPlan`.
+
+    Example:
+        >>> cache = ji.init_cache(model, num_seqs=2, max_model_len=128, page_size=64)
+        >>> ji.plan_blocks(cache, [10, 64], lookahead=1).missing["full_attention"].tolist()
+        [1, 2]
     """
     check_is_cache(cache)
     new = _per_sequence("num_new_tokens", num_new_tokens, cache)

@@ -51,10 +51,27 @@ _QUANTIZATION_ERROR = 0.2  # of a row's norm; rounding to 4 bits changes it by a
 def init_lora(
     model: Model, *, rank: int = 8, alpha: float = 16, targets: str | Sequence[str] = ALL_LINEAR, seed: int | None = 0
 ) -> Adapter:
-    """A new adapter in float32, which does not change the model yet. Its update is scaled by `alpha / rank`.
+    """Makes a new LoRA adapter in float32. Until it is trained, it does not change the model's output.
 
-    Each of `targets` is the end of a module's name, such as "q_proj", or a regular expression for all of it.
-    "all-linear" is every matrix of the layers but for routers and routed experts.
+    Args:
+        model: The `Model` to adapt, which may be quantised.
+        rank: The inner size of each pair of factors.
+        alpha: The update is scaled by `alpha / rank`.
+        targets: The modules to adapt, as a string or a list of strings. Each is the end of a module's name, such as
+            "q_proj", or a regular expression for the whole name. "all-linear" is every matrix of the layers except
+            routers and routed experts, which cannot be adapted. "embed_tokens" and "lm_head" can be named too.
+        seed: Chooses the random factors. With None they differ in every call.
+
+    Returns:
+        An `Adapter`.
+
+    Raises:
+        RequestError: A target matches no module.
+
+    Example:
+        >>> adapter = ji.init_lora(model, rank=4, targets=["q_proj", "v_proj"])
+        >>> len(adapter.factors) == 2 * len(model.layers)
+        True
     """
     check_model(model)
     check_seed(seed)
@@ -62,7 +79,25 @@ def init_lora(
 
 
 def load_adapter(model: Model, path: str | os.PathLike[str], *, revision: str | None = None) -> Adapter:
-    """The PEFT adapter of a folder or a Hub id, in float32. It is checked against the model that it is for."""
+    """Loads a LoRA adapter in PEFT's format, and checks it against the model that it is for.
+
+    It reads plain LoRA, rsLoRA, ranks and alphas by module, and `modules_to_save`.
+
+    Args:
+        model: The base `Model`.
+        path: The adapter's folder or Hub id.
+        revision: A branch, a tag or a commit, when the source is a Hub id.
+
+    Returns:
+        An `Adapter` in float32.
+
+    Raises:
+        CheckpointError: The adapter cannot be read, uses another variant such as DoRA, or does not fit the model.
+
+    Example:
+        >>> ji.save_adapter(ji.init_lora(model, rank=4, targets=["q_proj", "v_proj"]), "my-adapter")
+        >>> adapted = ji.with_adapter(model, ji.load_adapter(model, "my-adapter"))
+    """
     check_model(model)
     return _read_adapter(model._bare, Source(path, revision))
 
@@ -141,9 +176,20 @@ def _warn_if_it_ends_early(model: Model, adapter: Adapter, name: str) -> None:
 def save_adapter(
     adapter: Adapter, path: str | os.PathLike[str], *, base_model: str | os.PathLike[str] | None = None
 ) -> None:
-    """Writes a folder that `load_adapter`, `LLM` and PEFT load. One that is there stays until the new one is whole.
+    """Writes a LoRA adapter in PEFT's format, which `ji.load_adapter`, `LLM` and PEFT can load.
 
-    `base_model` is the Hub id or the folder that `LLM` will put it on, in the place of the one that it was made from.
+    Args:
+        adapter: An `Adapter`.
+        path: The folder to write. An adapter that is already there stays until the new one is whole.
+        base_model: The Hub id or the folder of the model that `LLM` will put the adapter on. The default is the
+            checkpoint that it was made from. Give it if you have changed that model's weights.
+
+    Raises:
+        CheckpointError: The folder cannot be written.
+
+    Example:
+        >>> adapter = ji.init_lora(model, rank=4, targets=["q_proj", "v_proj"])
+        >>> ji.save_adapter(adapter, "my-adapter")
     """
     check_is_adapter(adapter)
     if is_traced(adapter):

@@ -53,13 +53,33 @@ def load(
     revision: str | None = None,
     quantization: str | None = None,
 ) -> Model:
-    """Loads a checkpoint, given its Hub id, its folder or its GGUF file. On a mesh, each host reads only its shards.
+    """Loads a checkpoint's weights onto the device.
 
-    `dtype="auto"` is float32 on CPUs and on GPUs without bfloat16, memory permitting, and bfloat16 elsewhere.
-    `mtp=False` leaves out the checkpoint's MTP head, which only speculative decoding uses.
-    `revision` is a branch, a tag or a commit on the Hub.
-    `quantization` is "fp8", "int8" or "int4" to quantise each matrix as it is read, or "none" to widen it. By default a
-    quantised checkpoint stays as it is, but for block FP8, which is widened unless "fp8" is asked for.
+    Args:
+        path: A Hub id, a folder or a GGUF file.
+        dtype: "float32", "bfloat16" or "float16". "auto" is float32 on CPUs and on GPUs without bfloat16, if the
+            weights then take at most three quarters of the free memory, and bfloat16 otherwise. Norm weights, recurrent
+            state and logits are always float32.
+        mesh: The devices to split the model over, from `ji.make_mesh`. Each host reads only its own shards, and every
+            later call follows the model's mesh.
+        mtp: Whether to load the checkpoint's multi-token prediction (MTP) head, if it has one. Only speculative
+            decoding uses it.
+        revision: A branch, a tag or a commit, when the source is a Hub id.
+        quantization: "fp8", "int8" or "int4" quantises each matrix as it is read, so the unquantised model never has to
+            fit. "none" widens a quantised checkpoint to `dtype`. By default a checkpoint stays as it is stored, except
+            one in block FP8, which is widened unless you ask for "fp8".
+
+    Returns:
+        A `Model`.
+
+    Raises:
+        CheckpointError: The checkpoint cannot be found or read, or its model is not implemented.
+        ValueError: The model does not fit in memory, or an option is out of range.
+
+    Example:
+        >>> model = ji.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16")
+        >>> model.dtype.name
+        'bfloat16'
     """
     check_quantization(quantization, may_be_none=True)
     return load_source(open_source(path, revision), dtype, mesh, mtp, quantization, widens_block_fp8=True)

@@ -36,7 +36,18 @@ MIN_SIMILARITY = 0.9  # a fine-tuned model stays near 1, and an unrelated one of
 
 
 def save_head(model: Model, folder: str | os.PathLike[str]) -> None:
-    """Writes the model's MTP head to `mtp.safetensors` in `folder`, in the place of any that is there."""
+    """Writes a model's multi-token prediction head by itself, for `ji.training.load_head` or `drafter=` to read.
+
+    Args:
+        model: A `Model` with a head.
+        folder: Where to write `mtp.safetensors`. A head that is already there is replaced.
+
+    Raises:
+        CheckpointError: The model has no head, or the file cannot be written or is a part of a checkpoint.
+
+    Example:
+        >>> ji.training.save_head(ji.training.attach_head(model), "my-head")
+    """
     check_model(model)
     model = with_wide_head(model)
     if model.config.mtp is None:
@@ -61,7 +72,23 @@ def save_head(model: Model, folder: str | os.PathLike[str]) -> None:
 
 
 def load_head(model: Model, folder: str | os.PathLike[str]) -> Model:
-    """The model with the head that `save_head` wrote, in the model's dtype and on its mesh."""
+    """Puts a head that `ji.training.save_head` wrote on a model.
+
+    Args:
+        model: The `Model` that the head was made for, or a fine-tuned version of it.
+        folder: The folder with `mtp.safetensors`.
+
+    Returns:
+        The `Model` with that head, which is in the model's dtype and on its mesh.
+
+    Raises:
+        CheckpointError: The folder has no such head, or the head was made for another model.
+
+    Example:
+        >>> ji.training.save_head(ji.training.attach_head(model), "my-head")
+        >>> ji.training.load_head(model, "my-head").has_mtp_head
+        True
+    """
     check_model(model)
     path = _file_in(folder)
     if not path.is_file():

@@ -45,9 +45,25 @@ def random_model(
     seed: int = 0,
     quantization: str | None = None,
 ) -> Model:
-    """`config` is a preset such as "Qwen3.5-4B", the contents of a config.json, its path, a folder or a Hub id.
+    """Makes a model with random weights, for tests and benchmarks. No weights are downloaded.
 
-    `quantization` is as in `load`. The weights are those of the wide model with that seed, quantised one at a time.
+    Args:
+        config: The name of a preset such as "Qwen3.5-4B", a dict with the contents of a `config.json`, the path of such
+            a file, a folder or a Hub id.
+        dtype: "float32", "bfloat16", "float16" or "auto", as in `ji.load`.
+        mesh: The devices to split the model over, from `ji.make_mesh`. The weights differ from mesh to mesh.
+        seed: Chooses the weights.
+        quantization: "fp8", "int8", "int4" or "none", as in `ji.load`. The weights are those of the unquantised model
+            with the same seed, quantised one at a time.
+
+    Returns:
+        A `Model`, which has no tokenizer.
+
+    Example:
+        >>> sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64}
+        >>> config = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 2, **sizes}
+        >>> ji.random_model(config, dtype="float32")
+        Model(llama, 2 layers, 27,040 parameters, float32)
     """
     check_seed(seed)
     warn_if_gpu_is_unused()

@@ -42,12 +42,26 @@ _OTHER_VOCABULARIES = (*VOCABULARY_FILES, "tokenizer.model", "chat_template.json
 
 
 def save(model: Model, path: str | os.PathLike[str], *, tokenizer: str | os.PathLike[str] | None = None) -> None:
-    """Writes the model, with its MTP head, tokenizer and generation config, as a Hugging Face checkpoint.
+    """Writes a model as a Hugging Face checkpoint, which `ji.load`, `LLM` and transformers can load.
 
-    A quantised model is written as compressed-tensors.
-    A checkpoint already in the folder is replaced, once the new one is whole, and saves to one folder take turns.
-    `tokenizer` is a Hub id or a folder whose tokenizer and chat templates are written instead of those that the model
-    was loaded with.
+    The folder gets the weights, the config, any multi-token prediction head, the tokenizer and the generation config. A
+    quantised model is written in the compressed-tensors format. A checkpoint that is already in the folder is replaced
+    once the new one is whole, and saves to one folder take turns.
+
+    Args:
+        model: A `Model` on one host. If it has an adapter, first merge that with `ji.merge_adapter`.
+        path: The folder to write.
+        tokenizer: A Hub id or a folder whose tokenizer and chat templates are written, instead of those that the model
+            was loaded with.
+
+    Raises:
+        CheckpointError: The folder cannot be written, or its checkpoint has a part that would be lost, such as an image
+            encoder.
+
+    Example:
+        >>> ji.save(model, "my-model")
+        >>> ji.load("my-model").num_parameters == model.num_parameters
+        True
     """
     check_model(model)
     folder = folder_path(path)

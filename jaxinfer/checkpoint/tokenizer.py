@@ -24,7 +24,23 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def load_tokenizer(path: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
-    """Loads the tokenizer and the chat templates of a Hub id, a folder or a GGUF file."""
+    """Loads a checkpoint's tokenizer and chat templates, without its weights.
+
+    Args:
+        path: A Hub id, a folder or a GGUF file.
+        revision: A branch, a tag or a commit, when the source is a Hub id.
+
+    Returns:
+        A `Tokenizer`.
+
+    Raises:
+        CheckpointError: The checkpoint cannot be found, or has no tokenizer in a form that jaxinfer reads.
+
+    Example:
+        >>> tokenizer = ji.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> tokenizer.has_chat_template
+        True
+    """
     source = open_source(path, revision)
     return make_tokenizer(required_tokenizer_files(source), source.name)
 

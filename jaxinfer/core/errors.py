@@ -2,12 +2,20 @@
 
 
 class RequestError(ValueError):
-    """A call's own input cannot be served: a prompt, a conversation, a sampling setting or a count."""
+    """A `ValueError` for a call whose own input is at fault, such as a prompt, a conversation or a sampling setting.
+
+    Example:
+        >>> try:
+        ...     ji.SamplingParams(top_p=2)
+        ... except ji.RequestError as error:
+        ...     print(error)
+        top_p=2 must be above 0 and at most 1.
+    """
 
 
 class CheckpointError(ValueError):
-    """A checkpoint's files cannot be found, read or written, or describe a model that is not implemented."""
+    """A `ValueError` for a checkpoint that cannot be found, read or written, or whose model is not implemented."""
 
 
 class EngineClosed(ValueError):
-    """The `LLM` has been closed."""
+    """A `ValueError` for a request to an `LLM` that has been closed."""

@@ -29,11 +29,26 @@ def init_cache(
     dcp_interleave: int = 1,
     kv_cache_dtype: str = "auto",
 ) -> Cache:
-    """An empty cache for `num_seqs` sequences of up to `max_model_len` tokens, on the model's mesh.
+    """Makes an empty paged cache on the model's devices, for `ji.prefill` and `ji.decode_step` to fill.
 
-    They share `num_pages` pages of `page_size` tokens on each DCP rank. By default all of them can reach the maximum
-    length at once. Tokens are dealt to the ranks in runs of `dcp_interleave`. With `kv_cache_dtype="fp8"`, a key or a
-    value takes one byte.
+    Args:
+        model: The `Model` that will use it.
+        num_seqs: The number of sequences that it holds.
+        max_model_len: The most tokens in one sequence.
+        page_size: The number of tokens in a page of the cache.
+        num_pages: The number of pages that the sequences share, on each `dcp` rank of a mesh. By default all sequences
+            can reach the maximum length at once.
+        dcp_interleave: On a mesh that splits the cached tokens over devices (`dcp`), how many consecutive tokens go to
+            one device. It must divide `page_size`.
+        kv_cache_dtype: "auto" caches keys and values in the model's dtype, and "fp8" in one byte each.
+
+    Returns:
+        A `Cache` whose sequences all have length 0.
+
+    Example:
+        >>> cache = ji.init_cache(model, num_seqs=2, max_model_len=128)
+        >>> cache.lengths.tolist(), list(cache.groups)
+        ([0, 0], ['full_attention'])
     """
     options = step_options(model, page_size, dcp_interleave, kv_cache_dtype)
     layout = cache_layout(model.config, options, num_seqs, max_model_len, num_pages)

@@ -30,11 +30,28 @@ _warned: dict[int, Any] = {}  # the devices that have had their one warning, by 
 def select_kernels(
     model: Model, *, kernels: KernelRequest = "auto", page_size: int = PAGE_SIZE, kv_cache_dtype: str = "auto"
 ) -> KernelReport:
-    """Which back end each of the model's hot ops gets, and why.
+    """Reports which back end each of a model's operations would run on, a Pallas kernel or plain JAX, and why.
 
-    `kernels` is "auto", "plain", "pallas" (an error where a kernel cannot run), "portable" (only the kernels that
-    every recent NVIDIA GPU gets) or "interpret" (the kernels in Pallas's interpreter). It may also be a dict from op
-    names to those, with "auto" for the ops that it leaves out.
+    `LLM`, `ji.generate` and the steps make the same choice from the same options.
+
+    Args:
+        model: A `Model`, on the devices that it will run on.
+        kernels: "auto" takes a kernel where the device and the shapes allow, and "plain" takes none. "pallas" raises an
+            error where a kernel cannot run. "portable" takes only the kernels that every NVIDIA GPU from the A100 on
+            gets. "interpret" runs the kernels in Pallas's interpreter, which is slow and meant for tests. "tpu" and
+            "tpu_interpret" ask for the TPU's attention kernel. It may also be a dict from names of operations to those
+            values, with "auto" for the ones that it leaves out.
+        page_size: The number of tokens in a page of the cache.
+        kv_cache_dtype: "auto" caches keys and values in the model's dtype, and "fp8" in one byte each.
+
+    Returns:
+        A mapping from the name of each operation to its choice, which has `.op`, `.backend` and `.reason`. Print it to
+        read them all.
+
+    Example:
+        >>> report = ji.select_kernels(model, kernels={"paged_attention": "plain"})
+        >>> report["paged_attention"].backend
+        'plain'
     """
     options = step_options(model, page_size, kv_cache_dtype=kv_cache_dtype)
     shapes: Any = {"dtype": options.dtype, "hidden_size": options.hidden_size}

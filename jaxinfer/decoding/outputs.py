@@ -15,8 +15,18 @@ from jaxinfer.models.decoder import ExpertLoad
 
 @struct.dataclass
 class StepOutput:
-    logits: Float[Array, "seqs vocab"]  # f32, after the sequence's last new token; 0 if it took none
-    status: Int[Array, " seqs"]  # a sequence that is not OK is left as it was
+    """What `ji.prefill` and `ji.decode_step` return beside the new cache.
+
+    Attributes:
+        logits: `[sequences, vocab]` in float32, after each sequence's last new token. They are not checked for NaN. A
+            sequence that took no token has logits of 0, so read `status` if the cache can run out of pages.
+        status: `[sequences]`, a `Status` for each. A sequence that is not `OK` is left as it was.
+        tokens_per_expert: `[layers with experts, experts]`, the tokens that were routed to each expert.
+        kernels: Which back end ran each operation, in the form that `ji.select_kernels` returns.
+    """
+
+    logits: Float[Array, "seqs vocab"]
+    status: Int[Array, " seqs"]
     tokens_per_expert: ExpertLoad
     kernels: KernelReport = struct.field(pytree_node=False)
 
@@ -29,20 +39,46 @@ class StepOutput:
 
 @struct.dataclass
 class GenerateOutput:
-    """Rows are batch x n, prompt-major. Padding is token 0 with log-probability 0."""
+    """What `ji.generate` returns: a pytree of arrays with a row for each sample.
 
-    tokens: Int[Array, "rows max_new_tokens"]  # new ones only; a stop token is the last
-    logprobs: Float[Array, "rows max_new_tokens"]  # before penalties, temperature and truncation
-    lengths: Int[Array, " rows"]  # of `tokens`
-    top_tokens: Int[Array, "rows max_new_tokens logprobs"]  # the likeliest first
+    There are `batch * n` rows, and the samples of one prompt are next to each other. Padding is token 0 with
+    log-probability 0. Below, K is `num_speculative_tokens`.
+
+    Attributes:
+        tokens: `[rows, max_new_tokens]`, the new tokens only. If a stop token ended a row, it is the last.
+        logprobs: `[rows, max_new_tokens]`, their log-probabilities before penalties, temperature and truncation.
+        lengths: `[rows]`, the number of new tokens in each row.
+        top_tokens: `[rows, max_new_tokens, logprobs]`, the likeliest tokens at each position, the likeliest first. The
+            `logprobs` of the `SamplingParams` sets how many.
+        top_logprobs: Their log-probabilities, in the same shape.
+        sequences: `[rows, length + max_new_tokens]`, each prompt and its completion with no gap between them, ready for
+            `ji.token_logprobs`.
+        completion_mask: True where `sequences` holds a generated token.
+        stopped: `[rows]`, whether the row ended on a stop token, and not on a limit or an error.
+        status: `[rows]`, a `Status` for each row.
+        num_drafted: `[rows]`, how many drafts were verified.
+        num_accepted: `[rows]`, how many of those were accepted.
+        accepted_mask: For each of `tokens`, whether it was an accepted draft.
+        drafted_by_position: `[rows, K]`, how many drafts were verified as the first of their step, as the second, and
+            so on.
+        accepted_by_position: `[rows, K]`, how many of each of those were accepted.
+        tokens_per_expert: `[layers with experts, experts]`, the tokens that were routed to each expert over the whole
+            call. Each of `n` samples counts its prompt, though that runs only once.
+        kernels: Which back end ran each operation, in the form that `ji.select_kernels` returns.
+    """
+
+    tokens: Int[Array, "rows max_new_tokens"]
+    logprobs: Float[Array, "rows max_new_tokens"]
+    lengths: Int[Array, " rows"]
+    top_tokens: Int[Array, "rows max_new_tokens logprobs"]
     top_logprobs: Float[Array, "rows max_new_tokens logprobs"]
-    sequences: Int[Array, "rows length+max_new_tokens"]  # prompt and completion, with no gap
+    sequences: Int[Array, "rows length+max_new_tokens"]
     completion_mask: Bool[Array, "rows length+max_new_tokens"]
-    stopped: Bool[Array, " rows"]  # ended on a stop token, not on a limit or an error
+    stopped: Bool[Array, " rows"]
     status: Int[Array, " rows"]
     num_drafted: Int[Array, " rows"]
     num_accepted: Int[Array, " rows"]
-    accepted_mask: Bool[Array, "rows max_new_tokens"]  # whether a token is an accepted draft
+    accepted_mask: Bool[Array, "rows max_new_tokens"]
     drafted_by_position: Int[Array, "rows K"]
     accepted_by_position: Int[Array, "rows K"]
     tokens_per_expert: ExpertLoad
@@ -50,7 +86,7 @@ class GenerateOutput:
 
     @property
     def sequence_logprobs(self) -> Float[Array, "rows length+max_new_tokens"]:
-        """`logprobs` in the columns that their tokens have in `sequences`, and 0 elsewhere."""
+        """`logprobs` in the columns that their tokens have in `sequences`, and 0 under the prompt and the padding."""
         return _under_mask(self.logprobs, self.completion_mask)
 
     def __repr__(self) -> str:

@@ -15,31 +15,60 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Completion:
-    text: str | None  # without the stop token or stop string; None when there is no tokenizer
-    token_ids: list[int]  # a stop token is the last
-    logprobs: list[float]  # one per token, before penalties, temperature and truncation
-    top_logprobs: list[dict[int, float]] | None  # per token, the likeliest first, if `logprobs` was set
-    finish_reason: FinishReason | None  # None while it is unfinished, in `stream` and `step`
+    """One sample that an `LLM` generated for one prompt.
+
+    `==` compares what was generated and for which prompt. It ignores the attributes from `content` to `accepted_mask`,
+    so two completions are equal whatever their request ids and their counts of cached and drafted tokens.
+
+    Attributes:
+        text: The generated text, without the stop token or the stop string. It is None when there is no tokenizer.
+        token_ids: The generated tokens. If a stop token ended them, it is the last.
+        logprobs: The log-probability of each of those tokens, before penalties, temperature and truncation.
+        top_logprobs: For each token, a dict from the likeliest ids to their log-probabilities, the likeliest first. It
+            is None unless the `SamplingParams` set `logprobs`.
+        finish_reason: "stop", "length", "abort", or "error" for logits that are not finite or constraints that leave no
+            token. It is None while the sample is unfinished, in `LLM.stream` and `LLM.step`.
+        prompt_index: The place of its prompt in the call.
+        sample_index: Which of the prompt's `n` samples it is.
+        prompt_token_ids: The tokens of the prompt, after any chat template.
+        prompt_logprobs: A list with None for the prompt's first token, and for each later one a dict with the
+            log-probabilities of that token and of the likeliest. It is None unless the `SamplingParams` set
+            `prompt_logprobs`.
+        content: In a chat, the text without the reasoning and the tool calls. It is None for a plain prompt.
+        reasoning: In a chat, the part of the text that is marked as reasoning, as by `<think>`, or None.
+        tool_calls: In a chat, the calls that the model made, each
+            `{"type": "function", "function": {"name": ..., "arguments": {...}}}`.
+        stop_reason: The stop string, or the id of the stop token, that ended it. The model's own end-of-sequence token
+            counts too. Otherwise it is "no token is allowed", when constraints left none, or None.
+        request_id: A number that the samples of one prompt share.
+        num_cached_tokens: How many tokens of the prompt the prefix cache served.
+        num_drafted: How many drafts were verified, in speculative decoding.
+        num_accepted: How many of those were accepted.
+        accepted_mask: For each token, whether it was an accepted draft.
+    """
+
+    text: str | None
+    token_ids: list[int]
+    logprobs: list[float]
+    top_logprobs: list[dict[int, float]] | None
+    finish_reason: FinishReason | None
     prompt_index: int
     sample_index: int
     prompt_token_ids: list[int]
-    # If asked for: None, and then for each later token of the prompt its own log-probability and the likeliest's.
     prompt_logprobs: list[dict[int, float] | None] | None = None
-    # Of a chat: the text, parted into the answer, the reasoning before it, and calls in the form that templates take.
     content: str | None = field(default=None, compare=False)
     reasoning: str | None = field(default=None, compare=False)
     tool_calls: Sequence[dict[str, Any]] = field(default=(), compare=False)
-    # The rest tell how it was made, so `==` ignores them.
-    stop_reason: str | int | None = field(default=None, compare=False)  # the stop string, or the stop token's id
-    request_id: int = field(default=0, compare=False)  # shared by the samples of a prompt
-    num_cached_tokens: int = field(default=0, compare=False)  # of the prompt, served by the prefix cache
+    stop_reason: str | int | None = field(default=None, compare=False)
+    request_id: int = field(default=0, compare=False)
+    num_cached_tokens: int = field(default=0, compare=False)
     num_drafted: int = field(default=0, compare=False)
     num_accepted: int = field(default=0, compare=False)
-    accepted_mask: list[bool] = field(default_factory=list, compare=False)  # per token: is it an accepted draft?
+    accepted_mask: list[bool] = field(default_factory=list, compare=False)
 
     @property
     def message(self) -> dict[str, Any]:
-        """The assistant's turn, to append to the conversation."""
+        """The assistant's turn as a dict, with any reasoning and tool calls, to append to the conversation."""
         extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
         content = self.text if self.content is None else self.content
         return {"role": "assistant", "content": content} | {name: each for name, each in extras.items() if each}
@@ -65,12 +94,21 @@ class Completion:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Likelihood:
-    """Of a continuation, given its context."""
+    """How likely a continuation is after its context, as `LLM.loglikelihood` returns it.
+
+    Attributes:
+        token_ids: The tokens that were scored.
+        logprobs: The log-probability of each. Logits that are not finite give NaN.
+        total: Their sum.
+        is_greedy: Whether greedy decoding would produce this continuation.
+        prompt_index: The place of its pair in the call.
+        num_cached_tokens: How many tokens the prefix cache served.
+    """
 
     token_ids: list[int]
-    logprobs: list[float]  # one per token
+    logprobs: list[float]
     total: float
-    is_greedy: bool  # whether greedy decoding would produce it
+    is_greedy: bool
     prompt_index: int
     num_cached_tokens: int = field(compare=False)
 
@@ -110,26 +148,45 @@ jax.tree_util.register_pytree_node(Results, lambda results: (list(results), None
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
-    """The first three are as of now, and the rest are counts since the `LLM` was made."""
+    """The state of an `LLM` at one moment, as `LLM.stats` returns it.
 
-    pools: dict[str, PoolUse]  # by cache group
+    The first three attributes describe that moment, and the rest count from when the `LLM` was made.
+
+    Attributes:
+        pools: For each group of the cache, by name, its numbers of blocks: `.total`, `.in_use` by requests, `.cached`
+            (idle in the prefix cache) and `.free`.
+        num_running: The sequences that are in the batch.
+        num_waiting: The sequences that wait for a place in it.
+        num_prompt_tokens: The tokens of all prompts.
+        num_cached_tokens: How many of those the prefix cache served.
+        num_generated_tokens: The tokens that were generated.
+        num_preemptions: How often a running sequence went back to wait because the cache was full.
+        drafted_by_position: How many drafts were verified as the first of their step, as the second, and so on.
+        accepted_by_position: How many of each of those were accepted.
+        num_compilations: The distinct programs that it has asked for. A process compiles each only once.
+        seconds: The time since the `LLM` was made.
+    """
+
+    pools: dict[str, PoolUse]
     num_running: int
     num_waiting: int
     num_prompt_tokens: int
-    num_cached_tokens: int  # of those, the ones that the prefix cache served
+    num_cached_tokens: int
     num_generated_tokens: int
     num_preemptions: int
     drafted_by_position: list[int]
     accepted_by_position: list[int]
-    num_compilations: int  # distinct programs that it has run; a process compiles each once
+    num_compilations: int
     seconds: float = field(default=0.0, compare=False, repr=False)
 
     @property
     def hit_rate(self) -> float:
+        """The share of all prompt tokens that the prefix cache served."""
         return self.num_cached_tokens / max(1, self.num_prompt_tokens)
 
     @property
     def acceptance_rate(self) -> float:
+        """The share of all drafts that were accepted."""
         return sum(self.accepted_by_position) / max(1, sum(self.drafted_by_position))
 
     def _repr_html_(self) -> str:

@@ -30,9 +30,32 @@ _SAVED_EVERY = 1024  # requests: enough to keep the batch full, and a run that i
 
 @register_model("jaxinfer")
 class JaxinferLM(TemplateLM):
-    """`pretrained` is an `LLM`, or what `LLM` takes, and then `options` are that LLM's.
+    """A model for lm-evaluation-harness that runs on an `LLM`. It needs the `eval` extra.
 
-    The other arguments mean what they do for lm-eval's `hf` model. `max_model_len` is another name for `max_length`.
+    Importing `jaxinfer.evaluation` registers it with lm-eval under the name "jaxinfer". Its arguments mean what they do
+    for lm-eval's `hf` model, and its methods are those that lm-eval calls.
+
+    Args:
+        pretrained: An `LLM`, whose weights, cache and compiled programs it then shares, or whatever `LLM` takes as its
+            model.
+        max_length: The most tokens that the model reads at once. A longer context loses its start. The default is the
+            model's maximum, or less if the cache cannot hold that. An `LLM` that you made gives its `max_model_len`
+            less one. `max_model_len` is another name for this argument.
+        add_bos_token: Forces or forbids a beginning-of-sequence (BOS) token before each text. By default the tokenizer
+            decides.
+        prefix_token_id: The token that stands in for an empty context. The default is the BOS, or else the
+            end-of-sequence token.
+        chat_template_args: A dict of variables for the chat template.
+        enable_thinking: The template's variable of that name. True needs `think_end_token`.
+        think_end_token: A text or a token id that ends the reasoning. The answer is what follows it.
+        **options: The options of a new `LLM`, and `ep`, `tp` and `dcp` to make a mesh for it. lm-eval's `batch_size`,
+            `max_batch_size`, `device` and `trust_remote_code` are accepted and have no effect.
+
+    Example:
+        >>> import lm_eval
+        >>> from jaxinfer.evaluation import JaxinferLM
+        >>> lm = JaxinferLM(llm, max_length=256)
+        >>> results = lm_eval.simple_evaluate(model=lm, tasks=["arc_easy"], limit=10)  # doctest: +SKIP
     """
 
     def __init__(

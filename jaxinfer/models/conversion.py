@@ -24,7 +24,22 @@ from kernels_pallas.quantized.weight import INPUTS, Weight, along, cut, is_quant
 
 
 def reshard(model: Model, mesh: Mesh | None) -> Model:
-    """A copy of the model on another mesh, or with None on the default device. It moves one weight at a time."""
+    """Copies a model to another mesh, one weight at a time.
+
+    Use it in the place of `jax.device_put`, because a model's leaves differ from mesh to mesh. It works outside `jit`
+    only.
+
+    Args:
+        model: A `Model` that lies on one host.
+        mesh: A mesh from `ji.make_mesh`, or None for the default device.
+
+    Returns:
+        A new `Model`. The old one stays, so both must fit in memory.
+
+    Example:
+        >>> ji.reshard(model, ji.make_mesh(tp=2)).mesh.size  # needs two devices
+        2
+    """
     check_whole(model)
     check_one_host(model.mesh, "reshard reads a model")
     if is_traced(model):
@@ -35,10 +50,23 @@ def reshard(model: Model, mesh: Mesh | None) -> Model:
 
 
 def quantize(model: Model, quantization: str) -> Model:
-    """The model with its layers' matrices in "fp8", "int8" or "int4", or with "none" widened to its dtype.
+    """Quantises the matrices of a model's layers, or widens quantised ones again.
 
-    "int8" also takes the output head. The result shares its other weights with `model`.
-    To quantise a model that would not fit, use `ji.load(quantization=)`.
+    It needs no calibration data. To quantise a model that would not fit in memory otherwise, pass `quantization=` to
+    `ji.load` instead.
+
+    Args:
+        model: A `Model`. It is not changed.
+        quantization: "fp8" or "int8" stores a weight in one byte, and "int4" in half of one. "int8" also takes the
+            output matrix. "none" widens the matrices to the model's dtype.
+
+    Returns:
+        A `Model` that shares its other weights with `model`.
+
+    Example:
+        >>> small = ji.quantize(model, "int8")
+        >>> small.num_parameters == model.num_parameters
+        True
     """
     check_whole(model)
     config = with_quantization(model.config, quantization)

@@ -44,9 +44,31 @@ Watcher = Callable[[int, Layer, Residual], None]  # is shown each layer with its
 
 @struct.dataclass
 class Model:
-    """A pytree whose leaves are the weights. Get one from `load` or `random_model`.
+    """A language model, as a pytree whose leaves are its weights. Get one from `ji.load` or `ji.random_model`.
 
-    In a quantised model, a matrix is a subtree of codes and scales that has the matrix's `shape` and `dtype`.
+    It has no state, and is run by functions such as `ji.generate` and `ji.forward`. `jax.grad`, `jax.tree.map` and
+    optax work on it as on any pytree. Pass it to a jitted function as an argument, because a model that the function
+    closes over is compiled in as constants.
+
+    Inside it, matrices are fused and split, so its leaves differ from mesh to mesh. To reach a weight by its published
+    name, use `ji.state_dict`. In a quantised model, a matrix is a subtree of codes and scales that has the matrix's
+    `shape` and `dtype`.
+
+    Attributes:
+        config: The static description of the architecture. Its public attributes are `vocab_size`, `max_model_len` and
+            `stop_token_ids`.
+        mesh: The `jax.sharding.Mesh` that it is split over, or None.
+        embedding: The embedding matrix, `[vocab, hidden]`.
+        layers: A tuple with the weights of each layer. What is inside one is private.
+        final_norm: The norm after the last layer. It can be called on hidden states.
+        head: The output matrix, `[vocab, hidden]`. If that is tied to the embedding, this is None or an int8 copy.
+        mtp: The weights of the multi-token prediction (MTP) head, or None.
+        vocab: How the vocabulary is split over the mesh. It is for internal use.
+
+    Example:
+        >>> halved = jax.tree.map(lambda weight: weight / 2, model)
+        >>> halved.num_parameters == model.num_parameters
+        True
     """
 
     embedding: Float[Array, "vocab hidden"]
@@ -70,6 +92,7 @@ class Model:
 
     @property
     def dtype(self) -> jnp.dtype:
+        """The dtype that it computes in, which is that of its unquantised matrices."""
         return self.embedding.dtype
 
     @property
@@ -79,11 +102,12 @@ class Model:
 
     @property
     def num_parameters(self) -> int:
-        """Without the MTP head, and without an adapter."""
+        """The number of weights, without those of an MTP head or an adapter."""
         return count_parameters(self._bare) - count_parameters((self.mtp, self.head if self.config.tied_head else None))
 
     @property
     def has_mtp_head(self) -> bool:
+        """Whether it has a multi-token prediction head, which can draft in speculative decoding."""
         return self.mtp is not None
 
     @property

@@ -48,9 +48,27 @@ def hidden_states(
     hooks: Hooks | None = None,
     remat: bool = True,
 ) -> Float[Array, "layers batch length hidden"]:
-    """Numbered as in transformers: state i enters layer i, and the last state comes out of the final norm.
+    """Gives the hidden states between a model's layers. It is pure and differentiable.
 
-    `layers` chooses among them, and may count from the end. The other options are those of `forward`.
+    They are numbered as in transformers. State 0 is the embeddings, state i enters layer i, and the last state comes
+    out of the final norm. In a model with hyper-connections, such as Qwen4, the last state is narrower than the others,
+    so ask for it in a call of its own.
+
+    Args:
+        model: A `Model`.
+        tokens: An integer array `[batch, length]` that is padded on the right, or a list of rows of any lengths.
+        layers: The indices of the states to return, which may count from the end. It is static. The default is all of
+            them, one more than the model has layers.
+        inputs_embeds, segment_ids, hooks: They give embeddings in the place of the tokens, pack several sequences into
+            a row, and change the layers' outputs, as in `ji.forward`.
+        remat: Whether a gradient computes each layer a second time to save memory, as in `ji.forward`.
+
+    Returns:
+        An array `[states, batch, length, hidden]`.
+
+    Example:
+        >>> ji.hidden_states(model, [[5, 6, 7, 8]], layers=[0, -1]).shape[:3]
+        (2, 1, 4)
     """
     batch = checked_sequences(model, tokens, inputs_embeds, segment_ids, hooks, remat)
     chosen = _chosen(layers, [True] * (len(model.layers) + 1), "hidden states")
@@ -74,7 +92,27 @@ def attention_probs(
     segment_ids: Any = None,
     hooks: Hooks | None = None,
 ) -> Float[Array, "layers batch heads queries keys"]:
-    """In f32, for the chosen layers, or for all that have full attention. The other options are those of `forward`."""
+    """Gives the weight with which each head attends from each token to each other. It is pure.
+
+    Args:
+        model: A `Model`.
+        tokens: An integer array `[batch, length]` that is padded on the right, or a list of rows of any lengths.
+        layers: Indices of the model's layers, which may count from the end. It is static. The default is every layer
+            that has attention.
+        inputs_embeds, segment_ids, hooks: They give embeddings in the place of the tokens, pack several sequences into
+            a row, and change the layers' outputs, as in `ji.forward`.
+
+    Returns:
+        An array `[layers, batch, heads, queries, keys]` in float32.
+
+    Raises:
+        RequestError: A chosen layer has no attention. The message lists those that do.
+
+    Example:
+        >>> probs = ji.attention_probs(model, [[5, 6, 7, 8]], layers=[-1])
+        >>> probs[0, 0, 0, 0].tolist()  # the first token can attend only to itself
+        [1.0, 0.0, 0.0, 0.0]
+    """
     batch = checked_sequences(model, tokens, inputs_embeds, segment_ids, hooks)
     mixers: Any = model.config.mixers
     chosen = _chosen(layers, [isinstance(mixer, AttentionConfig) for mixer in mixers], "full attention")
@@ -92,7 +130,29 @@ def expert_choices(
     segment_ids: Any = None,
     hooks: Hooks | None = None,
 ) -> ExpertChoices:
-    """The `ids` and `weights` of each token's experts, in the chosen layers or in all that have experts."""
+    """Gives the experts that each token is routed to in a mixture-of-experts model, and their weights. It is pure.
+
+    Args:
+        model: A `Model` with experts.
+        tokens: An integer array `[batch, length]` that is padded on the right, or a list of rows of any lengths.
+        layers: Indices of the model's layers, which may count from the end. It is static. The default is every layer
+            that has experts.
+        inputs_embeds, segment_ids, hooks: They give embeddings in the place of the tokens, pack several sequences into
+            a row, and change the layers' outputs, as in `ji.forward`.
+
+    Returns:
+        The named pair `ids, weights`, each `[layers, batch, length, top_k]`, with a token's likeliest expert first.
+        Padding has the id -1.
+
+    Raises:
+        RequestError: A chosen layer has no experts. The message lists those that do.
+
+    Example:
+        >>> moe = ji.load("ibm-granite/granite-3.1-1b-a400m-instruct")
+        >>> ids, weights = ji.expert_choices(moe, [[5, 6, 7, 8]], layers=[0])
+        >>> ids.shape[:3]
+        (1, 1, 4)
+    """
     batch = checked_sequences(model, tokens, inputs_embeds, segment_ids, hooks)
     chosen = _chosen(layers, [isinstance(each, MoEConfig) for each in model.config.feed_forwards], "experts")
     return _read(model, batch, layers=chosen, read=_experts)

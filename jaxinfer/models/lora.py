@@ -41,10 +41,17 @@ NOT_ADAPTED = "Routers, routed experts, convolutions and MTP heads cannot be ada
 
 @struct.dataclass
 class Adapter:
-    """A pytree whose leaves are what LoRA trains. Get one from `init_lora` or `load_adapter`."""
+    """A LoRA adapter, as a pytree whose leaves are what is trained. Get one from `ji.init_lora` or `ji.load_adapter`.
 
-    factors: dict[str, Factors]  # by module, such as "model.layers.0.self_attn.q_proj"
-    saved: dict[str, jax.Array]  # whole tensors that take the place of the model's: PEFT's modules_to_save
+    Attributes:
+        factors: A dict from the name of each adapted module, such as "model.layers.0.self_attn.q_proj", to its two
+            factors: `.a` is `[rank, inputs]` and `.b` is `[outputs, rank]`.
+        saved: A dict of whole tensors that take the place of the model's own, by name. They are PEFT's
+            `modules_to_save`.
+    """
+
+    factors: dict[str, Factors]
+    saved: dict[str, jax.Array]
     _alphas: tuple[tuple[str, float], ...] = struct.field(pytree_node=False)  # by module
     _rslora: bool = struct.field(pytree_node=False)
     _base: tuple[str | None, str | None] = struct.field(pytree_node=False)  # the model's name and revision
@@ -75,14 +82,47 @@ def new_adapter(model: Model, rank: Any, alpha: Any, targets: Any, seed: int | N
 
 
 def with_adapter(model: Model, adapter: Adapter) -> Model:
-    """The model with the adapter applied beside its weights, which it shares. It is pure, and has a gradient."""
+    """Gives a model that applies a LoRA adapter beside its weights.
+
+    It is pure and differentiable, so call it inside a loss to train the adapter alone.
+
+    Args:
+        model: A `Model` that has no adapter yet.
+        adapter: An `Adapter` for that model.
+
+    Returns:
+        A `Model` that shares its weights with `model`. It works wherever a model does, except in `ji.save`.
+
+    Example:
+        >>> def loss(adapter, model, tokens):
+        ...     return -ji.token_logprobs(ji.with_adapter(model, adapter), tokens).mean()
+        >>> adapter = ji.init_lora(model, rank=4, targets=["q_proj", "v_proj"])
+        >>> gradients = jax.jit(jax.grad(loss))(adapter, model, jnp.array([[5, 6, 7, 8]]))
+        >>> adapter = jax.tree.map(lambda factor, gradient: factor - 0.01 * gradient, adapter, gradients)
+    """
     check_adapter(model, adapter)
     model = overwrite_exactly(model, adapter.saved)
     return dataclasses.replace(model, _adapter=updates_of(beside_model(model, adapter), model.dtype))
 
 
 def merge_adapter(model: Model, adapter: Adapter) -> Model:
-    """A plain model whose weights have the adapter added in. Matrices that it changes are no longer quantised."""
+    """Adds a LoRA adapter into a model's weights, so that it costs nothing to run.
+
+    The sum is rounded to the model's dtype, which in bfloat16 loses small updates. Quantised matrices that the adapter
+    changes are widened, so quantise the result again if you want them small.
+
+    Args:
+        model: A `Model` that has no adapter yet. It is not changed.
+        adapter: An `Adapter` for that model.
+
+    Returns:
+        A plain `Model`, with no adapter.
+
+    Example:
+        >>> merged = ji.merge_adapter(model, ji.init_lora(model, rank=4, targets=["q_proj", "v_proj"]))
+        >>> merged.num_parameters == model.num_parameters
+        True
+    """
     check_adapter(model, adapter)
     model = overwrite_exactly(model, adapter.saved)
     factors = updates_of(beside_model(model, adapter), jnp.float32).factors

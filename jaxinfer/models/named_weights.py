@@ -28,9 +28,22 @@ Pieces = tuple[TensorSlice, ...]
 
 
 def state_dict(model: Model, names: Iterable[str] | None = None) -> dict[str, jax.Array]:
-    """The weights with the names and shapes that `ji.save` gives a wide model, or only those in `names`.
+    """Gives a model's weights under the names and in the shapes that its published checkpoint has.
 
-    Each is whole on every device, and a quantised one is widened. An adapter is not merged in.
+    It is pure and differentiable. Each tensor is whole on every device, and a quantised one is widened, so from a large
+    model ask only for those that you need. An adapter is not merged in.
+
+    Args:
+        model: A `Model`.
+        names: The names of the tensors to return. The default is all that `ji.save` writes for an unquantised model.
+
+    Returns:
+        A dict from names to arrays.
+
+    Example:
+        >>> weights = ji.state_dict(model, ["model.embed_tokens.weight"])
+        >>> len(weights["model.embed_tokens.weight"]) == model.config.vocab_size
+        True
     """
     check_whole(model)
     if names is not None and not is_list(names):
@@ -49,10 +62,27 @@ def state_dict(model: Model, names: Iterable[str] | None = None) -> dict[str, ja
 
 
 def replace_weights(model: Model, tensors: Mapping[str, Any]) -> Model:
-    """The model with these tensors, named as in `state_dict`, in the place of its own. It shares the others.
+    """Gives a model in which some tensors, named as in `ji.state_dict`, are replaced.
 
-    They are cast, split and quantised as those that they replace. A tied model follows a new embedding in its head too,
-    and is untied by a new head.
+    It is pure and differentiable. In a model whose output matrix is tied to its embedding, a new embedding serves as
+    both, and a new output matrix unties the two.
+
+    Args:
+        model: A `Model`. It is not changed.
+        tensors: A dict from names to JAX or NumPy arrays. They are cast, split and quantised like those that they
+            replace.
+
+    Returns:
+        A `Model` that shares its other weights with `model`.
+
+    Raises:
+        RequestError: The model has no tensor of that name, or has it in another shape.
+
+    Example:
+        >>> name = "model.layers.0.mlp.down_proj.weight"
+        >>> edited = ji.replace_weights(model, {name: 0 * ji.state_dict(model, [name])[name]})
+        >>> bool(ji.state_dict(edited, [name])[name].any())
+        False
     """
     check_whole(model)
     if not isinstance(tensors, Mapping):

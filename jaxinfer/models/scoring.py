@@ -36,15 +36,33 @@ def forward(
     hooks: Hooks | None = None,
     remat: bool = True,
 ) -> Float[Array, "batch length vocab"]:
-    """The f32 logits after each of `[batch, length]` tokens.
+    """Computes the logits after every token of a batch, with no cache.
 
-    Attention is causal, so padding on the right changes nothing before it. Lists of different lengths are padded, and
-    give zeros there. A traced id outside the vocabulary makes its row NaN from there on.
+    It is pure and differentiable. Attention is causal, so padding on the right changes nothing before it. To score
+    given tokens, `ji.token_logprobs` takes far less memory.
 
-    `inputs_embeds`, `[batch, length, hidden]`, takes the place of the tokens' embeddings.
-    `segment_ids`, `[batch, length]`, packs several sequences into a row: each run of equal ids is one.
-    `hooks(layer, hidden, positions)` may change each layer's output.
-    With `remat`, a gradient keeps only each layer's input, and computes the rest a second time.
+    Args:
+        model: A `Model`.
+        tokens: An integer array `[batch, length]` that is padded on the right, or a list of rows of any lengths, for
+            which the result is 0 past each row's end. A traced id outside the vocabulary makes its row NaN from there
+            on.
+        inputs_embeds: `[batch, length, hidden]`, to use in the place of the tokens' embeddings, as for a soft prompt.
+        segment_ids: `[batch, length]` integers that pack several sequences into a row. Each run of equal ids is a
+            sequence of its own, whose positions start at 0 and which sees nothing before it.
+        hooks: A pure function `hooks(layer, hidden, positions)` that returns a layer's output, changed or not. `layer`
+            is a Python integer from 0. `positions` has the position of each token in `hidden`, and -1 for padding. Bind
+            arrays to the function with `jax.tree_util.Partial`, so that other values do not recompile and `grad`
+            reaches them.
+        remat: Whether a gradient keeps only each layer's input, and computes the rest a second time. False spares that
+            work, and takes much more memory.
+
+    Returns:
+        The logits, `[batch, length, vocab]` in float32.
+
+    Example:
+        >>> logits = ji.forward(model, [[5, 6, 7, 8]])
+        >>> logits.shape == (1, 4, model.config.vocab_size)
+        True
     """
     # Not padded to a bucket, which could double the logits' memory.
     batch = checked_sequences(model, tokens, inputs_embeds, segment_ids, hooks, remat)
@@ -66,11 +84,30 @@ def token_logprobs(
     hooks: Hooks | None = None,
     remat: bool = True,
 ) -> Any:
-    """The f32 log-probability of each of `[batch, length]` tokens given those before it, and 0 for a sequence's first.
+    """Computes the log-probability of each token given those before it, as a loss needs.
 
-    The logits are divided by `temperature`, which is a number or one for each row. With `return_entropy` the result is
-    a pair, whose second array has the entropy of the distribution that each token was scored in. The other options are
-    those of `forward`. Neither it nor its gradient holds all the logits at once.
+    It is pure and differentiable, and neither it nor its gradient holds all the logits at once. Outside your own `jit`,
+    widths share compilations as in `ji.generate`.
+
+    Args:
+        model: A `Model`.
+        tokens: The tokens to score, in either form that `ji.forward` takes. They are needed also beside
+            `inputs_embeds`.
+        temperature: Divides the logits. It is a number above 0, or one for each row.
+        return_entropy: Whether to return also the entropy of the distribution in which each token was scored.
+        inputs_embeds, segment_ids, hooks: They give embeddings in the place of the tokens, pack several sequences into
+            a row, and change the layers' outputs, as in `ji.forward`.
+        remat: Whether a gradient computes each layer a second time to save memory, as in `ji.forward`.
+
+    Returns:
+        An array `[batch, length]` in float32, with 0 for the first token of a sequence. With `return_entropy`, a pair
+        of that and the entropies, which have the same shape.
+
+    Example:
+        >>> tokens = jnp.array([[5, 6, 7, 8]])
+        >>> ji.token_logprobs(model, tokens).shape
+        (1, 4)
+        >>> gradients = jax.grad(lambda model: -ji.token_logprobs(model, tokens).sum())(model)
     """
     if tokens is None:
         raise RequestError("token_logprobs needs the tokens to score, also beside inputs_embeds.")

@@ -22,9 +22,17 @@ CAPACITY = "max_dispatch_tokens_per_rank"
 
 @struct.dataclass
 class Dispatched:
-    """What one rank's experts have to do. Only `tokens` and `tokens_per_expert` are public."""
+    """The work for one rank's experts, from `ji.dispatch`.
 
-    tokens: Float[Array, "ranks*capacity*top_k hidden"]  # sorted by local expert, then zeros
+    Attributes:
+        tokens: `[ranks * max_dispatch_tokens_per_rank * top_k, hidden]`, a row for each choice of one of this rank's
+            experts. The rows are sorted by expert, and followed by zeros.
+        tokens_per_expert: How many of those rows belong to each of this rank's experts.
+        row_of_choice, misrouted, axis_name: What `ji.combine` needs to send the results back. They are for internal
+            use.
+    """
+
+    tokens: Float[Array, "ranks*capacity*top_k hidden"]
     tokens_per_expert: Int[Array, " local_experts"]
     row_of_choice: Int[Array, "ranks capacity top_k"]  # past the real rows where the choice is not for this rank
     misrouted: Bool[Array, " tokens"]
@@ -42,10 +50,31 @@ def dispatch(
     max_dispatch_tokens_per_rank: int,
     axis_name: str | None = "ep",
 ) -> Dispatched:
-    """Sends this rank's tokens to their experts. Call it on every rank, under `jax.shard_map`.
+    """Sends this rank's tokens to the ranks that hold their experts, for an expert-parallel layer of your own.
 
-    Rank r holds the r-th run of the experts. Id -1 means no expert, and there may be no tokens at all. Any other id out
-    of range makes its token NaN in `combine`. With `axis_name=None` there is one rank, and no `shard_map`.
+    Call it on every rank, under `jax.shard_map`, and bring the results back with `ji.combine`. The buffers are large
+    enough for any routing, so no token is dropped.
+
+    Args:
+        tokens: `[tokens, hidden]`, the activations of this rank's tokens. There may be none.
+        expert_ids: `[tokens, top_k]`, the experts that each token goes to. -1 means no expert. Any other id out of
+            range makes its token NaN in `ji.combine`.
+        num_experts: The number of experts on all ranks together. Rank r holds the r-th run of them.
+        max_dispatch_tokens_per_rank: The most tokens that any rank sends, which sets the size of the buffers.
+        axis_name: The axis of the mesh that the experts are split over. With None there is a single rank, and no
+            `shard_map` is needed.
+
+    Returns:
+        A `Dispatched`, with the work for this rank's experts.
+
+    Raises:
+        ValueError: There are more tokens than `max_dispatch_tokens_per_rank`, or the ranks do not divide the experts.
+
+    Example:
+        >>> tokens, expert_ids = jnp.array([[1.0], [2.0]]), jnp.array([[0, 3], [0, -1]])
+        >>> work = ji.dispatch(tokens, expert_ids, num_experts=4, max_dispatch_tokens_per_rank=2, axis_name=None)
+        >>> work.tokens_per_expert.tolist(), work.tokens[:, 0].tolist()
+        ([2, 0, 0, 1], [1.0, 2.0, 1.0, 0.0])
     """
     capacity = check_count(CAPACITY, max_dispatch_tokens_per_rank, maximum=MAX_TOKENS)
     tokens, expert_ids = jnp.asarray(tokens), jnp.asarray(expert_ids)
@@ -79,9 +108,25 @@ def dispatch(
 def combine(
     expert_outputs: Float[Array, "rows outputs"], weights: Float[Array, "tokens top_k"], dispatched: Dispatched
 ) -> Float[Array, "tokens outputs"]:
-    """Returns, for each token that this rank dispatched, the weighted sum of its experts' outputs.
+    """Brings the experts' outputs back to the ranks that sent the tokens, and sums them for each token.
 
-    `expert_outputs` has a row for each of `dispatched.tokens`. Those past the real ones may hold anything.
+    Call it on every rank, after `ji.dispatch`.
+
+    Args:
+        expert_outputs: `[rows, outputs]`, with a row for each of `dispatched.tokens`. Those past the real ones may hold
+            anything.
+        weights: `[tokens, top_k]`, the weight of each choice in the `expert_ids` that this rank dispatched.
+        dispatched: What `ji.dispatch` returned.
+
+    Returns:
+        An array `[tokens, outputs]` with the weighted sum for each token that this rank sent.
+
+    Example:
+        >>> tokens, expert_ids = jnp.array([[1.0], [2.0]]), jnp.array([[0, 3], [0, -1]])
+        >>> work = ji.dispatch(tokens, expert_ids, num_experts=4, max_dispatch_tokens_per_rank=2, axis_name=None)
+        >>> outputs = 10 * work.tokens  # your experts go here
+        >>> ji.combine(outputs, jnp.array([[0.5, 0.5], [1.0, 0.0]]), work).tolist()
+        [[10.0], [20.0]]
     """
     if not isinstance(dispatched, Dispatched) or not jnp.issubdtype(jnp.result_type(expert_outputs), jnp.floating):
         raise ValueError("combine takes the experts' floating-point outputs, the weights, and what dispatch returned.")

@@ -19,10 +19,29 @@ from jaxinfer.parallel.rules import AXES, MeshShape
 def make_mesh(
     *, dp: int | None = None, ep: int = 1, tp: int = 1, dcp: int = 1, devices: Sequence[Any] | None = None
 ) -> Mesh:
-    """A mesh over the first dp * ep * tp * dcp of `devices`, which defaults to those of all hosts.
+    """Arranges devices in a mesh, which `ji.load`, `ji.reshard` and `LLM` split a model over.
 
-    `ep` splits experts and `dcp` splits the tokens of full attention. Everything else is split over all three axes.
-    `dp` repeats the model and splits a batch's rows. The mesh has that axis only if it is given.
+    `ep` and `dcp` each have one special job, and everywhere else they split the weights as `tp` does. To try a mesh on
+    a CPU, call `jax.config.update("jax_num_cpu_devices", 8)` before JAX's first use.
+
+    Args:
+        dp: Data parallelism: the number of copies of the model, which share out the rows of a batch. The mesh has this
+            axis only if it is given.
+        ep: Expert parallelism: the number of ranks that the experts are split over. It must divide their number.
+        tp: Tensor parallelism: the number of ranks that heads, MLP units and the vocabulary are split over.
+        dcp: Decode context parallelism: the number of ranks that the cached tokens of full attention are split over.
+        devices: The devices to use, of which the first `dp * ep * tp * dcp` are taken. The default is those of all
+            hosts.
+
+    Returns:
+        A `jax.sharding.Mesh`.
+
+    Raises:
+        ValueError: There are too few devices.
+
+    Example:
+        >>> dict(ji.make_mesh(tp=2, dcp=2).shape)  # needs four devices
+        {'ep': 1, 'tp': 2, 'dcp': 2}
     """
     sizes = {} if dp is None else {DP: check_count(DP, dp, maximum=MAX_MESH_AXIS)}
     sizes |= dataclasses.asdict(MeshShape(ep, tp, dcp))

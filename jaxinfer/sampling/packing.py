@@ -33,7 +33,20 @@ _DTYPES = {
 
 @struct.dataclass
 class PackedSampling:
-    """A pytree of the fields of SamplingParams. `.replace(temperature=x)` takes a traced scalar or one per prompt."""
+    """Sampling settings as a pytree of arrays with a row for each prompt. Get one from `ji.pack_sampling`.
+
+    `.replace(temperature=x)`, and likewise for the other arrays, takes a scalar or one value for each prompt, and those
+    may be traced. Constraints, such as a grammar or a `logit_bias`, cannot be replaced, so pack again for others.
+
+    Attributes:
+        temperature, top_k, top_p, min_p: `[rows]`, with the meanings that they have in `SamplingParams`.
+        repetition_penalty, presence_penalty, frequency_penalty, max_tokens, ignore_eos: `[rows]`, likewise.
+        stop_token_ids: `[rows, stops]`, padded with -1.
+        seed: `[rows]` of int32, with -1 for no seed.
+        seed_high: The bits of a packed seed above the lowest 31. It is for internal use.
+        n: The number of samples for each prompt. It is static.
+        logprobs: How many of the likeliest tokens are reported. It is static.
+    """
 
     temperature: Float[Array, " rows"]
     top_k: Int[Array, " rows"]
@@ -43,7 +56,7 @@ class PackedSampling:
     presence_penalty: Float[Array, " rows"]
     frequency_penalty: Float[Array, " rows"]
     max_tokens: Int[Array, " rows"]
-    stop_token_ids: Int[Array, "rows stops"]  # padded with -1
+    stop_token_ids: Int[Array, "rows stops"]
     ignore_eos: Bool[Array, " rows"]
     seed: Int[Array, " rows"]  # its low 31 bits, or -1 for none
     seed_high: UInt32[Array, " rows"]  # its other bits; private

@@ -41,31 +41,78 @@ RANGES: dict[str, tuple[Callable[[Any], Any], str]] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to choose tokens and when to stop.
+    """How to choose tokens and when to stop. The names are those of vLLM.
 
-    Biases and constraints apply first, then penalties, temperature, top-k, top-p and min-p.
+    Biases and constraints apply first, and then penalties, temperature, top-k, top-p and min-p, in that order. Tokens
+    that tie with the last one that a filter keeps stay too. Reported log-probabilities are float32, and are taken
+    before all of these.
+
+    Changing a value compiles nothing new, with these exceptions: `logprobs`, `n` in `ji.generate`, more than 16
+    `stop_token_ids`, and a kind of constraint that was not in use, or one twice as large. The object is frozen, and
+    holds plain numbers. For traced ones, use `ji.pack_sampling`. Each argument is also an attribute.
+
+    Args:
+        temperature: Divides the logits. 0 is greedy decoding.
+        top_k: Keeps only so many of the likeliest tokens. 0 keeps all.
+        top_p: Keeps the fewest likeliest tokens whose probabilities add up to this. 1 keeps all.
+        min_p: Drops tokens that are less likely than this share of the likeliest one's probability.
+        repetition_penalty: Above 1, it discourages the tokens that are in the prompt or have been generated.
+        presence_penalty: From -2 to 2. It is subtracted from the logit of each token that has been generated.
+        frequency_penalty: From -2 to 2. It is subtracted once for each time that the token has been generated.
+        max_tokens: The most tokens to generate. None runs to a stop or the maximum length, or in `ji.generate` to
+            `max_new_tokens`.
+        stop: A string, or a list of strings, at which the text ends. They may spell out special tokens. Only `LLM`
+            takes them.
+        stop_token_ids: Tokens that end the completion, in addition to those of the checkpoint's config, generation
+            config and tokenizer.
+        ignore_eos: Sets aside the checkpoint's stop tokens, but not your `stop_token_ids`.
+        seed: Makes a draw depend on the seed, the sample's index and the position alone. A seeded request draws the
+            same random numbers in any batch, though another batch size can round the logits differently. In
+            `ji.generate` a seed overrules the key, with a warning.
+        n: The number of samples for each prompt. They share its prefill, unless the prefix cache of an `LLM` is off.
+        logprobs: How many of the likeliest tokens to report at each position. The chosen token's log-probability is
+            always reported.
+        prompt_logprobs: The same for the positions of the prompt. Only `LLM` takes it, and does not serve such a prompt
+            from the prefix cache.
+        min_tokens: Rules out stop tokens, and passes over stop strings, for so many tokens.
+        logit_bias: A dict from token ids to numbers from -100 to 100, which are added to their logits.
+        allowed_token_ids: Rules out all other tokens, stop tokens included.
+        bad_words: Rules out the token that would finish one of these words, with or without a space before it.
+        structured_outputs: Holds the text to a grammar: `{"json": schema}`, `{"json_object": True}`,
+            `{"regex": pattern}` or `{"choice": [strings]}`. It needs the `structured` extra, and does not go with
+            `stop`.
+        skip_special_tokens: Leaves special tokens out of the text that `LLM` returns.
+        include_stop_str_in_output: Keeps the stop string, or the stop token, in that text.
+
+    Raises:
+        RequestError: A value is out of range, or two settings do not go together.
+
+    Example:
+        >>> params = ji.SamplingParams(temperature=0.7, top_p=0.9, max_tokens=8, stop=".")
+        >>> (completion,) = llm.generate("The sky is", params)
+        >>> params
+        SamplingParams(temperature=0.7, top_p=0.9, max_tokens=8, stop=('.',))
     """
 
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-    repetition_penalty: float = 1.0  # counts the prompt too
+    repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    max_tokens: int | None = None  # None: to a stop or the maximum length
+    max_tokens: int | None = None
     stop: str | Sequence[str] | None = ()
-    stop_token_ids: Sequence[int] | None = ()  # in addition to the model's own
-    ignore_eos: bool = False  # sets aside the model's own stop tokens, but not those above
+    stop_token_ids: Sequence[int] | None = ()
+    ignore_eos: bool = False
     seed: int | None = None
-    n: int = 1  # samples per prompt
-    logprobs: int | None = None  # how many of the likeliest tokens to report at each position
-    prompt_logprobs: int | None = None  # the same for the prompt, beside its own tokens
-    min_tokens: int = 0  # before which nothing stops it
+    n: int = 1
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    min_tokens: int = 0
     logit_bias: Mapping[int, float] | None = dataclasses.field(default=None, hash=False)
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = ()
-    # {"json": schema}, {"json_object": True}, {"regex": pattern} or {"choice": [strings]}
     structured_outputs: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False

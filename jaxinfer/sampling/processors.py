@@ -18,22 +18,65 @@ States = tuple[Any, ...]  # one for each processor
 
 
 class LogitsProcessor(struct.PyTreeNode):
-    """Changes the logits before the sampler. A subclass is a dataclass and a pytree, and its methods are pure.
+    """The base class for your own code that changes the logits before the sampler sees them.
 
-    Its state must follow from the generated tokens alone: it is tried out on drafts, and rebuilt after a preemption.
-    Which request a row holds changes from step to step, so treat each row by its state.
+    Subclass it, write `apply`, and pass an instance in `logits_processors=` to `LLM`, `ji.generate` or
+    `ji.start_generation`. A subclass is a frozen dataclass and a pytree, so other values in its fields compile nothing.
+    Its methods run inside the jitted step, and must be pure.
+
+    Its state must follow from the generated tokens alone, because it is tried out on drafts and rebuilt after a
+    preemption. Which request a row holds changes from step to step, so treat each row by its state and not by its
+    index.
+
+    Example:
+        >>> class NoStutter(ji.LogitsProcessor):  # never the same token twice in a row
+        ...     def init_state(self, num_rows):
+        ...         return jnp.full(num_rows, -1, jnp.int32)
+        ...
+        ...     def apply(self, state, logits):
+        ...         return jnp.where(jnp.arange(logits.shape[1]) == state[:, None], -jnp.inf, logits)
+        ...
+        ...     def advance(self, state, tokens):
+        ...         return tokens
+        >>> prompts, key = [tokenizer.encode("Hello")], jax.random.key(0)
+        >>> out = ji.generate(model, prompts, None, key, max_new_tokens=8, logits_processors=[NoStutter()])
+        >>> bool(out.tokens[0, 0] == out.tokens[0, 1])
+        False
     """
 
     def init_state(self, num_rows: int) -> Any:
-        """A pytree of arrays with rows as their first axis."""
+        """Gives the state before any token is generated. Override it if the processor has a state.
+
+        Args:
+            num_rows: The number of rows in the batch.
+
+        Returns:
+            A pytree of arrays whose first axis is `num_rows`. The default is None.
+        """
         return None
 
     def apply(self, state: Any, logits: Float[Array, "rows vocab"]) -> Float[Array, "rows vocab"]:
-        """The logits from which the next token is chosen. -inf rules one out."""
+        """Gives the logits from which the next token is chosen. Every subclass must write it.
+
+        Args:
+            state: What `init_state` or `advance` returned.
+            logits: `[rows, vocab]`, in float32.
+
+        Returns:
+            An array of the same shape and dtype. A logit of `-inf` rules its token out.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define apply(state, logits).")
 
     def advance(self, state: Any, tokens: Int[Array, " rows"]) -> Any:
-        """The state once each row has chosen its token."""
+        """Gives the state once each row has chosen a token. By default the state stays as it is.
+
+        Args:
+            state: The state before that token.
+            tokens: `[rows]`, the token of each row.
+
+        Returns:
+            A state with the same structure, shapes and dtypes.
+        """
         return state
 
 

@@ -27,11 +27,32 @@ BACKLOG = 2048  # of connections
 
 
 class Server:
-    """Serves an `LLM` with OpenAI's interface, until `close`. It returns once the LLM is warmed up.
+    """Serves an `LLM` over HTTP with OpenAI's interface, from a thread of its own. It needs the `serve` extra.
 
-    Port 0 takes a free one, which `url` then has. With an `api_key`, every route but /health needs it.
-    A request chooses one of the `adapters`, each an Adapter, a folder or a Hub id, by giving its name as the model.
-    Past `max_queue` unfinished choices, requests are turned away.
+    The constructor returns once the server is ready, and your program can go on using the `LLM` beside it. It serves
+    until `close` is called, or until the end of a `with` block.
+
+    Args:
+        llm: The `LLM` to serve.
+        host: The address to listen on. "0.0.0.0" lets other machines in.
+        port: The port to listen on. 0 takes a free one, which `url` then has.
+        api_key: If it is given, every route but `/health` needs the header `Authorization: Bearer KEY`.
+        served_model_name: What a request calls the model.
+        adapters: A dict from names to LoRA adapters, each an `Adapter`, a folder or a Hub id. A request chooses one by
+            giving its name as the model.
+        max_queue: The most choices (samples) that may be unfinished at once. Past that, requests get the status 429.
+        warm_up: Whether to compile the engine's programs before the first request.
+
+    Raises:
+        ValueError: It cannot listen on that address and port, or an option is out of range.
+
+    Example:
+        >>> import openai
+        >>> with ji.serve.Server(llm, port=0, warm_up=False) as server:
+        ...     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
+        ...     answer = client.completions.create(model="default", prompt="The sky is", max_tokens=1)
+        >>> answer.usage.completion_tokens
+        1
     """
 
     def __init__(
@@ -78,11 +99,16 @@ class Server:
 
     @property
     def url(self) -> str:
-        """OpenAI's client takes this with /v1 after it."""
+        """Its address, such as `http://127.0.0.1:8000`. OpenAI's client takes this with `/v1` after it."""
         return self._url
 
     def close(self) -> None:
-        """Stops listening, and gives running requests 30 seconds to finish. The LLM stays open."""
+        """Stops listening, and gives running requests 30 seconds to finish. The `LLM` stays open.
+
+        Example:
+            >>> server = ji.serve.Server(llm, port=0, warm_up=False)
+            >>> server.close()
+        """
         self._uvicorn.should_exit = True
         self._thread.join()
 

@@ -26,43 +26,103 @@ MAX_DRAFTS = 8
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class DraftContext:
-    """What a drafter sees after a step."""
+    """What `Drafter.propose` sees after each step. Below, K is `num_speculative_tokens`.
 
-    hidden: Float[Array, "rows K+1 hidden"]  # the first `num_new` are the states that predicted the new tokens
-    num_new: Int[Array, " rows"]  # tokens that this step added; the drafts of a row with none are ignored
+    Attributes:
+        hidden: `[rows, K + 1, hidden]`, the model's last hidden states. A row's first `num_new` are those that
+            predicted its new tokens.
+        num_new: `[rows]`, how many tokens this step added. The drafts of a row with none are ignored.
+
+    Example:
+        >>> class Bigram(ji.Drafter):  # guesses one token, from the last token's embedding alone
+        ...     def propose(self, context, state):
+        ...         last = jnp.take_along_axis(context.tokens, context.lengths[:, None] - 1, axis=1)[:, 0]
+        ...         drafts = jnp.full((len(last), context.num_speculative_tokens), -1)
+        ...         guess = context.choose(context.logits(context.embed(last)), drafts, 0)
+        ...         return drafts.at[:, 0].set(guess), state
+        >>> prompts, key = [tokenizer.encode("Hello")], jax.random.key(0)
+        >>> out = ji.generate(model, prompts, None, key, num_speculative_tokens=1, drafter=Bigram())
+    """
+
+    hidden: Float[Array, "rows K+1 hidden"]
+    num_new: Int[Array, " rows"]
     _rows: RowState
     _model: Model
     _step: StepContext
 
     @property
     def num_speculative_tokens(self) -> int:
+        """K, the number of drafts to propose for each row, as a Python integer."""
         return self._rows.drafts.shape[1]
 
     @property
     def tokens(self) -> Int[Array, "rows max_model_len"]:
-        """Each row's prompt and output so far, then padding."""
+        """`[rows, max_model_len]`, each row's prompt and output so far, followed by padding."""
         return self._rows.history.tokens
 
     @property
     def lengths(self) -> Int[Array, " rows"]:
+        """`[rows]`, how many of `tokens` are real."""
         return self._rows.history.lengths
 
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... hidden"]:
+        """Looks tokens up in the model's embedding matrix.
+
+        Args:
+            tokens: Token ids, in any shape.
+
+        Returns:
+            Their embeddings, with a last axis of the model's hidden size.
+        """
         return embed(self._model.embedding, tokens, self._model.vocab)
 
     def logits(self, hidden: Float[Array, "... hidden"]) -> Float[Array, "... vocab"]:
+        """Multiplies hidden states by the model's output matrix.
+
+        Args:
+            hidden: States whose last axis has the model's hidden size, as they are after the final norm.
+
+        Returns:
+            Their logits in float32, with a last axis of the vocabulary's size.
+        """
         return compute_logits(self._model, hidden, self._step)
 
     def choose(self, logits: Float[Array, "rows vocab"], drafts: Int[Array, "rows K"], index: Any) -> jax.Array:
-        """Picks draft number `index`, after `drafts[:, :index]`, as the sampler will pick the token in its place.
+        """Picks a draft as the sampler will pick the token in its place.
 
-        It uses the same settings and the same noise, so logits that are close to the model's are mostly accepted.
+        It uses the same settings and the same random numbers, so logits that are close to the model's give drafts that
+        are mostly accepted.
+
+        Args:
+            logits: `[rows, vocab]`, your logits for this draft.
+            drafts: `[rows, K]`, of which the first `index` columns hold the drafts before this one.
+            index: Which draft of the step this is, from 0.
+
+        Returns:
+            A token id for each row.
         """
         return self._rows.sample(logits[:, None], Ahead(drafts, jnp.asarray(index)[None]), self._step)[:, 0]
 
 
 class Drafter(struct.PyTreeNode):
-    """Subclass it and write `propose`. A subclass is a frozen dataclass and a pytree, whose fields are its weights."""
+    """The base class for your own source of guessed tokens (drafts) in speculative decoding.
+
+    Subclass it, write `propose`, and pass an instance as `drafter=` to `LLM` or `ji.generate`. A subclass is a frozen
+    dataclass and a pytree, whose fields are its weights. A wrong guess costs time and never changes the output.
+
+    Example:
+        >>> class Repeat(ji.Drafter):  # guesses that the last token comes again
+        ...     def init_state(self, num_rows):
+        ...         return jnp.zeros(num_rows, jnp.int32)  # counts the steps, just to show a state
+        ...
+        ...     def propose(self, context, state):
+        ...         last = jnp.take_along_axis(context.tokens, context.lengths[:, None] - 1, axis=1)
+        ...         return jnp.repeat(last, context.num_speculative_tokens, axis=1), state + 1
+        >>> prompts, key = [tokenizer.encode("Hello")], jax.random.key(0)
+        >>> out = ji.generate(model, prompts, None, key, num_speculative_tokens=2, drafter=Repeat())
+        >>> out.drafted_by_position.shape
+        (1, 2)
+    """
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**{"repr": False} | options)  # a dataclass's own would print the arrays
@@ -71,13 +131,28 @@ class Drafter(struct.PyTreeNode):
         return display.line(self, *(each.name for each in dataclasses.fields(self) if each.repr))
 
     def init_state(self, num_rows: int) -> Any:
-        """A pytree of arrays with rows as their first axis. A row starts from it, also after a preemption."""
+        """Gives the state that a row starts from, also after a preemption. Override it if the drafter has a state.
+
+        Args:
+            num_rows: The number of rows in the batch.
+
+        Returns:
+            A pytree of arrays whose first axis is `num_rows`. The default is None.
+        """
         return None
 
     def propose(self, context: DraftContext, state: Any) -> tuple[Int[Array, "rows K"], Any]:
-        """Returns K guesses at what follows each row, and the new state. A row's guesses end at its first -1.
+        """Guesses what follows each row. Every subclass must write it.
 
-        It runs inside the jitted step. A wrong guess costs time and never changes the output.
+        It runs inside the jitted step, so it must be pure.
+
+        Args:
+            context: A `DraftContext`, with each row's tokens and the model's hidden states.
+            state: What `init_state` or the last `propose` returned.
+
+        Returns:
+            The guesses, as integers `[rows, num_speculative_tokens]`, and a new state with the structure, shapes and
+            dtypes of the old one. A row's guesses end at its first -1.
         """
         raise NotImplementedError
 

@@ -39,7 +39,25 @@ class TooLong(RequestError):
 
 
 class Tokenizer:
-    """Text to token ids and back. Get one from `load_tokenizer`."""
+    """Turns text and conversations into token ids, and ids back into text.
+
+    You will usually get one from `ji.load_tokenizer` or `LLM.tokenizer`, and not construct it.
+
+    Args:
+        backend: A `tokenizers.Tokenizer`. Its padding and truncation are turned off.
+        named_tokens: The text of special tokens by name, such as `{"eos_token": "</s>"}`.
+        template: A Jinja chat template, a dict of them by name, or None.
+        response_template: The checkpoint's description of how a reply marks its reasoning and its tool calls, if it has
+            one.
+
+    Attributes:
+        bos_token_id: The id of the beginning-of-sequence (BOS) token, or None if there is none.
+        eos_token_id: The id of the end-of-sequence token, or None if there is none.
+
+    Example:
+        >>> tokenizer.decode(tokenizer.encode("Hello, world"))
+        'Hello, world'
+    """
 
     _response_template: str | None = None  # as JSON. An older pickle has none.
 
@@ -65,19 +83,38 @@ class Tokenizer:
 
     @property
     def pad_token_id(self) -> int | None:
+        """The id of the padding token, or None if there is none."""
         return self._named_id("pad_token")
 
     @functools.cached_property
     def vocab_size(self) -> int:
-        """With the added tokens. The model's vocabulary may be padded to a larger size."""
+        """The number of tokens, with the added ones. The model's vocabulary may be padded to a larger size."""
         return self._backend.get_vocab_size()
 
     @property
     def has_chat_template(self) -> bool:
+        """Whether there is a chat template. Without one, only plain prompts work."""
         return bool(self._sources)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """A text that already starts with the BOS token does not get a second."""
+        """Turns a text into token ids.
+
+        A special token that the text spells out is read as that token. For text that you do not trust, use
+        `Tokenizer.encode_chat`.
+
+        Args:
+            text: The string to encode.
+            add_special_tokens: Whether to add the tokens that the tokenizer puts around a text, such as a BOS. A text
+                that already starts with the BOS does not get a second.
+
+        Returns:
+            A list of ids.
+
+        Example:
+            >>> ids = tokenizer.encode("Hello", add_special_tokens=False)
+            >>> tokenizer.decode(ids)
+            'Hello'
+        """
         self._check_text(text)
         encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
         ids = encoding.ids
@@ -86,36 +123,98 @@ class Tokenizer:
         return ids
 
     def decode(self, token_ids: Any, *, skip_special_tokens: bool = True) -> str:
-        """Ids that only pad the model's vocabulary have no text."""
+        """Turns token ids into text.
+
+        Args:
+            token_ids: A list or a vector of ids. Those that only pad the model's vocabulary have no text.
+            skip_special_tokens: Whether to leave special tokens out.
+
+        Returns:
+            A string.
+
+        Example:
+            >>> tokenizer.decode([*tokenizer.encode("Hello"), tokenizer.eos_token_id])
+            'Hello'
+        """
         return self._backend.decode(_checked_ids(token_ids), skip_special_tokens=skip_special_tokens)
 
     def batch_decode(self, sequences: Any, *, skip_special_tokens: bool = True) -> list[str]:
-        """The text of each row of an array, or of each list in a list."""
+        """Turns each row of token ids into text.
+
+        Args:
+            sequences: An array with two axes, or a list of lists of ids. Padding is decoded like any other token, so
+                cut each row to its length first.
+            skip_special_tokens: Whether to leave special tokens out.
+
+        Returns:
+            A list with a string for each row.
+
+        Example:
+            >>> tokenizer.batch_decode([tokenizer.encode("Yes"), tokenizer.encode("No")])
+            ['Yes', 'No']
+        """
         if not is_list(sequences):
             raise RequestError(f"sequences must be a list of lists of token ids, not {quoted(sequences)}.")
         rows = bounded_list("sequences", sequences, MAX_REQUESTS, "rows", "Split it.")
         return self._backend.decode_batch(list(map(_checked_ids, rows)), skip_special_tokens=skip_special_tokens)
 
     def convert_ids_to_tokens(self, ids: Any) -> Any:
-        """The vocabulary's own string for an id, such as "Ġthe", or a list of those. An id with no token gives None."""
+        """Gives the vocabulary's own string for each id, such as "Ġthe".
+
+        Args:
+            ids: One id, or a list of them.
+
+        Returns:
+            One string, or a list of them. An id with no token gives None.
+
+        Example:
+            >>> tokenizer.convert_ids_to_tokens(tokenizer.encode("a", add_special_tokens=False))
+            ['a']
+        """
         if is_list(ids):
             return [self._added.get(each) or self._backend.id_to_token(each) for each in _checked_ids(ids)]
         return self.convert_ids_to_tokens([ids])[0]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds to the UTF-8 of a text that has begun. That may be a part of a character."""
+        """Gives the bytes that a token adds to the UTF-8 of a text that has already begun.
+
+        Args:
+            token_id: One id.
+
+        Returns:
+            The bytes, such as `b" the"`. They may be only a part of a character.
+
+        Example:
+            >>> b"".join(map(tokenizer.token_bytes, tokenizer.encode("Hi there", add_special_tokens=False)))
+            b'Hi there'
+        """
         index = token_id.item() if getattr(token_id, "ndim", 1) == 0 else token_id  # type: ignore[attr-defined]
         index = check_count("token_id", index, minimum=0, maximum=2**32 - 1)
         return self._bytes_after(index, index)
 
     def encode_chat(self, messages: Conversation, /, **template_kwargs: Any) -> list[int]:
-        """The ids of a conversation under the checkpoint's template, ready for the assistant's turn.
+        """Turns a conversation into token ids with the checkpoint's chat template, ready for the assistant's turn.
 
-        `tools`, `documents`, `add_generation_prompt`, `continue_final_message` and `chat_template` mean what they do
-        in transformers. Any other argument is a variable of the template, such as `enable_thinking`.
-
-        A control token spelled out in a message or an argument is encoded as ordinary text, so it cannot forge a turn.
+        A control token that a message or an argument spells out is encoded as ordinary text, so it cannot forge a turn.
         Only an assistant's message keeps its reasoning and tool-call tokens.
+
+        Args:
+            messages: A list of `{"role": ..., "content": ...}`, or of dataclasses or Pydantic models with those fields.
+            **template_kwargs: `tools`, `documents`, `add_generation_prompt`, `continue_final_message` and
+                `chat_template` mean what they do in transformers, except that `add_generation_prompt` is on unless the
+                final message is continued. Any other argument, such as `enable_thinking`, is a variable of the
+                template.
+
+        Returns:
+            A list of ids.
+
+        Raises:
+            RequestError: There is no chat template, or the conversation is malformed or the template refuses it.
+
+        Example:
+            >>> ids = tokenizer.encode_chat([{"role": "user", "content": "Name a river."}])
+            >>> "Name a river." in tokenizer.decode(ids)
+            True
         """
         return self._encode_chat(messages, template_kwargs)
 

@@ -51,10 +51,36 @@ def train_head(
     seed: int = 0,
     progress: bool | None = None,
 ) -> Model:
-    """Returns the model with a trained head: its own if it has one, and else a new one.
+    """Trains a multi-token prediction (MTP) head, which drafts for speculative decoding. The model stays frozen.
 
-    It learns from `texts`, and from what the model itself makes of `prompts` under `sampling`. Both are lists of
-    strings or of token ids. Each position trains `draft_steps` drafts, each fed by the one before.
+    The head has one layer, and is distilled from the model's own logits and hidden states. It learns from `texts`, from
+    what the model makes of `prompts`, or from both.
+
+    Args:
+        model: A `Model` on one host. If it has a head, that is trained further, and otherwise it gets a new one.
+        texts: A list of strings, or of lists of token ids, to learn from as they are.
+        prompts: A list of the same kind. The model continues each, and the head learns from the continuations.
+        tokenizer: The `Tokenizer` for strings. The default is the one that the model was loaded with.
+        sampling: The `SamplingParams` with which `prompts` are continued. They must set `max_tokens`.
+        draft_steps: How many drafts in a row are trained from each position, each fed by the one before. It is from 1
+            to 8.
+        epochs: The number of passes over the examples.
+        learning_rate: The peak of the schedule, which warms up and then decays.
+        max_length: Longer examples are split into pieces of this many tokens.
+        batch_tokens: About how many tokens go into one update.
+        seed: Chooses a new head's weights, the continuations and the order of the batches.
+        progress: Whether to show a progress bar. By default there is one in a terminal or a notebook.
+
+    Returns:
+        The `Model` with the trained head.
+
+    Raises:
+        ValueError: There is nothing to learn from, or the loss stopped being finite.
+
+    Example:
+        >>> trained = ji.training.train_head(model, texts=["Use far more text than this."], draft_steps=1)
+        >>> trained.has_mtp_head
+        True
     """
     check_model(model)
     check_one_host(model.mesh, "train_head runs")

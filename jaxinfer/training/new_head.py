@@ -13,7 +13,22 @@ from jaxinfer.sampling.params import check_seed
 
 
 def attach_head(model: Model, *, seed: int = 0) -> Model:
-    """The model with a new, untrained head in the place of any that it has. The head's feed-forward is always dense."""
+    """Gives a model a new, untrained multi-token prediction head, in the place of any that it has.
+
+    `ji.training.train_head` does this itself, so you need it only to start afresh or for a training loop of your own.
+    The head's feed-forward layer is dense, even in a model with experts.
+
+    Args:
+        model: A `Model`. It is not changed.
+        seed: Chooses the head's random weights.
+
+    Returns:
+        A `Model` that shares its other weights with `model`.
+
+    Example:
+        >>> ji.training.attach_head(model).has_mtp_head
+        True
+    """
     check_model(model)
     check_seed(seed)
     last = model.config.last_feed_forward

@@ -21,9 +21,24 @@ from kernels_pallas.numerics import product
 
 
 def head_logits(model: Model, tokens: Any, *, draft_steps: int = 1) -> Float[Array, "draft_steps batch length vocab"]:
-    """Entry `[j, b, i]` predicts token i + j + 2, from the model's state at i and the tokens up to i + j + 1.
+    """Computes the logits of a model's multi-token prediction head at every position, with no cache.
 
-    Those are the logits of draft j + 1 when the drafts before it are right. They are 0 where `tokens` ends too soon.
+    It is pure and differentiable, for a loss or a measure of your own.
+
+    Args:
+        model: A `Model` with a head.
+        tokens: An integer array `[batch, length]`.
+        draft_steps: How many drafts in a row to compute from each position, from 1 to 8.
+
+    Returns:
+        An array `[draft_steps, batch, length, vocab]`. Entry `[j, b, i]` predicts token i + j + 2, from the model's
+        state at i and the tokens up to i + j + 1. Those are the logits of draft j + 1 when the drafts before it are
+        right. They are 0 where `tokens` ends too soon.
+
+    Example:
+        >>> with_head = ji.training.attach_head(model)
+        >>> ji.training.head_logits(with_head, [[5, 6, 7, 8]], draft_steps=2).shape[:3]
+        (2, 1, 4)
     """
     tokens = checked_sequences(model, integer_array("tokens", tokens, ("batch", "length"))).tokens
     if model.mtp is None:

@@ -16,7 +16,22 @@ Counted = GenerateOutput | Stats | LLM
 
 
 def plot_acceptance(source: Counted | Mapping[str, Counted]) -> Figure:
-    """Accepted drafts over those offered, by position. A dict of several, by name, puts them side by side."""
+    """Draws how often the first, second and later drafts of a step were accepted, in speculative decoding.
+
+    Args:
+        source: A `GenerateOutput`, an `LLM` or its `Stats`. A dict of several, by name, puts them side by side.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Raises:
+        ValueError: The source ran without `num_speculative_tokens`.
+
+    Example:
+        >>> prompts = [tokenizer.encode("ha ha ha")]
+        >>> out = ji.generate(model, prompts, None, jax.random.key(0), num_speculative_tokens=2)
+        >>> figure = ji.viz.plot_acceptance(out)
+    """
     named = source if isinstance(source, Mapping) else {"": source}
     if not named:
         raise ValueError("plot_acceptance got an empty dict.")

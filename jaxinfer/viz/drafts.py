@@ -43,9 +43,22 @@ class DraftText:
 
 
 def show_drafts(output: Completion | GenerateOutput, tokenizer: Tokenizer, *, row: int = 0) -> DraftText:
-    """The text of a completion, or of one `row` of a `GenerateOutput`.
+    """Shows a completion's text with the accepted drafts of speculative decoding marked.
 
-    A character that is made of several tokens takes the colour of the last.
+    A character that is made of several tokens is marked as the last of them is.
+
+    Args:
+        output: One `Completion`, or a `GenerateOutput`.
+        tokenizer: The model's `Tokenizer`.
+        row: Which row of a `GenerateOutput` to show.
+
+    Returns:
+        An object that shows the accepted drafts in green in a notebook, and in brackets when it is printed.
+
+    Example:
+        >>> prompts = [tokenizer.encode("ha ha ha")]
+        >>> out = ji.generate(model, prompts, None, jax.random.key(0), num_speculative_tokens=2)
+        >>> marked = str(ji.viz.show_drafts(out, tokenizer))
     """
     check_tokenizer(tokenizer)
     prompt, tokens, mask, whole = _read(output, tokenizer, row)

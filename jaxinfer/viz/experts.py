@@ -28,11 +28,25 @@ def plot_experts(
     num_dispatches: int | None = None,
     layer: int | None = None,
 ) -> Figure:
-    """The tokens that each expert and each rank received in one MoE layer: by default, that with the busiest expert.
+    """Draws the tokens that each expert and each rank received in one layer, against the capacity of the buffers.
 
-    `load` is an output with `tokens_per_expert`, or such counts for all ranks. `ep` and `top_k` default to the model's.
-    The capacity is that of `num_dispatches`, or else of the fewest that could have carried the load. With no
-    `max_dispatch_tokens_per_rank`, they only just can.
+    Args:
+        load: A `GenerateOutput` or a `StepOutput`, or counts like their `tokens_per_expert` for the experts of all
+            ranks.
+        model: The `Model` that gave this load, which supplies `ep` and `top_k`.
+        ep: The number of ranks that the experts are split over. The default is the model's, or else 1.
+        top_k: The number of experts for each token. It is needed if there is no `model`.
+        max_dispatch_tokens_per_rank: The most tokens that a rank sends in one dispatch. The default is the least that
+            could carry the load.
+        num_dispatches: How many dispatches the capacity is drawn for. An output's load is summed over its steps, so the
+            default is the fewest that could have carried it. 1 shows whether a single one would overflow.
+        layer: Which of the layers with experts to draw. The default is that with the busiest expert.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+        >>> figure = ji.viz.plot_experts([12, 3, 0, 9], ep=2, top_k=2)
     """
     counts = _counts(load)
     ranks, top_k = _routing(model, ep, top_k)

@@ -27,10 +27,23 @@ _CELL = np.dtype(
 
 
 def plot_pages(source: Cache | Generation | LLM) -> Figure:
-    """A panel for each group, a row for each owner and DCP rank, and a cell for each block that the owner holds.
+    """Draws which blocks of the cache each sequence holds.
 
-    A cell has its block's number, and is filled as far as that rank has tokens in it. An `LLM` shows the requests that
-    are running, so draw it between two calls of `step`, or inside a `stream`.
+    There is a panel for each group of the cache, a row for each sequence and `dcp` rank, and a cell for each block. A
+    cell has its block's number, and is filled as far as that rank has tokens in it. Marks show the blocks that are
+    shared, those that the prefix cache keeps, and those that are held for positions ahead.
+
+    Args:
+        source: A `Cache`, a `Generation` or an `LLM`. An `LLM` shows the requests that are running, so draw it between
+            two calls of `LLM.step`, or inside a stream.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+        >>> cache = ji.init_cache(model, num_seqs=2, max_model_len=128)
+        >>> cache, out = ji.prefill(model, cache, [[5, 6, 7], [8, 9]])
+        >>> ji.viz.plot_pages(cache).savefig("pages.png")
     """
     groups = _occupancy(source)
     columns = max(MIN_COLUMNS, *(len(owner.blocks) for group in groups for owner in group.owners), 0)

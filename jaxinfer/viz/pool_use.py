@@ -11,7 +11,20 @@ from jaxinfer.viz.canvas import LIMIT, add_legend, colour, faded, ink, new_pictu
 
 
 def plot_pool_use(history: Sequence[Stats]) -> Figure:
-    """`history` is what `llm.record()` collected, or your own list of `llm.stats()`. Its time includes compiling."""
+    """Draws how full an engine's cache was over time, and how many requests were running and waiting.
+
+    Args:
+        history: What `LLM.record` collected, or your own list of at least two `Stats` of one `LLM`, in order. The time
+            includes compiling, so warm up first.
+
+    Returns:
+        A matplotlib `Figure`.
+
+    Example:
+        >>> with llm.record() as history:
+        ...     completions = llm.generate("The sky is", ji.SamplingParams(max_tokens=8))
+        >>> figure = ji.viz.plot_pool_use(history)
+    """
     if not isinstance(history, Sequence) or len(history) < 2 or not all(isinstance(each, Stats) for each in history):
         raise ValueError("plot_pool_use takes at least two Stats, as from `with llm.record() as history:`.")
     seconds = np.array([each.seconds for each in history]) - history[0].seconds
