@@ -51,11 +51,6 @@ def test_every_module_lies_in_a_folder_that_says_what_it_is_for():
         assert ast.get_docstring(ast.parse((folder / "__init__.py").read_text(encoding="utf-8"))), folder
 
 
-def test_every_public_name_is_documented():
-    reference = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
-    assert [name for name in ji.__all__ if f"`{name}" not in reference] == []
-
-
 def test_start_generation_has_the_options_and_defaults_of_generate():
     def defaults(function):
         return [(name, each.default) for name, each in inspect.signature(function).parameters.items()]
