@@ -60,7 +60,7 @@ def random_model(
         A `Model`, which has no tokenizer.
 
     Example:
-        >>> sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64}
+        >>> sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "max_position_embeddings": 128}
         >>> config = {"model_type": "llama", "num_hidden_layers": 2, "num_attention_heads": 2, **sizes}
         >>> ji.random_model(config, dtype="float32")
         Model(llama, 2 layers, 27,040 parameters, float32)

@@ -48,9 +48,10 @@ class Server:
 
     Example:
         >>> import openai
+        >>> messages = [{"role": "user", "content": "Name a river."}]
         >>> with ji.serve.Server(llm, port=0, warm_up=False) as server:
         ...     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none")
-        ...     answer = client.completions.create(model="default", prompt="The sky is", max_tokens=1)
+        ...     answer = client.chat.completions.create(model="default", messages=messages, max_tokens=1)
         >>> answer.usage.completion_tokens
         1
     """
