@@ -25,7 +25,7 @@ class Topic(NamedTuple):
 
 
 TOPICS = {
-    "llm": Topic("The engine", "engine chat tools", "LLM Completion Likelihood Stats AsyncLLM"),
+    "llm": Topic("The engine", "generating chat tools engine", "LLM Completion Likelihood Stats AsyncLLM"),
     "sampling": Topic("Sampling", "sampling", "SamplingParams pack_sampling PackedSampling LogitsProcessor"),
     "models": Topic(
         "Models and weights",
@@ -35,7 +35,7 @@ TOPICS = {
     "tokenizer": Topic("Text and tokens", "chat", "load_tokenizer Tokenizer"),
     "generate": Topic(
         "Generating as a pure function",
-        "training",
+        "generating training",
         "generate GenerateOutput start_generation generation_step Generation select_kernels",
     ),
     "scoring": Topic(
@@ -46,7 +46,7 @@ TOPICS = {
     "lora": Topic("LoRA adapters", "lora", "init_lora Adapter with_adapter merge_adapter load_adapter save_adapter"),
     "cache": Topic(
         "Stepping a cache by hand",
-        "notebooks",
+        "generating",
         "init_cache Cache prefill decode_step StepOutput release_sequences plan_blocks BlockPlan check_cache",
     ),
     "speculation": Topic(
@@ -62,7 +62,7 @@ TOPICS = {
     "viz": Topic(
         "Pictures", "notebooks", "viz.plot_pages viz.plot_pool_use viz.plot_experts viz.plot_acceptance viz.show_drafts"
     ),
-    "errors": Topic("Errors and statuses", "", "RequestError CheckpointError EngineClosed Status"),
+    "errors": Topic("Errors and statuses", "troubleshooting", "RequestError CheckpointError EngineClosed Status"),
 }
 HOMES = {name: page for page, topic in TOPICS.items() for name in topic.names.split()}
 LISTS, TEXTS = ("Args", "Attributes", "Raises"), ("Returns", "Example")
@@ -159,7 +159,7 @@ def topic_page(topic):
         f"# {topic.title}",
         "<!-- Written from the docstrings by `python -m tests.reference`. Edit those, and not this page. -->",
         "This page is part of the [API reference](../api.md), which defines the names that the examples take as given."
-        + f"\nRelated guides: {guides}." * bool(guides),
+        f"\nRelated guides: {guides}.",
         *map(entry, entries_of(topic)),
     ]
     return "\n\n".join(parts) + "\n"
