@@ -14,7 +14,8 @@ def on_config(config):
     (reference,) = (section["Reference"] for section in config.nav if "Reference" in section)
     pages = reference[0]["API"]
     linked = re.findall(r"\]\((api/\w+\.md)", (ROOT / pages[0]).read_text(encoding="utf-8"))
-    pages[1:] = [f"docs/reference/{page}" for page in dict.fromkeys(linked)]
+    in_order = reversed(dict.fromkeys(reversed(linked)))  # by their last links, since the introduction has some too
+    pages[1:] = [f"docs/reference/{page}" for page in in_order]
 
 
 def on_files(files, config):
