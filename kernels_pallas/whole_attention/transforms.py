@@ -5,40 +5,25 @@ cuDNN's attention is such a function. Called directly, it would break `jax.jvp`,
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-Function = Callable[..., Any]
+from kernels_pallas.stand_in import Function, stand_in
 
 
 def with_fast_gradient(fast: Function, reference: Function) -> Function:
     """Both take `(*inputs, constant)`, and return an array like the first input."""
-    backward = _stand_in(functools.partial(_backward, fast), functools.partial(_backward, reference))
-    function = jax.custom_jvp(_stand_in(fast, reference))
+    backward = stand_in(functools.partial(_backward, fast), functools.partial(_backward, reference))
+    function = jax.custom_jvp(stand_in(fast, reference))
 
     @function.defjvp
     def _(arguments: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
         return function(*arguments), _tangent_p.bind(*arguments, *tangents[:-1], reference=reference, backward=backward)
 
     return function
-
-
-def _stand_in(fast: Function, reference: Function) -> Function:
-    """`fast` where it is only evaluated."""
-    evaluated = jax.custom_batching.custom_vmap(lambda *arguments: fast(*arguments))
-
-    @evaluated.def_vmap
-    def _(size: int, batched: list[bool], *arguments: Any) -> tuple[Any, Any]:
-        result = jax.vmap(reference, [0 if each else None for each in batched], axis_size=size)(*arguments)
-        return result, jax.tree.map(lambda _: True, result)
-
-    function = jax.custom_jvp(lambda *arguments: evaluated(*arguments))
-    function.defjvp(lambda arguments, tangents: jax.jvp(reference, arguments, tangents))
-    return lambda *arguments: function(*arguments)
 
 
 def _backward(function: Function, cotangent: jax.Array, *arguments: Any) -> tuple[jax.Array, ...]:
