@@ -10,6 +10,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from kernels_pallas import cpu_sums
+from kernels_pallas.stand_in import Function, stand_in
+
 FEW_ROWS = 64
 GATES: dict[str, Any] = {"silu": jax.nn.silu, "gelu_tanh": jax.nn.gelu}
 
@@ -35,19 +38,30 @@ def project(
 ) -> Float[Array, "... outputs"]:
     """x @ weight.T, summed in f32."""
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
+    multiply: Function = functools.partial(project_rows, dtype=dtype)
+    most = cpu_sums.MAX_ROWS if _is_half_on_cpu(weight) else cpu_sums.MAX_FLOAT32_ROWS
+    if len(rows) <= most and not on_accelerator():
+        multiply = stand_in(_project_few_rows, multiply)
+    return multiply(rows, weight).reshape(*x.shape[:-1], len(weight)).astype(dtype)
+
+
+def _project_few_rows(rows: jax.Array, weight: jax.Array) -> jax.Array:
+    """Without the barrier, XLA would widen every matrix before the loop of decoding, and keep them all."""
+    return cpu_sums.multiply(*lax.optimization_barrier((rows, weight)))
+
+
+def project_rows(rows: jax.Array, weight: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """`project` by XLA's own product, which also suits a transposed weight. The result is in f32 or in `dtype`."""
     count = len(rows)
     if count == 1 and _is_half_on_cpu(weight):
         rows = jnp.pad(rows, ((0, 1), (0, 0)))  # for a single row, XLA would widen the whole weight to f32
     if count <= FEW_ROWS and weight.dtype == jnp.float32 and jax.default_backend() == "cpu":
         # Up to 4 times as fast with the weight on the left, where XLA does not repack it. The barrier keeps it there.
-        flipped = lax.optimization_barrier(lax.dot_general(weight, rows, (((1,), (1,)), ((), ()))))
-        return flipped.T.reshape(*x.shape[:-1], len(weight)).astype(dtype)
+        return lax.optimization_barrier(lax.dot_general(weight, rows, (((1,), (1,)), ((), ())))).T
     stored = _stored(dtype, weight)
     if on_accelerator() and weight.dtype == jnp.bfloat16 != stored:
-        result = _project_to_f32(rows, weight)
-    else:
-        result = _einsum("ri,oi->ro", rows, weight, stored)
-    return result[:count].reshape(*x.shape[:-1], len(weight)).astype(dtype)
+        return _project_to_f32(rows, weight)
+    return _einsum("ri,oi->ro", rows, weight, stored)[:count]
 
 
 @jax.custom_jvp

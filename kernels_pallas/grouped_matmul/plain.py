@@ -13,7 +13,7 @@ from jax import lax
 
 from kernels_pallas.grouped_matmul import batched
 from kernels_pallas.grouped_matmul.tiling import RowTiles, cut_groups, tile_height
-from kernels_pallas.numerics import gather_rows, on_accelerator, project
+from kernels_pallas.numerics import gather_rows, on_accelerator, project, project_rows
 from kernels_pallas.quantized import plain as quantized
 from kernels_pallas.quantized.weight import Weight, is_quantized, widen
 
@@ -37,7 +37,8 @@ def _multiply(
 
     def run_tile(tile: jax.Array, result: jax.Array) -> jax.Array:
         matrix = jax.tree.map(lambda array: gather_rows(array, tiles.group[tile]), matrices)
-        product = quantized.multiply(_read_tile(padded, tiles, tile, height), widen(matrix).T if transposed else matrix)
+        block = _read_tile(padded, tiles, tile, height)
+        product = project_rows(block, widen(matrix).T) if transposed else quantized.multiply_expert(block, matrix)
         # A short tile runs over into the next group's rows, which a later tile then writes.
         return lax.dynamic_update_slice_in_dim(result, product, tiles.start[tile], axis=0)
 

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from kernels_pallas import cpu_sums
 from kernels_pallas.numerics import largest_divisor, on_accelerator, project
 from kernels_pallas.quantized.weight import (
     BITS,
@@ -23,14 +24,16 @@ from kernels_pallas.quantized.weight import (
     Weight,
     along,
     cut,
+    decode,
     is_quantized,
     planes,
     regroup,
     widen,
 )
+from kernels_pallas.stand_in import stand_in
 
 DIGITS, BASE = 3, 254  # of an activation: 24 bits, as many as an f32 has
-MAX_DIGIT_ROWS = 8
+MIN_DIGIT_ROWS, MAX_DIGIT_ROWS = 3, 8
 MAX_SLICES = 9  # with more, a CPU runs out of registers
 AVX2_SLICES = 18  # for 8 bits there, where more is a quarter faster
 STRIP_ENTRIES = 2**17  # widened at a time for a few rows, to stay in a core's cache
@@ -39,6 +42,11 @@ STRIP_ENTRIES = 2**17  # widened at a time for a few rows, to stay in a core's c
 def multiply(x: Float[Array, "rows inputs"], weight: Weight) -> Float[Array, "rows outputs"]:
     """x @ weight.T in f32, for any weight with no `order`."""
     return _multiply(x.astype(weight.dtype), weight) if is_quantized(weight) else project(x, weight)
+
+
+def multiply_expert(x: Float[Array, "rows inputs"], weight: Weight) -> Float[Array, "rows outputs"]:
+    """`multiply` with no gradient, for a matrix that a loop slices from a stack. Tying it to `x` would copy it."""
+    return _by_one_loop(x.astype(weight.dtype), weight) if _suits_one_loop(x, weight) else multiply(x, weight)
 
 
 def tied_together(x: jax.Array, weight: Weight) -> tuple[jax.Array, Weight]:
@@ -53,11 +61,13 @@ def _multiply(x: jax.Array, weight: Quantized) -> jax.Array:
     if (
         by_output
         and weight.kind == "int8"
-        and len(x) <= MAX_DIGIT_ROWS
+        and MIN_DIGIT_ROWS <= len(x) <= MAX_DIGIT_ROWS
         and not on_accelerator()
         and not has_only_avx2()
     ):
         return _by_digits(x, weight)
+    if _suits_one_loop(x, weight):
+        return stand_in(_by_one_loop, _by_strips)(x, weight)
     way = _by_summing if len(x) == 1 else _by_widening if on_accelerator() else _by_strips
     if by_output:  # which spares a multiplication for each weight
         return way(x, dataclasses.replace(weight, scales=())) * _output_scales(weight)
@@ -82,8 +92,20 @@ def _by_widening(x: jax.Array, weight: Quantized) -> jax.Array:
     return project(x, widen(weight))
 
 
+def _suits_one_loop(x: jax.Array, weight: Weight) -> bool:
+    """With groups of scales or half bytes, that loop is slower than `_by_summing`."""
+    is_simple = not is_quantized(weight) or (weight.has_only_output_scales and BITS[weight.kind] == 8)
+    return is_simple and len(x) <= cpu_sums.MAX_ROWS and not on_accelerator()
+
+
+def _by_one_loop(x: jax.Array, weight: Weight) -> jax.Array:
+    if not is_quantized(weight):
+        return cpu_sums.multiply(x, weight)
+    return cpu_sums.multiply(x, *decode(weight.codes, weight.kind)) * _output_scales(weight)
+
+
 def _by_digits(x: jax.Array, weight: Quantized) -> jax.Array:
-    """A CPU's one fast narrow product is int8 by int8. So each row becomes three rows of digits, and loses nothing."""
+    """The library's one fast narrow product is int8 by int8. So a row becomes three of digits, and loses nothing."""
     x = x.astype(jnp.float32)
     unit = jnp.abs(x).max(axis=1, keepdims=True) / 127
     rest, digits = x / jnp.where(unit == 0, 1, unit), []

@@ -45,7 +45,7 @@ def test_linear(rows, outputs, inputs, gated, dtype, backend):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU's products depend on the order")
-@pytest.mark.parametrize("rows", [1, 2, 64])
+@pytest.mark.parametrize("rows", [3, 64])
 def test_a_cpu_multiplies_a_few_rows_with_the_weight_on_the_left(rows):
     x, weight = normal(rows, 256, dtype=np.float32), normal(384, 256, dtype=np.float32)
     program = jax.jit(lambda x, weight: linear(x, weight, dtype="float32", backend="plain")).lower(x, weight).compile()

@@ -104,7 +104,7 @@ def test_every_plain_way_keeps_float32(name, accelerator, digits, monkeypatch):
     monkeypatch.setattr(plain, "on_accelerator", lambda: accelerator)
     monkeypatch.setattr(plain, "STRIP_ENTRIES", 1)
     weight = random_weight(name, (131, 512), np.float32)
-    for rows in (1, 3, 20):
+    for rows in (1, 2, 3, 20):
         x = inputs(rows, 512, dtype=np.float32) * np.where(np.arange(512) == 7, 1000, 1)  # with an outlier
         x[1:2] = 0
         got = jax.jit(lambda *pair: plain.multiply(*pair))(x, weight)
