@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
+from kernels_pallas import cpu_sums
 from kernels_pallas.numerics import on_accelerator, product
 from kernels_pallas.paged_attention.layout import as_values
 from kernels_pallas.ragged import count_pieces, locate_pieces
 
 SPAN_TOKENS = 128
 MAX_DECODE_ROWS = 64  # queries for a KV head in a tile
+MAX_SUMMED_ROWS = 8  # up to which a CPU reads the keys in their pages, once for each row, and does not copy them
 # On an accelerator each turn of the loop waits for the host, so a turn is large and a short loop is left out.
 TURN_BYTES = 2**27  # of keys and values
 TURN_TOKENS_PER_TILE, MIN_TURN_TOKENS, PREFILL_TURN_TOKENS = 2048, 8192, 2**14
@@ -58,7 +60,10 @@ def attend(
             entries = pages[page[:, None, :], half, jnp.arange(kv_heads)[:, None]]
             return as_values(entries, queries.dtype).reshape(batch, kv_heads, span_tokens, dim)
 
-        scores = product("bhrd,bhtd->bhrt", queries[tile], gather(0)) * scale
+        if on_accelerator() or rows > MAX_SUMMED_ROWS:
+            scores = product("bhrd,bhtd->bhrt", queries[tile], gather(0)) * scale
+        else:
+            scores = _scores_in_place(queries[tile], pages, page) * scale
         scores = jnp.where(token[:, None, None, :] < visible[tile][:, None, :, None], scores, -jnp.inf)
         if window:
             scores = jnp.where(token[:, None, None, :] >= visible[tile][:, None, :, None] - window, scores, -jnp.inf)
@@ -88,3 +93,14 @@ def attend(
     else:
         weighted, top, total = lax.fori_loop(0, -(-num_spans // batch), fold_spans, empty)
     return (weighted / jnp.maximum(total, 1)[..., None]).astype(queries.dtype), top + jnp.log(total)
+
+
+def _scores_in_place(
+    queries: Float[Array, "spans kv_heads rows dim"], pages: jax.Array, page: Int[Array, "spans span_pages"]
+) -> Float[Array, "spans kv_heads rows span_tokens"]:
+    """Each row gathers the keys for itself, since XLA fuses a gather only if its entries are used once."""
+    spans, kv_heads, rows, _ = queries.shape
+    page = jnp.broadcast_to(page[:, None, :, None], (spans, kv_heads, page.shape[1], rows))
+    keys = as_values(pages[page, 0, jnp.arange(kv_heads)[:, None, None]], queries.dtype)
+    scores = cpu_sums.dot(queries[:, :, None, :, None], keys)  # [spans, kv_heads, span_pages, rows, page_size]
+    return scores.swapaxes(2, 3).reshape(spans, kv_heads, rows, -1)
