@@ -25,12 +25,12 @@ from jaxinfer.models.families.family import Published
 from jaxinfer.models.hooks import apply_hooks
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.decoder_layer import Layer
-from jaxinfer.models.layers.fusion import run_layers
 from jaxinfer.models.layers.linear import Linear, embed
 from jaxinfer.models.layers.low_rank import LowRank
 from jaxinfer.models.layers.mtp import MTPHead
 from jaxinfer.models.layers.norm import Residual, RMSNorm
 from jaxinfer.models.layers.per_layer import LayerEmbeddings
+from jaxinfer.models.layers.stack import run_layers
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import count_parameters, tensor, weights_of
 from jaxinfer.parallel.mesh import describe_mesh

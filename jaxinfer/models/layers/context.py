@@ -16,6 +16,7 @@ from jaxinfer.models.layers.fusion import or_fused
 from jaxinfer.models.layers.hyper_connection import HyperConnection
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
+from jaxinfer.models.layers.prefetch import upcoming
 from kernels_pallas.add_norm import add_norm
 from kernels_pallas.backend import Backend
 from kernels_pallas.numerics import GATES
@@ -36,7 +37,7 @@ class StepContext:
     packed: bool = struct.field(pytree_node=False, default=False)
     layer_embedding: Any = None  # [tiles, width, size], in a model that has one for each layer
     tokens: Any = None  # [tiles, width], in a model with n-gram embeddings
-    read_order: tuple[Any, ...] = ()  # see `fusion.run_layers`
+    read_order: tuple[Any, ...] = ()  # this layer's weights in the order of their use; see `prefetch`
 
     def over(self, tiles: Tiles) -> "StepContext":
         return dataclasses.replace(self, positions=tiles.positions, tiles=tiles)
@@ -53,7 +54,7 @@ class StepContext:
         return self.kernels[op].backend if self.kernels and op in self.kernels else "plain"
 
     def linear(self, x: jax.Array, linear: Linear, dtype: DTypeLike | None = None) -> jax.Array:
-        return linear(x, dtype or self.dtype, self.backend, self.seqs, upcoming=fusion.upcoming(self, linear))
+        return linear(x, dtype or self.dtype, self.backend, self.seqs, upcoming=upcoming(self, linear))
 
     @or_fused(fusion.gated_linear)
     def gated_linear(self, x: jax.Array, linear: Linear, activation: str) -> jax.Array:

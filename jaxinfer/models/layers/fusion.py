@@ -1,4 +1,4 @@
-"""Kernels that do several steps of a layer at once, and the prefetch of each weight by the product before it.
+"""Kernels that do several steps of a layer at once.
 
 A layer's method is its mathematics. `or_fused` names the function here that may stand in for it: that takes the same
 arguments, and returns the same result, or None where its kernel does not apply.
@@ -8,28 +8,26 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jaxinfer.cache.view import LayerCache
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
+from jaxinfer.models.layers.prefetch import upcoming
 from kernels_pallas import add_norm, gated_delta, mamba2, paged_attention, projection, routing
 from kernels_pallas.backend import Backend
-from kernels_pallas.numerics import GATES, on_accelerator
+from kernels_pallas.numerics import GATES
 from kernels_pallas.quantized import api as quantized
 
 if TYPE_CHECKING:
     from jaxinfer.models.layers.attention import Attention
     from jaxinfer.models.layers.context import StepContext
-    from jaxinfer.models.layers.decoder_layer import Layer
     from jaxinfer.models.layers.gated_delta_net import GatedDeltaNet
     from jaxinfer.models.layers.latent_attention import LatentAttention
     from jaxinfer.models.layers.mamba2 import Mamba2
@@ -49,89 +47,6 @@ def or_fused(fused: Callable[..., Any]) -> Callable[[Method], Method]:
         return cast(Method, method)
 
     return decorate
-
-
-def run_layers(
-    layers: Sequence[Layer],
-    x: Residual,
-    caches: Sequence[Any],
-    ctx: StepContext,
-    after: Callable[[int, Residual], Residual] = lambda index, x: x,
-    embeddings: jax.Array | None = None,
-) -> tuple[Residual, list[Any], list[jax.Array]]:
-    """Runs them in turn. Returns the stream, their caches, and the loads of those that have experts.
-
-    `embeddings` has each layer's own, `[layers, tiles, width, size]`, in a model that has those.
-    """
-    run, ctx = _run_layer_again if ctx.remat else _run_layer, dataclasses.replace(ctx, hooks=None)
-    prefetches = ctx.backend("projection") != "plain" and ctx.positions.size <= projection.MAX_NARROW_ROWS
-    prefetches &= len(layers) > 1
-    updated, loads = list[Any](), []
-    # The last layer prefetches for the first, only so that it reuses a trace.
-    for index, (layer, cache, following) in enumerate(zip(layers, caches, (*layers[1:], layers[0]), strict=True)):
-        if embeddings is not None:
-            ctx = dataclasses.replace(ctx, layer_embedding=embeddings[index])
-        if layer.kv_source is not None:
-            cache = _borrowed(cache, updated[layer.kv_source])
-        x, cache, load = run(layer, x, cache, ctx, _read_order(following)[:1] if prefetches else ())
-        x = after(index, x)
-        updated.append(cache if layer.kv_source is None else cache and dataclasses.replace(cache, pool={}))
-        loads += [] if load is None else [load]
-    return x, updated, loads
-
-
-def _borrowed(views: Any, lent: Any) -> Any:
-    """A layer's views with the pool that another has written to. With no cache, that layer's keys and values."""
-    if views is None:
-        return lent
-    return jax.tree.map(lambda view: view.updated(**lent.pool), views, is_leaf=lambda x: isinstance(x, LayerCache))
-
-
-@jax.jit  # so that layers of one kind are traced and lowered once
-def _run_layer(layer: Layer, x: Residual, cache: Any, ctx: StepContext, following: tuple[jax.Array, ...]) -> Any:
-    return layer(x, cache, dataclasses.replace(ctx, read_order=_read_order(layer) + following))
-
-
-@jax.jit
-def _run_layer_again(layer: Layer, x: Residual, *others: Any) -> Any:
-    """A gradient keeps one array for the layer, its input, and runs it again for the rest."""
-
-    def run(layer: Layer, total: jax.Array, *others: Any) -> Any:
-        return _run_layer(layer, Residual.start(total, x.factor), *others)
-
-    again, arguments = jax.checkpoint(run), (layer, total := x.total(), *others)
-    if on_accelerator() or jax.__version_info__ >= (0, 11, 2):
-        return again(*arguments)
-    # The older CPU compiler would do every layer's second run at the start, and keep it all. In a branch, that has to
-    # wait for the gradient from above. The compiler does not see that this one is always taken.
-    shapes, first = jax.eval_shape(again, *arguments), total[0, 0, 0]
-
-    def never(layer: Layer, total: jax.Array, *others: Any) -> Any:
-        return jax.tree.map(lambda like: total if like.ndim == total.ndim else jnp.zeros_like(like), shapes)
-
-    return lax.cond(first > first, never, again, *arguments)
-
-
-def _weights(module: Any) -> tuple[jax.Array, ...]:
-    """The first matrix of each Linear. A module's fields are in the order of their use."""
-    leaves = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Linear))
-    return tuple(leaf.matrices[0] for leaf in leaves if isinstance(leaf, Linear))
-
-
-def _read_order(layer: Layer) -> tuple[Any, ...]:
-    """None stands for the experts, since it is not known which come next."""
-    if all(weight.ndim == 2 for weight in _weights(layer)):
-        return _weights(layer)
-    moe: Any = layer.feed_forward
-    last = _weights(layer.mixer and layer.mixer.output)
-    inner = [weight for weight in _weights(layer.mixer) if weight is not last[0]]
-    return *inner, *last, *_weights(moe.router), None, *_weights(moe.down)
-
-
-def upcoming(ctx: StepContext, linear: Linear) -> jax.Array | None:
-    """The weight that is read after this one, or its codes."""
-    following = (after for own, after in itertools.pairwise(ctx.read_order) if own is linear.matrices[0])
-    return next((getattr(weight, "codes", weight) for weight in following), None)
 
 
 def gated_linear(ctx: StepContext, x: jax.Array, linear: Linear, activation: str) -> jax.Array | None:

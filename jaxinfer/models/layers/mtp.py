@@ -17,11 +17,11 @@ from jaxinfer.cache.specs import DraftAttentionSpec
 from jaxinfer.models.layers.attention import AttentionConfig
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.decoder_layer import Layer, LayerConfig
-from jaxinfer.models.layers.fusion import run_layers
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.mlp import MLPConfig
 from jaxinfer.models.layers.moe import MoEConfig
 from jaxinfer.models.layers.norm import NormConfig, Residual, RMSNorm
+from jaxinfer.models.layers.stack import run_layers
 from jaxinfer.models.scope import WeightScope
 from jaxinfer.models.weights import Schemes
 from jaxinfer.parallel.rules import Split
