@@ -175,11 +175,13 @@ def test_nemotron_h_with_the_keys_of_its_published_configs():
     [
         ("M*-", {"n_routed_experts": 0, "num_experts_per_tok": 0, "moe_intermediate_size": 0, "hidden_act": "relu2"}),
         ("M*E", {"intermediate_size": 0}),
+        ("M-", {"num_attention_heads": 0, "num_key_value_heads": 5, "head_dim": 0, "sliding_window": 4}),
+        ("*-", {"mamba_num_heads": 0, "mamba_n_groups": 5, "conv_kernel": 0, "mamba_hidden_act": "relu"}),
     ],
 )
 def test_nemotron_h_passes_over_the_sizes_of_layers_that_it_lacks(pattern, entries):
     config = CONFIGS["nemotron_h"] | {"hybrid_override_pattern": pattern}
-    assert read_config(config | entries).feed_forwards == read_config(config).feed_forwards
+    assert read_config(config | entries) == read_config(config)
 
 
 def test_nemotrons_own_mtp_head_is_left_out_by_name(checkpoint, tmp_path):

@@ -41,6 +41,16 @@ _IDLE_KEYS = (
     *("num_nextn_predict_layers", "mtp_layers_block_type", "mtp_hybrid_override_pattern"),
     *("rope_theta", "partial_rotary_factor", "hidden_act"),  # published configs have them, and no layer reads them
 )
+# The keys of each kind of layer, which may hold anything in a model that has no such layer.
+_OF_MAMBA = (
+    *("mamba_num_heads", "n_groups", "mamba_num_groups", "mamba_head_dim", "ssm_state_size", "mamba_state_dim"),
+    *("conv_kernel", "use_conv_bias", "use_bias", "mamba_proj_bias", "time_step_limit", "mamba_hidden_act"),
+    "mamba_ssm_cache_dtype",
+)
+_OF_ATTENTION = (
+    *("num_attention_heads", "num_key_value_heads", "head_dim", "attention_head_dim", "attention_bias"),
+    "sliding_window",
+)
 _OF_EXPERTS = (
     *("n_routed_experts", "num_local_experts", "num_experts_per_tok", "n_shared_experts", "norm_topk_prob", "n_group"),
     *("topk_group", "routed_scaling_factor", "moe_intermediate_size", "moe_shared_expert_intermediate_size"),
@@ -58,7 +68,12 @@ def read(reader: ConfigReader) -> ModelConfig:
     reader.put("rms_norm_eps", eps := reader.number("layer_norm_epsilon", 1e-5))
     reader.restates("norm_eps", eps)
     pattern, bias = _read_pattern(reader), reader.flag("mlp_bias")
-    mixers: dict[str, MixerConfig] = {"M": _read_mamba(reader), "*": _read_attention(reader)}
+    mixers: dict[str, MixerConfig] = {}
+    for letter, read_mixer, keys in (("M", _read_mamba, _OF_MAMBA), ("*", _read_attention, _OF_ATTENTION)):
+        if letter in pattern:
+            mixers[letter] = read_mixer(reader)
+        else:
+            reader.passes_over(*keys)
     feed_forwards: dict[str, MLPConfig | MoEConfig] = {}
     if "-" in pattern:
         feed_forwards["-"] = MLPConfig(reader.count("intermediate_size", 21504), bias, "relu2", gated=False)
