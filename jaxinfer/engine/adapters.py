@@ -12,10 +12,10 @@ from jaxinfer.core.errors import RequestError
 from jaxinfer.core.quoting import listed
 from jaxinfer.core.validation import is_traced
 from jaxinfer.models.adapter_layout import Factors
+from jaxinfer.models.buckets import power_of_two
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.low_rank import NO_SLOT
 from jaxinfer.models.lora import Adapter, check_adapter, updates_of
-from jaxinfer.sampling.automata import power_of_two
 
 
 @dataclasses.dataclass(frozen=True)

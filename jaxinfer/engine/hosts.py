@@ -20,9 +20,9 @@ from jaxinfer.core.quoting import excerpt
 from jaxinfer.engine.config import EngineConfig
 from jaxinfer.engine.executor import Call, Executor
 from jaxinfer.engine.weights import Weights
+from jaxinfer.models.buckets import power_of_two
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import spans_hosts
-from jaxinfer.sampling.automata import power_of_two
 
 FRAME_WORDS = 2**12  # which hold most messages whole
 KEEP_ALIVE_SECONDS = 5  # a collective that waits for long times out, and this also finds a host that has died

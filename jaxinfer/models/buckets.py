@@ -1,4 +1,4 @@
-"""Rounds the width of concrete tokens up, so that a few programs serve all lengths."""
+"""Rounds sizes up, such as the width of a batch of tokens, so that a few compiled programs serve them all."""
 
 from typing import Any
 
@@ -10,9 +10,14 @@ from jaxinfer.core.validation import is_traced
 _HOST_BYTES = 2**26  # a larger array is quicker cut on the device, though each width compiles a slice there
 
 
+def power_of_two(size: int) -> int:
+    """The smallest that holds `size`."""
+    return 1 << (int(size) - 1).bit_length()
+
+
 def length_bucket(length: int) -> int:
     """Powers of two from 16 to 1024, then multiples of 1024."""
-    return max(16, 1 << (length - 1).bit_length()) if length <= 1024 else -(-length // 1024) * 1024
+    return max(16, power_of_two(length)) if length <= 1024 else -(-length // 1024) * 1024
 
 
 def pad_to_bucket(tokens: Any, lengths: Any = None) -> Any:

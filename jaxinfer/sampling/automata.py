@@ -15,6 +15,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Int
 
 from jaxinfer.core.devices import check_fits, default_device
+from jaxinfer.models.buckets import power_of_two
 
 DEAD, MAY_THINK, THINKING, THOUGHT, START = range(5)
 _TAIL = 3  # reasoning that closed before these last tokens of a prompt is that of an earlier turn
@@ -91,7 +92,3 @@ def first_state(tokens: Any, lengths: Any, markers: Any) -> Any:
     is_open = last[..., 0] > last[..., 1]
     is_closed = ~is_open & (last[..., 1] > 0) & (last[..., 1] > lengths - _TAIL)
     return THINKING * is_open + START * is_closed + MAY_THINK * ~(is_open | is_closed)
-
-
-def power_of_two(size: int) -> int:
-    return 1 << (int(size) - 1).bit_length()

@@ -10,7 +10,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxinfer.sampling.automata import START, Automata, Automaton, first_state, power_of_two
+from jaxinfer.models.buckets import power_of_two
+from jaxinfer.sampling.automata import START, Automata, Automaton, first_state
 
 _NONE = -1
 _SMALLEST = 16  # entries in a padded list

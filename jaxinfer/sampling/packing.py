@@ -16,7 +16,8 @@ from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_SAMPLES
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count, is_traced
-from jaxinfer.sampling.automata import Automata, power_of_two
+from jaxinfer.models.buckets import power_of_two
+from jaxinfer.sampling.automata import Automata
 from jaxinfer.sampling.constraints import Constraints
 from jaxinfer.sampling.params import RANGES, SamplingParams
 
