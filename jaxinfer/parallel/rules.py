@@ -80,9 +80,19 @@ class HeadSplit:
     def local_keys(self) -> int:
         return max(1, self.keys.count // self.heads.ways)
 
+    @property
+    def local_group(self) -> int:
+        """How many of a device's heads read one key head."""
+        return self.heads.local // self.local_keys
+
+    @property
+    def uses_all_its_keys(self) -> bool:
+        """Whether a device's heads read every key head whose weights it holds."""
+        return self.local_keys == self.keys.local
+
     def keys_in_use(self, keys: jax.Array, axis: int) -> jax.Array:
         """Of the key heads whose weights this device holds, those that its own heads read."""
-        if self.local_keys == self.keys.local:
+        if self.uses_all_its_keys:
             return keys
         key = self.heads.index() // (self.heads.ways // self.keys.count)
         return lax.dynamic_slice_in_dim(keys, key % self.keys.local, 1, axis % keys.ndim)

@@ -103,7 +103,7 @@ class AttentionConfig:
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
         shapes: Any = {"dtype": options.dtype, "head_dim": self.head_dim, "fp8": options.has_fp8_pages}
         cached = self._cached_heads(options.mesh)
-        own_heads = options.mesh.dcp == 1 and cached.local_keys == cached.keys.local
+        own_heads = options.mesh.dcp == 1 and cached.uses_all_its_keys
         inputs = {"own_heads": own_heads, "rotary_dim": self.rotary_dim, "unusual": self._unusual_inputs(cached)}
         select_inputs = functools.partial(paged_attention.select_inputs, **shapes | inputs)
         shapes["page_size"] = self.cache_spec(options).page_tokens

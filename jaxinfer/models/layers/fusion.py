@@ -75,12 +75,7 @@ def post_norm(ctx: StepContext, update: jax.Array, norm: Norm) -> jax.Array | No
 
 def fp8_mlp(mlp: MLP, x: Residual, norm: Norm, ctx: StepContext) -> Any:
     backend, matrices = ctx.backend("fp8_products"), mlp.gate_up.matrices + mlp.down.matrices
-    is_whole = (
-        mlp.gate_up.is_bare
-        and mlp.down.is_bare
-        and len(matrices) == 2
-        and not (mlp.down.inputs and mlp.down.inputs.axes)
-    )
+    is_whole = mlp.gate_up.is_bare and mlp.down.is_bare and len(matrices) == 2 and not mlp.down.has_split_inputs
     if (
         backend == "plain"
         or not is_whole
@@ -258,7 +253,7 @@ def experts_with_shared(moe: MoE, x: jax.Array, weights: jax.Array, ids: jax.Arr
         return None
     linears = [moe.gate_up, moe.down, shared.gate_up, shared.down, *filter(None, [moe.shared_gate])]
     is_alike = config.shared_size == config.size and not config.latent_size and config.gated
-    is_whole = not moe.experts.axes and not moe.units.axes and not (shared.down.inputs and shared.down.inputs.axes)
+    is_whole = not moe.experts.axes and not moe.units.axes and not shared.down.has_split_inputs
     is_plain = all(each.is_bare and each.op == "projection" for each in linears) and config.activation in GATES
     has_kernel = all(projection.suits(backend, each.matrices, 1) for each in (moe.gate_up, moe.down))
     if not (is_alike and is_whole and is_plain and has_kernel):

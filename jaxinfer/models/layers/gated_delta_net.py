@@ -65,10 +65,7 @@ class GatedDeltaConfig:
     def kernel_selectors(self, options: StepOptions) -> KernelSelectors:
         sizes: dict[str, Any] = {"key_dim": self.key_dim, "value_dim": self.value_dim}
         split = self._split(options.mesh)
-        groups: Any = {
-            "group": split.heads.local // split.local_keys,
-            "whole_groups": split.local_keys == split.keys.local,
-        }
+        groups: Any = {"group": split.local_group, "whole_groups": split.uses_all_its_keys}
         select_mixer = functools.partial(gated_delta.select_mixer, **sizes, **groups)
         if self.sigmoid_gate:
             obstacle = "the kernel's output gate is a SiLU, and the model's is a sigmoid"

@@ -73,6 +73,11 @@ class Linear:
         return self.is_product and self.bias is None
 
     @property
+    def has_split_inputs(self) -> bool:
+        """Whether each device has only a part of the inputs, so that their results have to be added."""
+        return bool(self.inputs and self.inputs.axes)
+
+    @property
     def op(self) -> str:
         """The one whose back end multiplies by it."""
         return "quantized_matmul" if any(map(is_quantized, self.matrices)) else "projection"
@@ -82,7 +87,7 @@ class Linear:
     ) -> jax.Array:
         """`seqs` has the sequence of each of the tiles in `x`, for where sequences have different adapters."""
         options |= {"backend": backends(self.op), "fp8_products": backends("fp8_products")}
-        if self.is_product and not (self.inputs and self.inputs.axes):
+        if self.is_product and not self.has_split_inputs:
             return linear(x, self.matrices, self.biases, dtype=dtype, **options)
         multiply = functools.partial(linear, dtype=jnp.float32, **options)
         if any(map(_is_reordered, self.matrices)):  # then each has inputs of its own

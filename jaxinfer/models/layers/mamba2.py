@@ -84,8 +84,8 @@ class Mamba2Config:
         shapes: Any = {
             "head_dim": self.head_dim,
             "state_dim": self.state_dim,
-            "group": split.heads.local // split.local_keys,
-            "whole_groups": split.local_keys == split.keys.local,
+            "group": split.local_group,
+            "whole_groups": split.uses_all_its_keys,
         }
         return {
             Mamba2.op: functools.partial(mamba2.select, **shapes),
