@@ -1,6 +1,5 @@
 """DeepSeek-V3 and GLM-4.7-Flash: latent attention, experts behind a sigmoid router, and an MTP layer."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.models.families.rope import read_rope
 from jaxinfer.models.layers.latent_attention import LatentAttentionConfig
 from jaxinfer.models.layers.moe import MoEConfig, SigmoidRouter
+from jaxinfer.models.layers.rotary import yarn_gain
 
 _NAMES = {
     "latent.query_down": "self_attn.q_a_proj.weight",
@@ -67,7 +67,7 @@ def _read_attention(reader: ConfigReader, query_rank: int) -> tuple[LatentAttent
     rotary, max_model_len = read_rope(reader, rotary_dim)
     scale, rope = (content_dim + rotary_dim) ** -0.5, ConfigReader(reader.explicit["rope_parameters"])
     if rope.take("rope_type") != "default" and rope.take("mscale_all_dim"):
-        scale *= (1 + 0.1 * rope.number("mscale_all_dim") * math.log(max(rope.number("factor"), 1))) ** 2
+        scale *= yarn_gain(weight=rope.number("mscale_all_dim"), factor=rope.number("factor")) ** 2
     rank = reader.count_or_none("q_lora_rank", query_rank)
     if rank is None:
         reader.require("attention_bias", False)  # the queries would have none

@@ -1,5 +1,6 @@
 """Reads the rotary settings, in the layouts of transformers 4 and 5."""
 
+import functools
 import math
 from typing import Any
 
@@ -112,9 +113,7 @@ def _read_factors(rope: ConfigReader, key: str, count: int) -> list[float]:
 
 
 def _yarn_gain(rope: ConfigReader, factor: float) -> float:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
+    gain = functools.partial(rotary.yarn_gain, factor)
     over, under = (rope.take(key) and rope.number(key) for key in ("mscale", "mscale_all_dim"))
     usual = gain(over) / gain(under) if over and under else gain(1)
     # `attn_factor` multiplies the gain, as in vLLM. transformers passes it over, so a saved config has the product.

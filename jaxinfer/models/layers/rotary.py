@@ -54,3 +54,8 @@ def yarn_share(theta: float, dim: int, trained_length: int, slow: float, fast: f
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, dim - 1)
     return (np.arange(dim // 2) - first) / ((last - first) or 1e-3)
+
+
+def yarn_gain(factor: float, weight: float) -> float:
+    """What YaRN multiplies queries and keys by when the context is stretched by `factor`. Configs call it mscale."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
