@@ -3,9 +3,9 @@
 import collections
 from typing import Any
 
+from jaxinfer.checkpoint.filenames import ADAPTER_CONFIG
 from jaxinfer.checkpoint.formats.parts import matches
 from jaxinfer.checkpoint.source import Source
-from jaxinfer.checkpoint.staging import ADAPTER_CONFIG
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.adapter_layout import Factors, module_of

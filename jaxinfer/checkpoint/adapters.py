@@ -17,12 +17,13 @@ import safetensors.numpy
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.adapter_config import MERGE, AdapterSettings, config_of
-from jaxinfer.checkpoint.formats.safetensors import SINGLE_FILE, list_file
+from jaxinfer.checkpoint.filenames import ADAPTER_CONFIG, CONFIG, INDEX, SINGLE_FILE
+from jaxinfer.checkpoint.formats.safetensors import list_file
 from jaxinfer.checkpoint.gguf.source import open_source
 from jaxinfer.checkpoint.loader import UNUSED, load_source, with_text_settings
 from jaxinfer.checkpoint.origins import name_and_revision
-from jaxinfer.checkpoint.source import INDEX, Source, folder_path, lasting_name
-from jaxinfer.checkpoint.staging import ADAPTER_CONFIG, CONFIG, locked, staged
+from jaxinfer.checkpoint.source import Source, folder_path, lasting_name
+from jaxinfer.checkpoint.staging import locked, staged
 from jaxinfer.checkpoint.tensors import StoredTensor
 from jaxinfer.core.errors import CheckpointError, RequestError
 from jaxinfer.core.quoting import excerpt

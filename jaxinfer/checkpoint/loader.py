@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxinfer.checkpoint.filenames import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from jaxinfer.checkpoint.fingerprint import stored_fingerprint
 from jaxinfer.checkpoint.formats.safetensors import list_tensors
 from jaxinfer.checkpoint.generation_config import sampling_entries
@@ -19,8 +20,7 @@ from jaxinfer.checkpoint.gguf.source import GGUFSource, open_source
 from jaxinfer.checkpoint.hub import NotDownloaded
 from jaxinfer.checkpoint.quantization import as_declared, as_stored, default_for_a_model, join_tensors
 from jaxinfer.checkpoint.shards import read_weight
-from jaxinfer.checkpoint.source import ADAPTER_CONFIG, GENERATION_CONFIG, Source, lasting_name
-from jaxinfer.checkpoint.staging import CONFIG
+from jaxinfer.checkpoint.source import Source, lasting_name
 from jaxinfer.checkpoint.tensors import StoredTensor, Tensors
 from jaxinfer.checkpoint.tokenizer import has_vocabulary, stop_tokens_of_tokenizer, tokenizer_files
 from jaxinfer.core.devices import check_fits, format_bytes, resolve_dtype, warn_if_gpu_is_unused

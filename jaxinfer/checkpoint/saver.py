@@ -11,21 +11,22 @@ import jax
 import jax.numpy as jnp
 import safetensors
 
-from jaxinfer.checkpoint.formats.safetensors import SINGLE_FILE, list_file, read_index
+from jaxinfer.checkpoint.filenames import (
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    SINGLE_FILE,
+    TEMPLATES_FOLDER,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+)
+from jaxinfer.checkpoint.formats.safetensors import list_file, read_index
 from jaxinfer.checkpoint.gguf.source import open_source
 from jaxinfer.checkpoint.loader import IMAGE_ENCODER, UNUSED
 from jaxinfer.checkpoint.origins import check_one_tokenizer, likely_origins
 from jaxinfer.checkpoint.published import published_config
-from jaxinfer.checkpoint.source import (
-    GENERATION_CONFIG,
-    INDEX,
-    TEMPLATES_FOLDER,
-    TOKENIZER_FILES,
-    VOCABULARY_FILES,
-    Source,
-    folder_path,
-)
-from jaxinfer.checkpoint.staging import CONFIG, locked, staged
+from jaxinfer.checkpoint.source import Source, folder_path
+from jaxinfer.checkpoint.staging import locked, staged
 from jaxinfer.checkpoint.tokenizer import has_vocabulary, required_tokenizer_files
 from jaxinfer.checkpoint.weight_files import write_weights
 from jaxinfer.core.errors import CheckpointError

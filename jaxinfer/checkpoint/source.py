@@ -12,23 +12,22 @@ from typing import Any
 import huggingface_hub
 from safetensors import SafetensorError
 
+from jaxinfer.checkpoint.filenames import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    GENERATION_CONFIG,
+    INDEX,
+    TEMPLATES_FOLDER,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+)
 from jaxinfer.checkpoint.foreign import refuse_foreign_files
 from jaxinfer.checkpoint.hub import NotDownloaded, download
-from jaxinfer.checkpoint.staging import ADAPTER_CONFIG, CONFIG, STAGE, recover
+from jaxinfer.checkpoint.staging import STAGE, recover
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_FILE_BYTES, check_depth, check_limit, too_deep
 from jaxinfer.core.quoting import excerpt, quoted
 
-GENERATION_CONFIG, INDEX = "generation_config.json", "model.safetensors.index.json"
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "added_tokens.json",
-)
-VOCABULARY_FILES = ("vocab.json", "merges.txt")  # read only where there is no tokenizer.json
-TEMPLATES_FOLDER = "additional_chat_templates"
 _NAMED_TEMPLATES = f"{TEMPLATES_FOLDER}/*.jinja"
 # Offline, a checkpoint loads though these are missing from the cache.
 _SELDOM_NEEDED = (ADAPTER_CONFIG, _NAMED_TEMPLATES, "special_tokens_map.json", "added_tokens.json")

@@ -15,7 +15,9 @@ from pathlib import Path
 
 import filelock
 
-CONFIGS = CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"  # a save has one of them
+from jaxinfer.checkpoint.filenames import ADAPTER_CONFIG, CONFIG
+
+CONFIGS = CONFIG, ADAPTER_CONFIG  # a save has one of them
 STAGE = ".saving"  # inside the folder, because a rename cannot leave a file system
 
 

@@ -10,9 +10,9 @@ from typing import Any
 import tokenizers
 
 from jaxinfer.checkpoint import tokenizer_classes
+from jaxinfer.checkpoint.filenames import CONFIG, TEMPLATES_FOLDER, TOKENIZER_FILES, VOCABULARY_FILES
 from jaxinfer.checkpoint.gguf.source import open_source
-from jaxinfer.checkpoint.source import TEMPLATES_FOLDER, TOKENIZER_FILES, VOCABULARY_FILES, Source, parse_object
-from jaxinfer.checkpoint.staging import CONFIG
+from jaxinfer.checkpoint.source import Source, parse_object
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, quoted
 from jaxinfer.models.families.reader import ConfigReader

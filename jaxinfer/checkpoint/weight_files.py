@@ -12,10 +12,9 @@ import jax
 import safetensors.numpy
 from huggingface_hub import split_state_dict_into_shards_factory
 
+from jaxinfer.checkpoint.filenames import CONFIG, INDEX
 from jaxinfer.checkpoint.formats.compressed_tensors_writer import Writer, has_a_form
 from jaxinfer.checkpoint.shards import as_tensors
-from jaxinfer.checkpoint.source import INDEX
-from jaxinfer.checkpoint.staging import CONFIG
 from jaxinfer.core.quoting import listed
 from jaxinfer.models.decoder import Model, stored_constants
 from jaxinfer.models.spmd import placed_specs

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxinfer.checkpoint.source import INDEX, Source
+from jaxinfer.checkpoint.filenames import INDEX, SINGLE_FILE
+from jaxinfer.checkpoint.source import Source
 from jaxinfer.checkpoint.tensors import USE_THE_ORIGINAL, Box, StoredTensor
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, quoted
 
-SINGLE_FILE = "model.safetensors"
 _MAX_HEADER_BYTES = 100_000_000
 DTYPES = {
     **{

@@ -9,12 +9,12 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
 
+from jaxinfer.checkpoint.filenames import CONFIG, GENERATION_CONFIG
 from jaxinfer.checkpoint.gguf.config import generation_config, model_config
 from jaxinfer.checkpoint.gguf.file import read_files
 from jaxinfer.checkpoint.gguf.layout import model_tensors
 from jaxinfer.checkpoint.gguf.vocabulary import Vocabulary
-from jaxinfer.checkpoint.source import GENERATION_CONFIG, Source
-from jaxinfer.checkpoint.staging import CONFIG
+from jaxinfer.checkpoint.source import Source
 from jaxinfer.checkpoint.tensors import Tensors
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, listed, quoted
