@@ -30,7 +30,7 @@ from jaxinfer.text.tokenizer import Tokenizer
 
 
 def own_hooks(hooks: Any, model: Model) -> Hooks | None:
-    """With copies of their arrays, since the caller may change or donate those."""
+    """The checked hooks with copies of their arrays, since the caller may change or donate those."""
     if (hooks := checked_hooks(hooks)) is None:
         return None
     if is_traced(hooks):

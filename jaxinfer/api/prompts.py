@@ -117,7 +117,7 @@ def _each(prompts: Any) -> list[Any]:
 
 
 def _ndim(value: Any) -> int | None:
-    """Of an array of numbers."""
+    """The rank of an array of numbers that is not empty, and None for anything else."""
     return (
         value.ndim
         if isinstance(value, np.ndarray | jax.Array) and value.dtype.kind not in "OUT" and value.size

@@ -41,7 +41,7 @@ def _fork_group(group: Group, lengths: Int[Array, " seqs"], copies: int) -> Grou
 
 
 def first_sequences(cache: Cache, count: int) -> Cache:
-    """Of an empty cache. They have all of its pools."""
+    """An empty cache cut down to its first `count` sequences. Its pools keep their size."""
     cache = cache._with_blocks(
         lambda _, group: group.blocks.replace(table=group.blocks.table[:count], num_held=group.blocks.num_held[:count])
     )

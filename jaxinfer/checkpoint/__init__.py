@@ -1,1 +1,1 @@
-"""From a Hub id or a folder to a config, weights and a tokenizer."""
+"""Reads configs, weights, adapters and tokenizers from a Hub id, a folder or a GGUF file, and saves them."""

@@ -73,7 +73,7 @@ def from_vocabulary(vocabulary: str, merges: str, settings: Settings) -> tokeniz
 
 
 def add_bos_and_eos(backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str], settings: Settings) -> None:
-    """Only tokenizer.json can say this itself."""
+    """Makes it add the BOS and EOS tokens that the settings ask for. A tokenizer.json already says that itself."""
     added = [name for name in ("bos_token", "eos_token") if settings.get(f"add_{name}") and name in named_tokens]
     backend.post_processor = processors.TemplateProcessing(
         single=[name for name in ("bos_token", "$A", "eos_token") if name in (*added, "$A")],

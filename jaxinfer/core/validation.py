@@ -124,7 +124,7 @@ def different_lengths(rows: Any) -> list[int]:
 
 
 def pad_rows(name: str, rows: Any, lengths: list[int]) -> Any:
-    """With -1, so that a traced length that reaches into the padding is an invalid token."""
+    """Pads with -1, so that a traced length that reaches into the padding meets an invalid token."""
     check_limit(name, width := max(lengths), MAX_TOKENS, "columns", "Shorten it.")
     check_limit(f"{name}, once padded,", len(rows) * width, MAX_CALL_TOKENS, "entries", "Split it.")
     arrays = [integer_array(f"{name}[{index}]", row, ("length",)) for index, row in enumerate(rows)]

@@ -110,9 +110,8 @@ def _start(
     runs = Runs(rows.history.tokens[::n], cache.lengths, jnp.maximum(rows.history.lengths[::n] - 1, 0), width)
     cache, _, status, load = prefill_runs(model, cache, runs, sizes.budget, ctx, prompts.plugins.drafter)
     rows, emitted = rows.with_failures(jnp.repeat(status, n)), Emitted.nothing(rows, sizes.max_new_tokens)
-    return fork(cache, n), Progress(
-        rows, prompts.plugins, emitted, load * n, sizes.kernels
-    )  # each row counts its prompt
+    # In the experts' load, each of the n samples counts its prompt.
+    return fork(cache, n), Progress(rows, prompts.plugins, emitted, load * n, sizes.kernels)
 
 
 def _run(model: Model, cache: Cache, progress: Progress, *, max_steps: int) -> tuple[Cache, Progress]:

@@ -56,7 +56,7 @@ class AdapterSlots:
         self._shapes: AdapterShapes | None = None
 
     def shapes_for(self, running: Collection[RequestAdapter]) -> AdapterShapes | None:
-        """Once those are loaded."""
+        """The shapes that the stack will have once these adapters are loaded."""
         if self._slots.keys() >= set(running):
             return self._shapes
         count, shapes = power_of_two(len(running)), []

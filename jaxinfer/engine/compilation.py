@@ -48,11 +48,11 @@ class Compilation:
 
     @property
     def is_done(self) -> bool:
-        """Also after a failure."""
+        """Whether the compiler has finished or failed."""
         return self._done.is_set()
 
     def note_run(self, *, failed: bool) -> None:
-        """One that has run before is not to blame for a failure."""
+        """Marks the program as failed if its first run did. One that has run before is not to blame."""
         self._has_run |= not failed
         self.has_failed = not self._has_run
 

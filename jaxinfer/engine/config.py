@@ -41,7 +41,7 @@ class EngineConfig(StepConfig):
         return min(leads)
 
     def most_blocks(self, spec: GroupSpec, steps: int) -> int:
-        """That a row holds at once, during its prefill and so many steps."""
+        """The most blocks of this group that a row holds at once, during its prefill and so many steps."""
         return spec.blocks_for(spec.most_held(self.layout.max_model_len, 0, self.lead + self.growth(steps)))
 
     @functools.cached_property

@@ -23,7 +23,7 @@ class ConstraintSlots:
         self._shapes: ConstraintShapes | None = None
 
     def shapes_for(self, running: Sequence[Needs]) -> ConstraintShapes | None:
-        """Once those are loaded."""
+        """The shapes that the constraints will have once those of these requests are loaded."""
         if not (given := [each.widths for each in running if each.widths is not None]):
             return self._shapes
         widths, stack = self._shapes or (Widths(), None)

@@ -111,7 +111,7 @@ class Executor:
         self.weights.check_alive()
 
     def close(self) -> None:
-        """Before the last `release`. On one host there is nobody to tell."""
+        """Called before the last `release`. On several hosts, the leader's also ends the followers."""
         self.plugins = self.plugins._replace(drafter=None)  # which may hold a copy of a weight
 
     def _arguments(self, call: Call, arrays: _Arrays) -> tuple[Any, ...]:

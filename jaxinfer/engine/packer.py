@@ -104,7 +104,7 @@ class Packer:
 
 
 def unpack(plan: StepPlan, calls: Sequence[Call], results: Sequence[Notes | Outcome]) -> StepResults:
-    """Once the results of all earlier plans have reached the requests."""
+    """Reads the plan's results. Those of all earlier plans must have reached the requests first."""
     for code in {code for each in results for code in each.status.tolist()}:
         if code not in (Status.OK, Status.NON_FINITE_LOGITS, Status.NO_TOKEN_LEFT):
             raise RuntimeError(f"The scheduler let a row reach {Status(code).name}. Please report this.")

@@ -31,7 +31,7 @@ class Needs(NamedTuple):
 
 
 class Demand(NamedTuple):
-    """Of all the running requests."""
+    """What all the running requests together ask of the programs."""
 
     needs: tuple[Needs, ...] = ()  # each kind once
     rows: int = 0

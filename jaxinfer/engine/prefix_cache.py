@@ -298,7 +298,7 @@ class PrefixCache:
                 queue.move_to_end(point)
 
     def _remove(self, entry: Entry) -> None:
-        """With all that hangs under it."""
+        """Removes the entry and all that hangs under it."""
         del entry.filed_in[entry.key]
         doomed = [entry]
         for each in doomed:

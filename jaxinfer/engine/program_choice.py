@@ -168,7 +168,7 @@ class ProgramChoice:
         return work._replace(decode=DecodeSize(self._rows_for(rows), self._top_for(top), stops))
 
     def _cost(self, program: Program, work: Program) -> float:
-        """Of all the prefill, or of one step."""
+        """What the program spends on all of the work's prefill, or on one of its steps."""
         if program.prefill and work.prefill:
             return math.ceil(work.prefill.chunk / program.prefill.chunk) * (self._pass_cost + program.prefill.chunk)
         assert program.decode
@@ -182,7 +182,7 @@ class ProgramChoice:
         return most_rows > max(fewer, default=1)
 
     def _step_tokens(self, rows: int) -> int:
-        """That so many rows add to a mixed pass."""
+        """The tokens, with padding, that so many decoding rows add to a mixed pass."""
         return self._config.tile_width * self._config.tiles_for(rows * (self._config.num_drafts + 1))
 
     def _rows_for(self, count: int) -> int:

@@ -60,7 +60,7 @@ class Steps(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """Of the token after each scored position, row after row."""
+    """The scores of the token after each scored position, row after row."""
 
     logprobs: Float[Array, " budget"]
     is_greedy: Bool[Array, " budget"]
@@ -68,7 +68,7 @@ class Scores(NamedTuple):
 
 
 class Notes(NamedTuple):
-    """Of a prefill."""
+    """What a prefill reports to the host."""
 
     scores: Scores | None
     non_finite: Int[Array, " rows"]  # tokens whose hidden state is not finite

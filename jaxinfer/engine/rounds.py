@@ -24,7 +24,7 @@ def prefill_tokens(config: EngineConfig, requests: Sequence[Request], backlog: i
 
 
 def round_steps(config: EngineConfig, mode: OutputMode, num_rows: int) -> int:
-    """By sizes and not by the clock, so that a call is repeatable."""
+    """The decoding steps in one plan. They follow from sizes and not from the clock, so that a call is repeatable."""
     if config.on_cpu:
         return 1 if mode in STREAMING else ROUND_STEPS
     short = max(1, SHORT_BYTES // config.weight_bytes)

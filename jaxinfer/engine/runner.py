@@ -75,7 +75,7 @@ class Runner:
         compilation.note_run(failed=False)
 
     def wait(self) -> None:
-        """Until every plan has had its last use of the weights."""
+        """Waits until every plan has had its last use of the weights."""
         self._device.wait()
 
     def release(self) -> None:
@@ -92,6 +92,7 @@ class Runner:
         config, call = self._config, self._packer.call
         choose = functools.partial(self.choice.choose, loaded=loaded, demand=plan.demand)
         tiles = sum(config.tiles_for(work.to_prefill) for work in plan.prefill)
+        # Not the requests' own `needs`, which are cached: a request stops scoring once its prompt is scored.
         prompts = [Needs(each.adapter, each.num_top if each.is_scoring else None) for each, *_ in plan.prefill]
         prefilling = _prefilling(prompts, tiles * config.tile_width, loaded)
         decoding = _decoding({work.request.needs for work in plan.decode}, len(plan.decode), loaded)

@@ -290,7 +290,7 @@ class Scheduler:
         return False
 
     def _whole_pages(self, length: int) -> int:
-        """In the pages of one rank, so that DCP does not move a snapshot."""
+        """Rounds down to whole pages of one rank, so that DCP does not move a snapshot."""
         return length - length % self._config.layout.options.page_size
 
     def _reach(self, request: Request, steps: int) -> int:

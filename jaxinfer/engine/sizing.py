@@ -54,7 +54,7 @@ def server_fraction() -> float | None:
 
 
 def most_rows(num_drafts: int, max_pass: int | None) -> int:
-    """That an accelerator gets by default."""
+    """The most rows that an engine on an accelerator gets by default."""
     return max(ACCELERATOR_ROWS, min(DECODE_TOKENS, max_pass or DECODE_TOKENS) // (num_drafts + 1))
 
 
@@ -169,6 +169,6 @@ def _with_more_rows(layout: CacheLayout, most: int, *, lends_slots: bool) -> Cac
 
 
 def _rounded_down(count: int) -> int:
-    """So that small changes in free memory do not change the shapes and miss the compilation cache."""
+    """Keeps three leading bits, so that a small change in free memory keeps the shapes and their cached programs."""
     step = 1 << max(0, count.bit_length() - 3)
     return count // step * step

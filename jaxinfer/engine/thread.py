@@ -72,11 +72,11 @@ class EngineThread(Worker):
         return copy.copy(self._failure) if self.num_failures > num_failures else None
 
     def take_changes(self, call_id: int) -> list[Request]:
-        """Only for jobs."""
+        """Call it only from a job, on the engine's thread."""
         return list(self._changed.pop(call_id, ()))
 
     def note_changes(self, requests: Iterable[Request]) -> None:
-        """Only for jobs."""
+        """Call it only from a job, on the engine's thread."""
         for request in requests:
             self._changed.setdefault(request.call_id, {})[request] = None
 

@@ -39,7 +39,7 @@ class Chats:
 
     @property
     def fingerprint(self) -> str:
-        """Of all that a rendered chat depends on, since a tokenizer need not have a name."""
+        """A hash of all that a rendered chat depends on, since a tokenizer need not have a name."""
         vocabulary = self._tokenizer.convert_ids_to_tokens(list(range(self._tokenizer.vocab_size)))
         facts = [self.source, self._variables, self._tokenizer._named_tokens, vocabulary]
         return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()[:16]

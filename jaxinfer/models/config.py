@@ -80,12 +80,12 @@ class ModelConfig:
 
     @property
     def borrowing_layers(self) -> tuple[int, ...]:
-        """Those that read an earlier layer's keys and values."""
+        """The layers that read an earlier layer's keys and values."""
         return tuple(index for index in range(len(self.mixers)) if self.layer(index).kv_source is not None)
 
     @property
     def last_feed_forward(self) -> MLPConfig | MoEConfig:
-        """In a model with none, an MLP of the usual size."""
+        """That of the last layer that has one or, in a model with none, an MLP of the usual size."""
         return next(filter(None, reversed(self.feed_forwards)), MLPConfig(4 * self.hidden_size))
 
     def with_mtp(self, mlp_size: int | None = None) -> "ModelConfig":

@@ -98,7 +98,7 @@ def check_one_host(mesh: Mesh | None, what: str) -> None:
 
 
 def model_devices(model: Model) -> list[Any]:
-    """Those of this host."""
+    """The model's devices on this host."""
     return [device_of(model.embedding)] if model.mesh is None else model.mesh.local_devices
 
 

@@ -15,7 +15,7 @@ DP = "dp"
 
 
 def split_rows(mesh: Mesh | None, count: int) -> Split:
-    """Of `count` rows, and as many more as make them divide."""
+    """The split of `count` rows over the dp ranks, with as many more rows as make them divide."""
     ways = 1 if mesh is None else mesh.shape.get(DP, 1)
     return Split("rows", count + -count % ways, (DP,) * (ways > 1), ways)
 

@@ -19,7 +19,7 @@ _SMALLEST = 16  # entries in a padded list
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Constraint:
-    """One row's, on the host and in token ids."""
+    """One row's constraints, on the host and in token ids."""
 
     min_tokens: int = 0
     bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
@@ -33,7 +33,7 @@ class Constraint:
 
 
 class Widths(NamedTuple):
-    """Of the arrays. A width of 0 leaves its part out of the program."""
+    """The widths of the arrays in Constraints. A width of 0 leaves its part out of the program."""
 
     biases: int = 0
     mask: int = 0

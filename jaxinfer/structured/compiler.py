@@ -86,7 +86,7 @@ class Cursor:
 
     @property
     def widths(self) -> Widths:
-        """Which hold all that `after` gives."""
+        """Widths that hold every constraint that `after` can give."""
         each = [self._constraint]
         if self.on_host:
             each.append(Constraint(mask=bit_mask([max([self.on_host.vocabulary.size, *self._stop_tokens])])))

@@ -56,7 +56,7 @@ def _read_message(given: Any, index: int) -> Message:
 
 
 def _has_parts(content: Any) -> bool:
-    """As against a list that is a tool's data."""
+    """Whether it is a list of content parts, as against a list that is a tool's data."""
 
     def is_part(part: Any) -> bool:
         kind = part.get("type") if isinstance(part, dict) else None
@@ -131,7 +131,7 @@ def plain_data(what: str, value: Any) -> Any:
 
 
 def edit_strings(value: Any, edit: Callable[[str], str]) -> Any:
-    """Of what `plain_data` gave."""
+    """Applies `edit` to every string in a value that `plain_data` gave."""
     if isinstance(value, str):
         return edit(value)
     if isinstance(value, dict):

@@ -39,7 +39,7 @@ class ReplyReader:
         return bool(self._format.fields)
 
     def without_calls(self) -> "ReplyReader":
-        """One for which a call is content."""
+        """A reader that leaves tool calls in the content."""
         reader, fields = copy.copy(self), tuple(field for field in self._format.fields if field.kind != "tool_calls")
         reader._format = self._format._replace(fields=fields)
         return reader

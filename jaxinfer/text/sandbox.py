@@ -88,7 +88,7 @@ def _size(value: Any) -> int:
 
 
 def _size_of_call(name: str, subject: Any, arguments: list[Any]) -> int:
-    """Of what a filter or a method is about to make, for those that can multiply their input."""
+    """The size of what a filter or a method is about to make, for those that can multiply their input."""
     widest = max((each if isinstance(each, int) else operator.length_hint(each) for each in arguments), default=0)
     if name in ("center", "ljust", "rjust", "zfill", "batch", "slice", "to_bytes"):
         return widest

@@ -93,12 +93,8 @@ def _call(given: Any, tools: dict[str, Schema], field: Field) -> ToolCall:
     name, key = function["name"], "arguments" if "arguments" in function else "parameters"
     if isinstance(arguments := function.get(key, {}), str):
         arguments = json.loads(arguments)
-    if not (name and isinstance(name, str) and isinstance(arguments, dict)) or {*function} - {
-        "name",
-        key,
-        "type",
-        "id",
-    }:
+    unknown = {*function} - {"name", key, "type", "id"}
+    if unknown or not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError("not a call")
     arguments = typed_arguments(arguments, tools.get(name, {}), quoted=not field.tags)
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}

@@ -125,9 +125,8 @@ def _bare_values(schema: Any, root: Schema, rules: list[str]) -> list[str]:
     definitions = {key: root[key] for key in _DEFINITIONS if key in root}
     values = [f"{as_lark(definitions | each)} {_literal(_END)}" for each in (others if texts else [schema])]
     bounded = [each["type"] for each in others if each.keys() - {"type", *_NOTES}]
-    if "boolean" not in bounded and any(
-        each["type"] == "boolean" for each in others
-    ):  # as the chat template writes them
+    if "boolean" not in bounded and any(each["type"] == "boolean" for each in others):
+        # The chat template writes Python's True and False.
         values += [_literal(f"{each}{_END}") for each in (True, False)]
     for each in texts:
         if "enum" in each:

@@ -1,1 +1,1 @@
-"""A reader for each way of storing tensors."""
+"""A reader for each way of storing tensors in safetensors files, and the writer of compressed-tensors."""

@@ -23,7 +23,7 @@ CALIBRATION = re.compile(r".*[._](input(_global)?_scale|(input|output)_zero_poin
 
 
 class Format:
-    """That of a checkpoint with no quantization_config, and the base of the others."""
+    """The format of a checkpoint with no quantization_config, and the base class of the quantised ones."""
 
     def scheme_of(self, names: Sequence[str], inputs: int) -> Scheme | None:
         """What the config alone says of a module, which may have any of these names. In the end its tensors decide."""
@@ -131,7 +131,7 @@ def signed_codes(words: np.ndarray, bits: int) -> np.ndarray:
 
 
 def signed_zeros(name: str, shape: tuple[int, ...], read: Callable[[], np.ndarray], bits: int) -> StoredTensor:
-    """From a function that gives all of them, counted from 0."""
+    """The zero points counted from the middle, as `Quantized` holds them. `read` gives all of them, from 0."""
     return StoredTensor(name, shape, "I8", lambda box: (read() - np.uint8(2 ** (bits - 1))).view(np.int8)[box])
 
 

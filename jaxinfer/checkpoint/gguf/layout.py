@@ -120,7 +120,7 @@ def _with_heads_as_inputs(tensor: StoredTensor, heads: np.ndarray, dim: int) -> 
 
 
 def _computed(tensor: StoredTensor, function: Callable[[np.ndarray], np.ndarray]) -> StoredTensor:
-    """For small tensors."""
+    """`function` of the tensor's values. It reads them all now, so it is only for small tensors."""
     values = function(tensor.read().astype(np.float32))
     return StoredTensor(tensor.name, values.shape, "F32", values.__getitem__)
 

@@ -87,10 +87,8 @@ def read_config(raw: Mapping[str, Any]) -> ModelConfig:
     if any(target.rpartition("--")[2].partition(".")[0] != family.own_code for target in code):  # [repo--]module.Class
         raise CheckpointError("The config's auto_map names model code of its own, which jaxinfer does not run.")
     config = family.read(reader)
-    for key in (
-        "quantization",
-        "quantization_config",
-    ):  # they say how the tensors are stored, which is the loader's job
+    # These say how the tensors are stored, which is the loader's job.
+    for key in ("quantization", "quantization_config"):
         reader.take(key)
     has_head = reader.take("mtp_num_hidden_layers") == 1 and config.attentions  # the loader goes by the tensors
     reader.account_for_the_rest()

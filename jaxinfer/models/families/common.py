@@ -139,7 +139,7 @@ def read_stop_tokens(reader: ConfigReader) -> tuple[int, ...]:
 
 
 def _without_idle_window(mixer: MixerConfig, max_model_len: int) -> MixerConfig:
-    """One that holds the longest sequence is full attention, which has kernels and DCP."""
+    """A window that holds the longest sequence becomes full attention, whose tokens DCP can split."""
     is_idle = isinstance(mixer, AttentionConfig) and (mixer.window or 0) >= max_model_len
     return dataclasses.replace(mixer, window=None) if is_idle else mixer  # type: ignore[type-var]
 

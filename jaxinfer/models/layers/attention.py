@@ -155,7 +155,7 @@ class Attention:
     def probabilities(
         self, projected: jax.Array, lent: Lent, ctx: StepContext
     ) -> Float[Array, "batch queries heads keys"]:
-        """Of all heads, with no cache."""
+        """The attention weights of all heads, for whole sequences with no cache."""
         queries, keys, _ = self.split_heads(projected, ctx.positions, lent)
         weigh = functools.partial(attention_weights, keys=keys, scale=self.config.scale, sinks=self.sinks)
         positions = within(self.config.window, ctx.positions)

@@ -72,7 +72,7 @@ class StepContext:
 
     @or_fused(fusion.post_norm)
     def post_norm(self, update: jax.Array, norm: Norm) -> jax.Array:
-        """Of a part's result, in a model that normalises those."""
+        """The norm of a mixer's or a feed-forward's result, in a model that normalises those."""
         return norm(update) if norm else update
 
     @or_fused(fusion.norm_linear)

@@ -32,7 +32,7 @@ class Mixer(Protocol):
     def output(self) -> Linear: ...
 
     def __call__(self, projected: jax.Array, cache: Any, ctx: StepContext) -> tuple[jax.Array, Any]:
-        """All that lies between those two, `[tiles, width, ...]`.
+        """All that lies between the `input` and `output` projections, on `[tiles, width, ...]`.
 
         `cache` is a LayerCache, or None where each tile is a whole sequence. Then gradients work.
         """

@@ -127,7 +127,7 @@ class LatentAttention(Attention):
 
     @or_fused(fusion.latent_queries)
     def project_queries(self, projected: jax.Array, ctx: StepContext) -> Float[Array, "tiles width heads head_dim"]:
-        """This device's."""
+        """The queries of this device's heads, before the rotary embedding."""
         queries = projected[..., : -self.config.rank - self.config.rotary_dim]
         if self.query_up:
             queries = ctx.linear(self.query_norm(queries), self.query_up)

@@ -45,7 +45,7 @@ class RecurrentMixer:
     def convolve(
         self, x: Float[Array, "tiles width channels"], cache: LayerCache | None, ctx: StepContext
     ) -> tuple[Float[Array, "tiles width channels"], LayerCache | None]:
-        """In f32."""
+        """The causal convolution of each channel, in f32, and the cache with its window moved on."""
         taps, width = self.conv.joined()[:, 0].astype(jnp.float32), x.shape[1]
         before = jnp.zeros((len(x), len(taps) - 1, x.shape[2]), x.dtype)
         if cache is not None:
