@@ -212,8 +212,9 @@ def test_a_seed_that_overrules_the_key_gets_a_warning(hybrid):
         sampling = ji.SamplingParams(**settings)
         jax.eval_shape(lambda key: ji.generate(hybrid, [[1]], [1], key, sampling=sampling).tokens, jax.random.key(0))
 
-    with pytest.warns(UserWarning, match="key is not used"):
+    with pytest.warns(UserWarning, match="key is not used") as caught:
         trace(seed=1)
+    assert caught[0].filename == __file__
     with warnings.catch_warnings(action="error"):
         trace()
         trace(seed=1, temperature=0)

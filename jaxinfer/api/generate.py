@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +24,7 @@ from jaxinfer.core.kernel_report import KernelRequest
 from jaxinfer.core.limits import MAX_ROWS, MAX_TOKENS, check_limit
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count, is_traced, padded_tokens
+from jaxinfer.core.warning import warn
 from jaxinfer.decoding import program
 from jaxinfer.decoding.cache_setup import (
     allocate_cache,
@@ -346,10 +346,9 @@ def _warn_if_seeded(sampling: PackedSampling) -> None:
         return
     draws = True if is_traced(sampling.temperature) else sampling.temperature > 0
     if ((sampling.seed >= 0) & draws).any():
-        warnings.warn(
+        warn(
             "The key is not used for rows whose SamplingParams has a seed, so they draw the same noise in every call. "
-            "Leave the seed out to draw from the key.",
-            stacklevel=5,
+            "Leave the seed out to draw from the key."
         )
 
 

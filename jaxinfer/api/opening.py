@@ -1,6 +1,5 @@
 """Turns what a user gives `LLM` into the model, the tokenizer and the hooks that its engine runs."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -19,6 +18,7 @@ from jaxinfer.checkpoint.tokenizer import (
 from jaxinfer.core.devices import explicit_dtype
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import is_traced
+from jaxinfer.core.warning import warn
 from jaxinfer.engine import hosts
 from jaxinfer.models.conversion import quantize, reshard
 from jaxinfer.models.decoder import Model, check_not_donated
@@ -52,10 +52,9 @@ def open_model(
     if mesh is not None and spans_hosts(mesh):
         hosts.check_takes_all(mesh)
     if split_rows(mesh, 1).axes:
-        warnings.warn(
+        warn(
             "LLM runs one batch, so every dp rank of this mesh would repeat the same work. "
-            "Pass a mesh= with no dp, or use ji.generate, which splits its rows.",
-            stacklevel=3,
+            "Pass a mesh= with no dp, or use ji.generate, which splits its rows."
         )
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         tokenizer = load_tokenizer(tokenizer, revision=revision if tokenizer == model else None)

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +27,7 @@ from jaxinfer.checkpoint.tensors import StoredTensor
 from jaxinfer.core.errors import CheckpointError, RequestError
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.core.validation import is_traced
+from jaxinfer.core.warning import warn
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.families import FAMILIES
 from jaxinfer.models.lora import (
@@ -167,10 +167,9 @@ def _warn_if_it_ends_early(model: Model, adapter: Adapter, name: str) -> None:
     count, modules = len(by_layer), adaptable(model.config)
     goes_on = any(f"{before}.{count}.{after}" in modules for before, after in by_layer.get(count - 1, ()))
     if count > 1 and sorted(by_layer) == [*range(count)] and goes_on:
-        warnings.warn(
+        warn(
             f"{name} adapts only the first {count} of this model's {len(model.layers)} layers. Unless that is meant, "
-            "it was made for a smaller model.",
-            stacklevel=4,
+            "it was made for a smaller model."
         )
 
 
@@ -236,7 +235,7 @@ def _tensors(source: Source) -> dict[str, StoredTensor]:
     if not used:
         raise CheckpointError(f"The {WEIGHTS} of {source.name} has no tensor of a language model.")
     if len(used) < len(tensors):
-        warnings.warn(f"{source.name} also adapts an image encoder, which is left out.", stacklevel=4)
+        warn(f"{source.name} also adapts an image encoder, which is left out.")
     return used
 
 

@@ -1,12 +1,12 @@
 """The sampling defaults that a checkpoint suggests."""
 
 import json
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import quoted
+from jaxinfer.core.warning import warn
 from jaxinfer.models.families.reader import SAMPLING_KEYS
 from jaxinfer.models.origin import Origin
 from jaxinfer.sampling.params import SamplingParams
@@ -45,7 +45,7 @@ def checkpoint_params(origin: Origin, max_model_len: int) -> SamplingParams:
         passed_over += [] if config.get("max_new_tokens") else ["max_length"]
     for key in passed_over:
         advice = " Pass max_tokens or max_model_len instead." * (key == "max_length")
-        warnings.warn(f"The generation config's {key}={quoted(config[key])} is not applied.{advice}", stacklevel=2)
+        warn(f"The generation config's {key}={quoted(config[key])} is not applied.{advice}")
     return default_params(sampling_entries(config))
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import os
 import re
-import warnings
 from typing import Any
 
 import jax
@@ -26,6 +25,7 @@ from jaxinfer.checkpoint.tokenizer import has_vocabulary, stop_tokens_of_tokeniz
 from jaxinfer.core.devices import check_fits, format_bytes, resolve_dtype, warn_if_gpu_is_unused
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt
+from jaxinfer.core.warning import warn
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.decoder import Model, stored_constants
 from jaxinfer.models.families import FAMILIES, read_config
@@ -120,7 +120,7 @@ def load_source(
         if others := [
             name for name in tensors if name not in of_model and name not in of_mtp and not UNUSED.fullmatch(name)
         ]:
-            warnings.warn(f"{source.name} has the tensor {_first_of(others)}, which is left out.", stacklevel=3)
+            warn(f"{source.name} has the tensor {_first_of(others)}, which is left out.")
         config = as_stored(config, tensors, quantization)
         dtype = dtype_that_fits(config, dtype, mesh)
         if mtp and of_mtp:
@@ -175,7 +175,7 @@ def _check_kind(source: Source, tensors: Tensors) -> None:
     if any(".lora_A." in name for name in tensors):
         raise CheckpointError(f"{source.name} holds a LoRA adapter that is not merged. Merge it with merge_and_unload.")
     if source.has(ADAPTER_CONFIG):
-        warnings.warn(f"{source.name} also holds an adapter, which is not applied.", stacklevel=4)
+        warn(f"{source.name} also holds an adapter, which is not applied.")
 
 
 def _check_constant(tensor: StoredTensor | None, values: np.ndarray) -> None:
@@ -220,7 +220,7 @@ def _settle_mtp(
         with_head = as_stored(with_head.with_schemes(()), stored, quantization)
         dtype_that_fits(with_head, dtype, mesh)
     except ValueError as error:
-        warnings.warn(f"The checkpoint's MTP head is left out. {error}", stacklevel=4)
+        warn(f"The checkpoint's MTP head is left out. {error}")
         return config
     return with_head
 

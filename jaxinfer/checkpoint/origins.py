@@ -1,7 +1,6 @@
 """Works out which checkpoint a model came from, where `jit` may have given it the origin of another."""
 
 import json
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ from jaxinfer.checkpoint.fingerprint import fingerprint_of, similarity
 from jaxinfer.checkpoint.tokenizer import has_vocabulary, make_tokenizer
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.validation import is_traced
+from jaxinfer.core.warning import warn
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.origin import Origin
 from jaxinfer.text.tokenizer import Tokenizer
@@ -63,5 +63,5 @@ def own_tokenizer(model: Model) -> Tokenizer | None:
         files = origins[0].tokenizer
         return make_tokenizer(files, "the model's checkpoint") if has_vocabulary(files) else None
     except ValueError as error:
-        warnings.warn(f"The model has no tokenizer, so only token ids will work. {error}", stacklevel=4)
+        warn(f"The model has no tokenizer, so only token ids will work. {error}")
         return None

@@ -1,6 +1,5 @@
 """How a checkpoint is quantised: first by what its config declares, and then by its tensors."""
 
-import warnings
 from collections.abc import Callable
 
 from jaxinfer.checkpoint.formats import parts
@@ -11,6 +10,7 @@ from jaxinfer.checkpoint.formats.mxfp4 import MXFP4
 from jaxinfer.checkpoint.tensors import USE_THE_ORIGINAL, Tensors
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt
+from jaxinfer.core.warning import warn
 from jaxinfer.models.config import ModelConfig
 from jaxinfer.models.families import FAMILIES
 from jaxinfer.models.families.reader import ConfigReader
@@ -68,10 +68,7 @@ def as_stored(config: ModelConfig, tensors: Tensors, quantization: str | None) -
     def choose(pieces: list[TensorSlice]) -> Scheme | None:
         schemes = {tensors[piece.tensor].scheme for piece in pieces}
         if len(schemes) > 1 and quantization is None:
-            warnings.warn(
-                f"{pieces[0].tensor} is not quantised like those of the other experts, so all of them are widened.",
-                stacklevel=2,
-            )
+            warn(f"{pieces[0].tensor} is not quantised like those of the other experts, so all of them are widened.")
         return schemes.pop() if len(schemes) == 1 else None
 
     if any(tensor.scheme for tensor in tensors.values()):

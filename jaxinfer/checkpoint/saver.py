@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +31,7 @@ from jaxinfer.checkpoint.weight_files import write_weights
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt
 from jaxinfer.core.validation import is_donated, is_traced
+from jaxinfer.core.warning import warn
 from jaxinfer.models.decoder import Model, check_model
 from jaxinfer.models.families import FAMILIES
 from jaxinfer.models.origin import Origin
@@ -117,7 +117,7 @@ def _tokenizer_texts(origins: list[Origin], tokenizer: str | os.PathLike[str] | 
     if has_vocabulary(files := origins[0].tokenizer):
         return dict(files)
     if files:
-        warnings.warn("The model came with no tokenizer.json, so no tokenizer is saved. Pass tokenizer=.", stacklevel=3)
+        warn("The model came with no tokenizer.json, so no tokenizer is saved. Pass tokenizer=.")
     return {}
 
 

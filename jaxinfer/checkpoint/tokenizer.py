@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import Any
@@ -15,6 +14,7 @@ from jaxinfer.checkpoint.gguf.source import open_source
 from jaxinfer.checkpoint.source import Source, parse_object
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, quoted
+from jaxinfer.core.warning import warn
 from jaxinfer.models.families.reader import ConfigReader
 from jaxinfer.text.tokenizer import Tokenizer
 
@@ -162,10 +162,9 @@ def _add_tokens(
     backend.add_tokens(new)
     for index, token in listed.items():
         if (actual := backend.token_to_id(token.content)) != index:
-            warnings.warn(
+            warn(
                 f"{checkpoint} lists the token {quoted(token.content)} as {index}, but in its vocabulary it is "
-                f"{actual}, as in transformers. Its tokenizer's files may come from different models.",
-                stacklevel=4,
+                f"{actual}, as in transformers. Its tokenizer's files may come from different models."
             )
             break
 

@@ -4,7 +4,6 @@ import collections
 import json
 import math
 import shutil
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from jaxinfer.checkpoint.filenames import CONFIG, INDEX
 from jaxinfer.checkpoint.formats.compressed_tensors_writer import Writer, has_a_form
 from jaxinfer.checkpoint.shards import as_tensors
 from jaxinfer.core.quoting import listed
+from jaxinfer.core.warning import warn
 from jaxinfer.models.decoder import Model, stored_constants
 from jaxinfer.models.spmd import placed_specs
 from jaxinfer.models.weights import weights_of
@@ -49,16 +49,14 @@ def write_weights(model: Model, folder: Path) -> dict[str, Any] | None:
         index = {"metadata": shards.metadata, "weight_map": file_of}
         (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
     if widened := [*sorted(wide), *writer.widened]:
-        warnings.warn(
+        warn(
             f"compressed-tensors has no form for these tensors as they are quantised, so they are saved in "
-            f"{model.dtype.name}: {listed(widened)}.",
-            stacklevel=3,
+            f"{model.dtype.name}: {listed(widened)}."
         )
     if not writer.suits_transformers():
-        warnings.warn(
+        warn(
             "The checkpoint is whole, but transformers fails on experts that are quantised like these, or misreads "
-            "them. For transformers, save ji.quantize(model, 'none').",
-            stacklevel=3,
+            "them. For transformers, save ji.quantize(model, 'none')."
         )
     return writer.config()
 

@@ -2,10 +2,11 @@
 
 import os
 import tempfile
-import warnings
 from pathlib import Path
 
 import jax
+
+from jaxinfer.core.warning import warn
 
 
 def enable_compilation_cache() -> None:
@@ -18,10 +19,9 @@ def enable_compilation_cache() -> None:
             Path(folder).mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        warnings.warn(
+        warn(
             f"The compilation cache {folder} cannot be written ({error.strerror}), so every run compiles anew. "
-            "Set JAX_COMPILATION_CACHE_DIR to another folder.",
-            stacklevel=2,
+            "Set JAX_COMPILATION_CACHE_DIR to another folder."
         )
         jax.config.update("jax_compilation_cache_dir", None)
         return

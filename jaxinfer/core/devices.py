@@ -2,7 +2,6 @@
 
 import operator
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import psutil
 from jaxinfer.core import cuda_driver
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import is_traced
+from jaxinfer.core.warning import warn
 
 _DTYPES = ("float32", "bfloat16", "float16")
 MEMORY_FRACTION = "XLA_CLIENT_MEM_FRACTION"
@@ -101,10 +101,9 @@ def warn_if_gpu_is_unused() -> None:
     """Stays quiet when the user has asked for the CPU."""
     cpu_on_purpose = jax.config.values["jax_platforms"] == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if jax.default_backend() == "cpu" and not cpu_on_purpose and _has_nvidia_gpu():
-        warnings.warn(
+        warn(
             "This machine has an NVIDIA GPU, but JAX runs on the CPU. Install the CUDA build with "
-            "`pip install 'jax[cuda13]'` ('jax[cuda12]' for older drivers), or set JAX_PLATFORMS=cpu to stay there.",
-            stacklevel=3,
+            "`pip install 'jax[cuda13]'` ('jax[cuda12]' for older drivers), or set JAX_PLATFORMS=cpu to stay there."
         )
 
 

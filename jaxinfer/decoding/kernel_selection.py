@@ -1,7 +1,6 @@
 """Chooses a back end for each of a model's hot ops."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 from jaxinfer.cache.options import PAGE_SIZE, StepOptions
 from jaxinfer.core.kernel_report import KernelReport, KernelRequest, KernelSelectors
 from jaxinfer.core.quoting import quoted
+from jaxinfer.core.warning import warn
 from jaxinfer.decoding.cache_setup import step_options
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.norm import LayerNormConfig
@@ -100,9 +100,8 @@ def _warn_if_idle(choices: list[Choice], options: StepOptions, device: Any) -> N
     for choice in choices:
         if choice.backend == "plain" and choice.op in remedies:
             _warned[id(device)] = device
-            warnings.warn(
+            warn(
                 f"{device.device_kind} could run jaxinfer's kernels, but runs slower plain JAX, because "
-                f"{choice.reason}. {remedies[choice.op]} Or pass kernels='plain' to go without them.",
-                stacklevel=4,
+                f"{choice.reason}. {remedies[choice.op]} Or pass kernels='plain' to go without them."
             )
             return

@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import warnings
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from jaxinfer.core.devices import default_device, free_memory
 from jaxinfer.core.limits import MAX_ROWS
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count
+from jaxinfer.core.warning import warn
 from jaxinfer.decoding.cache_setup import cache_layout, check_cache_fits
 from jaxinfer.models.decoder import Model
 from jaxinfer.models.spmd import model_devices, placed_specs
@@ -130,10 +130,9 @@ def engine_layout(
     if may_add_rows:
         layout = _with_more_rows(layout, max_rows, lends_slots=request.num_snapshots is None)
     if known is None and request.num_pages is None:
-        warnings.warn(
+        warn(
             f"{devices[0].device_kind} does not say how much memory is free, so the cache has room for only "
-            f"{num_pages * block_tokens:,} tokens. Pass num_pages, or unset XLA_PYTHON_CLIENT_ALLOCATOR.",
-            stacklevel=3,
+            f"{num_pages * block_tokens:,} tokens. Pass num_pages, or unset XLA_PYTHON_CLIENT_ALLOCATOR."
         )
     check_cache_fits(model, layout, "Lower max_model_len, max_num_seqs, num_pages or num_snapshots.")
     return layout

@@ -2,10 +2,10 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from jaxinfer.core.warning import warn
 from jaxinfer.text.conversation import Conversation, Message, read_messages
 from jaxinfer.text.pairs import common_length
 from jaxinfer.text.sandbox import Refused
@@ -46,7 +46,7 @@ class Chats:
 
     def choose(self, name: str) -> None:
         if self._tokenizer._sources.keys() == {"default"}:  # as in `--apply_chat_template True`, which lm-eval allows
-            warnings.warn(f"The checkpoint has only one chat template, so {name!r} chooses nothing.", stacklevel=2)
+            warn(f"The checkpoint has only one chat template, so {name!r} chooses nothing.")
         else:
             self._tokenizer._select_template(name, None)
             self._name = name
@@ -60,7 +60,7 @@ class Chats:
             if len(others) in (0, len(checked)):
                 raise
             text = self._render(others, opens_a_turn)
-            warnings.warn("The chat template refuses the system message, so it is left out.", stacklevel=2)
+            warn("The chat template refuses the system message, so it is left out.")
             return text
 
     def _render(self, messages: list[Message], opens_a_turn: bool) -> str:

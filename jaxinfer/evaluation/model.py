@@ -1,7 +1,6 @@
 """Answers lm-eval's three kinds of request with an `LLM`."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from jaxinfer.core.errors import RequestError
 from jaxinfer.core.progress import ProgressBar, shows_bar
 from jaxinfer.core.quoting import quoted
 from jaxinfer.core.validation import check_count
+from jaxinfer.core.warning import warn
 from jaxinfer.engine.results import Completion
 from jaxinfer.evaluation.chats import Chats, guarded
 from jaxinfer.evaluation.generation import checkpoint_defaults, read_options
@@ -133,10 +133,9 @@ class JaxinferLM(TemplateLM):
         texts = [self.tok_encode(request.args[0]) for request in requests]
         is_short = self._chosen_window is None and self.llm.max_model_len < self.llm.model.config.max_model_len
         if is_short and any(len(tokens) > self.max_length for tokens in texts):
-            warnings.warn(
+            warn(
                 f"The cache allows a window of {self.max_length:,} tokens, less than the model's own, and perplexity "
-                "depends on the window. Pass max_length to choose it.",
-                stacklevel=2,
+                "depends on the window. Pass max_length to choose it."
             )
         return self._answer("loglikelihood_rolling", [each.args for each in requests], texts, answer, disable_tqdm)
 
@@ -214,8 +213,7 @@ class JaxinferLM(TemplateLM):
 
     def _warn_of_cuts(self, excess: list[int]) -> None:
         if any(excess):
-            warnings.warn(
+            warn(
                 f"{sum(map(bool, excess))} of {len(excess)} contexts do not fit the window of {self.max_length:,} "
-                f"tokens with their answers, so up to {max(excess):,} tokens were cut from their starts.",
-                stacklevel=3,
+                f"tokens with their answers, so up to {max(excess):,} tokens were cut from their starts."
             )

@@ -10,7 +10,6 @@ import contextlib
 import functools
 import json
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +17,7 @@ import tokenizers
 
 from jaxinfer.core.errors import RequestError
 from jaxinfer.core.quoting import quoted
+from jaxinfer.core.warning import warn
 from jaxinfer.text.control_tokens import MarkedEncoder, add_marks, any_of, brackets_of, new_mark, starts_of
 from jaxinfer.text.conversation import REASONING_FIELDS, Message, edit_strings, with_parsed_arguments
 from jaxinfer.text.reply_formats import family_of
@@ -110,12 +110,10 @@ class ChatTemplate:
         if not all(self._shows_calls["a" if each["content"] else ""] for each in calls):
             unread.add("tool_calls")
         for name in sorted(unread):
-            warnings.warn(
-                f"This chat template never reads {name} as given, so the model does not see them.", stacklevel=4
-            )
+            warn(f"This chat template never reads {name} as given, so the model does not see them.")
         if not all(isinstance(each["content"], str) for each in messages) and self._drops_data:
             advice = "Give json.dumps of it."
-            warnings.warn(f"This chat template leaves out a tool's result that is not text. {advice}", stacklevel=4)
+            warn(f"This chat template leaves out a tool's result that is not text. {advice}")
 
     def _with_calls_as_content(self, messages: list[Message]) -> list[Message]:
         """Granite 3's template never reads `tool_calls`, so they go back into the text as the model writes them."""

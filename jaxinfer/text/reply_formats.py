@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import json
-import warnings
 from typing import Any, NamedTuple
 
 import regex
 
 from jaxinfer.core.limits import MAX_TEMPLATE_SECONDS
 from jaxinfer.core.quoting import excerpt, quoted
+from jaxinfer.core.warning import warn
 from jaxinfer.text.control_tokens import any_of
 from jaxinfer.text.conversation import REASONING_FIELDS
 
@@ -139,10 +139,9 @@ def _of_checkpoint(response_template: str) -> ReplyFormat | None:
     try:
         return _compiled(json.loads(response_template))
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError, regex.error) as error:
-        warnings.warn(
+        warn(
             f"jaxinfer cannot use this checkpoint's response_template ({excerpt(str(error))}). "
-            "It finds reasoning and tool calls only if it knows their format from the chat template.",
-            stacklevel=2,
+            "It finds reasoning and tool calls only if it knows their format from the chat template."
         )
         return None
 

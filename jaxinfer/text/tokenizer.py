@@ -3,7 +3,6 @@
 import functools
 import json
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -243,7 +242,7 @@ class Tokenizer:
             for name, usual in _IGNORED_OPTIONS.items():
                 if variables.get(name) is not None and bool(variables[name]) != usual:
                     option = f"{name}={quoted(variables[name])}"
-                    warnings.warn(f"{option} has no effect: a chat is always encoded as a list of ids.", stacklevel=3)
+                    warn(f"{option} has no effect: a chat is always encoded as a list of ids.")
         return ids
 
     def _select_template(self, wanted: Any, tools: Any) -> ChatTemplate:

@@ -46,8 +46,9 @@ def test_tools_get_the_template_named_for_them(tmp_path, layout):
 )
 def test_what_has_no_effect_gets_a_warning(tmp_path, messages, arguments, warning):
     tokenizer = ji.load_tokenizer(save_design("byte_level", tmp_path, chat_template=BARE))
-    with pytest.warns(UserWarning, match=warning):
+    with pytest.warns(UserWarning, match=warning) as caught:
         assert tokenizer.encode_chat(messages, **arguments) == tokenizer.encode("a<|im_end|>")
+    assert {each.filename for each in caught} == {__file__}
 
 
 def test_a_result_that_the_template_drops_gets_a_warning(tmp_path):

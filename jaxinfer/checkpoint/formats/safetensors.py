@@ -2,7 +2,6 @@
 
 import functools
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from jaxinfer.checkpoint.source import Source
 from jaxinfer.checkpoint.tensors import USE_THE_ORIGINAL, Box, StoredTensor
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, quoted
+from jaxinfer.core.warning import warn
 
 _MAX_HEADER_BYTES = 100_000_000
 DTYPES = {
@@ -40,7 +40,7 @@ def list_tensors(source: Source, named_file: Any = None) -> dict[str, StoredTens
     if single is None or SINGLE_FILE in file_of.values():
         return _list_shards(source, file_of)
     if file_of:
-        warnings.warn(f"{source.name} has {SINGLE_FILE}, so its {INDEX} is ignored, as in transformers.", stacklevel=5)
+        warn(f"{source.name} has {SINGLE_FILE}, so its {INDEX} is ignored, as in transformers.")
     return list_file(single)
 
 

@@ -4,7 +4,6 @@ import functools
 import json
 import os
 import re
-import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path, PurePosixPath
@@ -18,6 +17,7 @@ from jaxinfer.checkpoint.source import Source
 from jaxinfer.checkpoint.tensors import Tensors
 from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.quoting import excerpt, listed, quoted
+from jaxinfer.core.warning import warn
 
 _SUFFIX = re.compile(r"(?:-\d{5}-of-(\d{5}))?\.gguf$", re.IGNORECASE)
 # An image encoder, an MTP head, or an importance matrix. A model that was made with one also has its type in its name.
@@ -57,10 +57,9 @@ class GGUFSource(Source):
         try:
             return self._vocabulary.files() if self._vocabulary.tokens else {}
         except Exception as error:  # the tokenizers library raises nothing narrower
-            warnings.warn(
+            warn(
                 f"{self.name} gets no tokenizer. {excerpt(str(error))} Pass tokenizer=, with the Hub id of the model "
-                "that it was made from.",
-                stacklevel=2,
+                "that it was made from."
             )
             return {}
 

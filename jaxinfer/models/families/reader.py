@@ -1,7 +1,6 @@
 """Typed access to config.json that keeps track of what was read, so that no option is passed over in silence."""
 
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from jaxinfer.core.errors import CheckpointError
 from jaxinfer.core.limits import MAX_INTEGER
 from jaxinfer.core.quoting import listed, quoted
 from jaxinfer.core.validation import is_integer
+from jaxinfer.core.warning import warn
 
 # Options that transformers reads for every family, with the values at which they change nothing.
 _REFUSED: dict[str, tuple[Any, ...]] = {
@@ -172,9 +172,7 @@ class ConfigReader:
 
 def warn_of_no_effect(keys: Sequence[str]) -> None:
     if keys:
-        warnings.warn(
-            f"The config has entries that have no effect on this kind of model: {listed(keys)}.", stacklevel=5
-        )
+        warn(f"The config has entries that have no effect on this kind of model: {listed(keys)}.")
 
 
 def not_implemented(key: str, value: Any, implemented: Any = None) -> CheckpointError:
