@@ -88,10 +88,6 @@ def _pieces(size: int) -> list[slice]:
     return [slice(0, size - size % WARPGROUP), *[slice(size - WARPGROUP, size)] * bool(size % WARPGROUP)]
 
 
-def load_widened(ref: Any, dtype: Any) -> jax.Array:
-    return widened(load_narrow(ref), dtype)
-
-
 def load_narrow(ref: Any, optimized: bool = True) -> jax.Array:
     """A tile of 8 or 4 bits, in wgmma's layout. Each thread loads a whole word, and neighbours then swap parts."""
     is_narrowest = jax.dtypes.itemsize_bits(ref.dtype) == 4

@@ -54,8 +54,6 @@ class ModelConfig:
     layer_embedding_size: int = 0
     scaled_layers: bool = False
     stop_token_ids: tuple[int, ...] = ()
-    # The sampling entries of generation_config.json, with each value as JSON text. None if there is no such file.
-    generation_config: tuple[tuple[str, str], ...] | None = None
     mtp: MTPConfig | None = dataclasses.field(default=None, repr=False)
     schemes: Schemes = dataclasses.field(default=(), repr=False)  # but for the MTP head's
     connection: HyperConnectionConfig | None = None  # in the place of each norm that reads the residual

@@ -2,12 +2,11 @@
 
 import dataclasses
 import itertools
-import re
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import SubElement
 
 from jaxinfer.core import display
-from jaxinfer.core.quoting import quoted
+from jaxinfer.core.quoting import harmless, quoted
 from jaxinfer.core.validation import is_integer
 from jaxinfer.decoding.outputs import GenerateOutput
 from jaxinfer.engine.results import Completion
@@ -16,7 +15,6 @@ from jaxinfer.text.tokenizer import Tokenizer, check_tokenizer
 from jaxinfer.viz.canvas import on_host
 
 _ACCEPTED = "background:#2ca02c55;border-bottom:2px solid #2ca02c"  # underlined too, for those who cannot see green
-_TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Run(NamedTuple):
@@ -33,7 +31,7 @@ class DraftText:
 
     def __repr__(self) -> str:
         marked = "".join(f"[{text}]" if accepted else text for text, accepted in self.runs)
-        return _TERMINAL_CONTROLS.sub(lambda match: repr(match[0])[1:-1], marked)
+        return harmless(marked)
 
     def _repr_html_(self) -> str:
         body = display.text_element()
