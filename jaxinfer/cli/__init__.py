@@ -10,7 +10,7 @@ from typing import NoReturn
 import jax
 import typer
 
-from jaxinfer.cli import chat, evaluate, generate, measure, serve
+from jaxinfer.cli import bench, chat, evaluate, generate, plan, serve
 from jaxinfer.cli.console import note, use_utf8
 from jaxinfer.core.quoting import harmless
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (generate.generate, chat.chat, serve.serve, measure.bench, measure.plan):
+for command in (generate.generate, chat.chat, serve.serve, bench.bench, plan.plan):
     app.command()(command)
 app.command("eval", context_settings=evaluate.PASSES_ALL_ON)(evaluate.evaluate)
 

@@ -1,6 +1,5 @@
-"""`jaxinfer bench` and `jaxinfer plan`."""
+"""`jaxinfer bench`."""
 
-import dataclasses
 import functools
 import math
 import time
@@ -9,7 +8,6 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from jaxinfer.api.placement import plan_placement
 from jaxinfer.bench import decoding, report, suite
 from jaxinfer.bench import startup as process
 from jaxinfer.bench.decoding import Run
@@ -88,47 +86,9 @@ def bench(
         reports = suite.measure(table, note)
         return _show(reports, reports, as_json)
     jax.config.update("jax_enable_compilation_cache", False)  # compile times are cold ones
-    for name, value, limit in [
-        *(("--batch", each, MAX_ROWS) for each in batch or ()),
-        ("--context", context, MAX_TOKENS),
-        ("--steps", steps, MAX_TOKENS),
-        ("--throughput", throughput or 1, MAX_REQUESTS),
-        ("--serve", serve or 1, MAX_REQUESTS),
-    ]:
-        check_count(name, value, maximum=limit)
-    check_limit(
-        "The benchmark",
-        max(*batch or [1], throughput or 1, serve or 1) * context,
-        MAX_CALL_TOKENS,
-        "prompt tokens",
-        "Lower --context.",
-    )
     mesh = opt.mesh_of(command.params)
-    modes = [f"--{name}" for name in _MODES if command.params[name]]
-    if modes and (len(modes) > 1 or engine or transformers or gradient or lora_rank):
-        raise ValueError(
-            f"{modes[0]} stands alone: it takes no other such option, --engine, --transformers or --lora-rank."
-        )
-    if not all(serve and 0 < rate < math.inf for rate in request_rate or ()):
-        raise ValueError("--request-rate must be a number above 0, and needs --serve for the number of requests.")
-    if default_sizes and not throughput:
-        raise ValueError("--default-sizes goes with --throughput.")
-    if batch and (serve or default_sizes):
-        raise ValueError("With --serve or --default-sizes the engine chooses its batch, so leave --batch out.")
-    if schema and (modes or gradient):
-        raise ValueError("--schema goes with the plain timing of a model's steps.")
-    if (llama_bench is None) != (gguf is None):
-        raise ValueError("--llama-bench and --gguf go together: the program, and the file that it is to time.")
-    if llama_bench is not None and (modes or gradient or max(batch or [1]) > 1):
-        raise ValueError("--llama-bench goes with the plain timing of a model's steps, at --batch 1.")
-    if gradient and (engine or num_speculative_tokens):
-        raise ValueError("--gradient does not decode, so it takes no --engine and no drafts.")
-    if (op or attention or startup) and mesh is not None:
-        raise ValueError(f"{modes[0]} times one device, so it takes no mesh.")
-    if ((op or attention) and quantization) or (op and kv_cache_dtype != "auto"):
-        raise ValueError(
-            f"{modes[0]} times no model, so it takes no --quantization. --attention takes --kv-cache-dtype."
-        )
+    _check_sizes(command.params)
+    _check_combination(command.params, on_a_mesh=mesh is not None)
     extras = quantization, kv_cache_dtype, lora_rank, schema
     run = Run(context, steps, repeats, kernels, num_speculative_tokens, drafter, *extras)
     check_kv_cache_dtype(kv_cache_dtype)
@@ -162,6 +122,51 @@ def bench(
     _show(results, [results], as_json)
 
 
+def _check_sizes(given: dict[str, Any]) -> None:
+    batches, requests = given["batch"] or [1], {name: given[name] or 1 for name in ("throughput", "serve")}
+    for name, value, limit in [
+        *(("batch", each, MAX_ROWS) for each in batches),
+        *((name, given[name], MAX_TOKENS) for name in ("context", "steps")),
+        *((name, count, MAX_REQUESTS) for name, count in requests.items()),
+    ]:
+        check_count(f"--{name}", value, maximum=limit)
+    tokens = max(*batches, *requests.values()) * given["context"]
+    check_limit("The benchmark", tokens, MAX_CALL_TOKENS, "prompt tokens", "Lower --context.")
+
+
+def _check_combination(given: dict[str, Any], on_a_mesh: bool) -> None:
+    """Refuses an option that the others would leave without effect."""
+
+    def has(*names: str) -> bool:
+        return any(given[name] for name in names)
+
+    modes = [f"--{name}" for name in _MODES if given[name]]
+    if modes and (len(modes) > 1 or has("engine", "transformers", "gradient", "lora_rank")):
+        raise ValueError(
+            f"{modes[0]} stands alone: it takes no other such option, --engine, --transformers or --lora-rank."
+        )
+    if not all(has("serve") and 0 < rate < math.inf for rate in given["request_rate"] or ()):
+        raise ValueError("--request-rate must be a number above 0, and needs --serve for the number of requests.")
+    if has("default_sizes") and not has("throughput"):
+        raise ValueError("--default-sizes goes with --throughput.")
+    if has("batch") and has("serve", "default_sizes"):
+        raise ValueError("With --serve or --default-sizes the engine chooses its batch, so leave --batch out.")
+    if has("schema") and has(*_MODES, "gradient"):
+        raise ValueError("--schema goes with the plain timing of a model's steps.")
+    if (given["llama_bench"] is None) != (given["gguf"] is None):
+        raise ValueError("--llama-bench and --gguf go together: the program, and the file that it is to time.")
+    if given["llama_bench"] is not None and (has(*_MODES, "gradient") or max(given["batch"] or [1]) > 1):
+        raise ValueError("--llama-bench goes with the plain timing of a model's steps, at --batch 1.")
+    if has("gradient") and has("engine", "num_speculative_tokens"):
+        raise ValueError("--gradient does not decode, so it takes no --engine and no drafts.")
+    if has("op", "attention", "startup") and on_a_mesh:
+        raise ValueError(f"{modes[0]} times one device, so it takes no mesh.")
+    if (has("op", "attention") and has("quantization")) or (has("op") and given["kv_cache_dtype"] != "auto"):
+        raise ValueError(
+            f"{modes[0]} times no model, so it takes no --quantization. --attention takes --kv-cache-dtype."
+        )
+
+
 def _show(whole: Any, reports: list[report.Report], as_json: bool) -> None:
     if as_json:
         print_json(whole, indent=2)
@@ -169,37 +174,3 @@ def _show(whole: Any, reports: list[report.Report], as_json: bool) -> None:
         report.show(each)
     if failures := [result["failure"] for each in reports for result in each["results"] if "failure" in result]:
         raise ValueError(f"{len(failures)} of the cases failed. The first: {failures[0].splitlines()[0]}")
-
-
-def plan(
-    model: Annotated[
-        str, typer.Option(help="A preset such as Qwen3.5-397B-A17B, a config file or a checkpoint.")
-    ] = opt.DEFAULT_MODEL,
-    ep: opt.Ep = 1,
-    tp: opt.Tp = 1,
-    dcp: opt.Dcp = 1,
-    dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "bfloat16",
-    quantization: opt.Quantization = None,
-    kv_cache_dtype: opt.CacheDType = "auto",
-    device_gb: Annotated[float, typer.Option(min=0.001, help="One device's memory.")] = 80,
-    max_num_seqs: int = 64,
-    num_speculative_tokens: opt.Drafts = 0,
-    as_json: opt.AsJson = False,
-) -> None:
-    """Show what each device of a mesh would hold. Needs no devices and downloads no weights."""
-    placement = plan_placement(
-        model,
-        ep=ep,
-        tp=tp,
-        dcp=dcp,
-        dtype=dtype,
-        quantization=quantization,
-        kv_cache_dtype=kv_cache_dtype,
-        device_memory=device_gb * 1e9,
-        max_num_seqs=max_num_seqs,
-        num_speculative_tokens=num_speculative_tokens,
-    )
-    if as_json:
-        print_json(dataclasses.asdict(placement), indent=2)
-    else:
-        print(placement)
