@@ -62,8 +62,11 @@ GPU_TABLES: dict[str, list[Steps | str]] = {
         "--model Qwen3.5-4B --batch 64 --lora-rank 16 --schema",
     ],
 }
+_FORMS = ("", " --dtype bfloat16", *(f" --quantization {kind}" for kind in ("int8", "fp8", "int4")))
 CPU_TABLES: dict[str, list[Steps | str]] = {
     "cpu": [
-        "--context 64 --steps 64",
+        *(f"--steps 64 --repeats 5{form}" for form in _FORMS),
+        "--model ibm-granite/granite-3.1-1b-a400m-instruct --context 64 --steps 32 --repeats 5 --transformers",
+        "--requests --batch 16",
     ],
 }
