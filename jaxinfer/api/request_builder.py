@@ -227,7 +227,7 @@ class RequestBuilder:
             tokens = tokenizer._encode_chat(messages, arguments, self._max_model_len)
         check_prompt(tokens, index, self._config.vocab_size, self._max_model_len, self._config.max_model_len)
         with contextlib.suppress(ValueError):  # a template may refuse the made-up turn
-            later = tokenizer._encode_chat([*messages, *_NEXT_TURN], arguments, warn=False)
+            later = tokenizer._encode_chat([*messages, *_NEXT_TURN], arguments, quiet=True)
             return Prompt(tokens, common_length(tokens, later))
         return Prompt(tokens)
 

@@ -1,15 +1,13 @@
 """Warnings that point at the user's own line."""
 
 import inspect
-import os
 import traceback
 import warnings
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def warn(message: str) -> None:
     """Names the line that called into jaxinfer, however many of its frames, or of JAX's, lie in between."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    outermost = max(level for level, frame in enumerate(frames, 1) if frame.f_code.co_filename.startswith(_PACKAGE))
+    packages = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames)
+    outermost = max(level for level, package in enumerate(packages, 1) if package == "jaxinfer")
     warnings.warn(message, stacklevel=outermost + 1)

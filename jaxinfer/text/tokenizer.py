@@ -12,6 +12,7 @@ from jaxinfer.core.errors import RequestError
 from jaxinfer.core.limits import MAX_CHARACTERS, MAX_REQUESTS, bounded_list, check_limit
 from jaxinfer.core.quoting import listed, quoted
 from jaxinfer.core.validation import check_count, integer_array, is_list
+from jaxinfer.core.warning import warn
 from jaxinfer.text.chat_template import ChatTemplate
 from jaxinfer.text.conversation import Conversation, plain_data, read_messages
 from jaxinfer.text.tools import described
@@ -224,7 +225,12 @@ class Tokenizer:
         return vars(self) | {"_templates": {}}  # a compiled template cannot be pickled
 
     def _encode_chat(
-        self, messages: Conversation, arguments: Mapping[str, Any], max_tokens: int | None = None, *, warn: bool = True
+        self,
+        messages: Conversation,
+        arguments: Mapping[str, Any],
+        max_tokens: int | None = None,
+        *,
+        quiet: bool = False,
     ) -> list[int]:
         for name in filter(arguments.get, _REFUSED_OPTIONS):
             raise RequestError(f"{name!r} is not an argument of a chat template, and jaxinfer does not implement it.")
@@ -237,7 +243,7 @@ class Tokenizer:
             raise RequestError("add_generation_prompt opens a new turn, so it does not go with continue_final_message.")
         field = continued if isinstance(continued, str) else "content" if continued else None
         ids = template.encode(checked, variables, field, lambda text: self._check_text(text, max_tokens))
-        if warn:
+        if not quiet:
             template.warn_of_unread(checked, variables)
             for name, usual in _IGNORED_OPTIONS.items():
                 if variables.get(name) is not None and bool(variables[name]) != usual:
