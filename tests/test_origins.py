@@ -49,6 +49,14 @@ def new_step():
     return jax.jit(lambda model: jax.tree.map(lambda weight: (0.9 * weight + 1e-3).astype("bfloat16"), model))
 
 
+def test_copies_that_differ_only_in_their_sampling_defaults_keep_them(checkpoint, tmp_path):
+    same = jax.jit(lambda model: model)
+    for temperature in (0.25, 0.75):
+        folder = save_tokenizer(shutil.copytree(checkpoint("llama"), tmp_path / str(temperature)))
+        (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, "temperature": temperature}))
+        assert ji.LLM(same(ji.load(folder))).default_sampling_params.temperature == temperature
+
+
 def test_two_checkpoints_through_one_jit_keep_their_own(load, saved_as, no_compilation):
     base, tuned, step = load("base", 0), load("tuned", 0.02), new_step()
     first = step(base)

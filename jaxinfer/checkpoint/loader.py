@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxinfer.checkpoint.filenames import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
 from jaxinfer.checkpoint.fingerprint import stored_fingerprint
 from jaxinfer.checkpoint.formats.safetensors import list_tensors
+from jaxinfer.checkpoint.generation_config import sampling_entries
 from jaxinfer.checkpoint.gguf.source import GGUFSource, open_source
 from jaxinfer.checkpoint.hub import NotDownloaded
 from jaxinfer.checkpoint.quantization import as_declared, as_stored, default_for_a_model, join_tensors
@@ -164,6 +165,7 @@ def with_text_settings(config: ModelConfig, source: Source) -> ModelConfig:
     return dataclasses.replace(
         config,
         stop_token_ids=tuple(sorted(stops)),
+        generation_config=config.generation_config if generation is None else sampling_entries(generation),
         origin=dataclasses.replace(origin, generation_config=text, tokenizer=tokenizer),
     )
 

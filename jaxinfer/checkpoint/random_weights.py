@@ -14,6 +14,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from jaxinfer.checkpoint.adapters import base_of, is_an_adapter
+from jaxinfer.checkpoint.filenames import CONFIG
 from jaxinfer.checkpoint.gguf.source import names_a_gguf_file
 from jaxinfer.checkpoint.loader import dtype_that_fits
 from jaxinfer.checkpoint.quantization import as_declared, default_for_a_model
@@ -111,7 +112,7 @@ def _raw_config(config: ConfigSource) -> Mapping[str, Any]:
         return Source(file.parent).json(file.name, required=True) or {}
     try:
         source = Source(config)
-        return (Source(*base_of(source)) if is_an_adapter(source) else source).json("config.json", required=True) or {}
+        return (Source(*base_of(source)) if is_an_adapter(source) else source).json(CONFIG, required=True) or {}
     except ValueError as error:
         raise CheckpointError(f"{error} The presets are: {', '.join(PRESETS)}.") from error
 

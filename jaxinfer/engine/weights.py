@@ -17,7 +17,7 @@ from jaxinfer.models.weights import array_specs
 from jaxinfer.parallel.mesh import make_mesh
 from kernels_pallas.quantized.weight import is_quantized
 
-_NOT_ARCHITECTURE = ("stop_token_ids", "max_model_len", "mtp", "schemes", "origin")
+_NOT_ARCHITECTURE = ("stop_token_ids", "generation_config", "max_model_len", "mtp", "schemes", "origin")
 
 
 @dataclasses.dataclass(frozen=True)

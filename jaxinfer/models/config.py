@@ -54,6 +54,9 @@ class ModelConfig:
     layer_embedding_size: int = 0
     scaled_layers: bool = False
     stop_token_ids: tuple[int, ...] = ()
+    # The sampling entries of generation_config.json, as JSON text. Here so that `jit` tells apart checkpoints that
+    # differ in nothing else, since all origins compare equal.
+    generation_config: tuple[tuple[str, str], ...] | None = None
     mtp: MTPConfig | None = dataclasses.field(default=None, repr=False)
     schemes: Schemes = dataclasses.field(default=(), repr=False)  # but for the MTP head's
     connection: HyperConnectionConfig | None = None  # in the place of each norm that reads the residual
