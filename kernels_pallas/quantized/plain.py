@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from kernels_pallas import cpu_sums
-from kernels_pallas.numerics import largest_divisor, on_accelerator, project
+from kernels_pallas.numerics import largest_divisor, on_accelerator, project, project_rows
 from kernels_pallas.quantized.weight import (
     BITS,
     INPUTS,
@@ -77,7 +77,7 @@ def _multiply(x: jax.Array, weight: Quantized) -> jax.Array:
 @_multiply.defjvp
 def _tangent(inputs: tuple[jax.Array, Quantized], tangents: tuple[jax.Array, Quantized]) -> tuple[jax.Array, jax.Array]:
     """The weight is frozen. The backward pass widens it anew, or every wide matrix would be kept until then."""
-    linear = jax.checkpoint(lambda x, weight: project(x, widen(weight)))
+    linear = jax.checkpoint(lambda x, weight: project_rows(x, widen(weight)))  # `project` may have no transpose
     return _multiply(*inputs), linear(tangents[0], lax.stop_gradient(inputs[1]))
 
 

@@ -111,8 +111,9 @@ def test_every_plain_way_keeps_float32(name, accelerator, digits, monkeypatch):
         assert relative_error(got, x @ reference(weight).T) < 2e-6
 
 
-def test_the_gradient_keeps_no_wide_matrix():
-    weight, x = jax.device_put(random_weight("int4", (64, 256), np.float32)), inputs(3, 256, dtype=np.float32)
+@pytest.mark.parametrize(("name", "rows"), [("int4", 1), ("int8", 2), ("int4", 3)])
+def test_the_gradient_keeps_no_wide_matrix(name, rows):
+    weight, x = jax.device_put(random_weight(name, (64, 256), np.float32)), inputs(rows, 256, dtype=np.float32)
     _, backward = jax.vjp(lambda x: plain.multiply(x, weight), x)
     assert max(leaf.nbytes for leaf in jax.tree.leaves(backward)) == weight.codes.nbytes
     assert relative_error(backward(x[:, :64])[0], x[:, :64] @ reference(weight)) < 1e-6
