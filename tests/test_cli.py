@@ -9,8 +9,11 @@ import sys
 from unittest import mock
 
 import pytest
+import typer.main
+import typer.testing
 
 import jaxinfer as ji
+from jaxinfer import cli
 from tests.tiny import Reference
 from tests.tiny_tokenizer import save_tokenizer
 
@@ -19,6 +22,14 @@ def jaxinfer(*arguments, stdin="", **environment):
     command = [sys.executable, "-m", "jaxinfer", *map(str, arguments)]
     inherited = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
     return subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8", env=inherited | environment)
+
+
+@pytest.mark.parametrize("name", ["generate", "chat", "serve", "bench", "plan"])
+def test_help_explains_every_flag_and_spells_it_out_in_a_narrow_terminal(name):
+    shown = typer.testing.CliRunner().invoke(cli.app, [name, "--help"], env={"COLUMNS": "80"}).output
+    options = typer.main.get_command(cli.app).commands[name].params
+    assert [each.name for each in options if not each.help] == []
+    assert [flag for each in options for flag in each.opts if flag.startswith("--") and flag not in shown] == []
 
 
 @pytest.fixture

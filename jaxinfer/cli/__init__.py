@@ -19,6 +19,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's tables cut long flags short in a narrow terminal
 )
 for command in (generate.generate, chat.chat, serve.serve, bench.bench, plan.plan):
     app.command()(command)

@@ -52,7 +52,27 @@ Choice = Annotated[list[str] | None, typer.Option(help="One of the answers that 
 BadWord = Annotated[list[str] | None, typer.Option(help="A word that must not be written. May be repeated.")]
 AllowedToken = Annotated[list[int] | None, typer.Option(help="One of the tokens that are allowed. Repeat it for each.")]
 LogitBias = Annotated[str | None, typer.Option(help='What to add to the logits of some tokens: {"42": -5}.')]
-Fitted = Annotated[int | None, typer.Option(help="Default: what fits the device.")]
+MaxTokens = Annotated[int, typer.Option(help="The most tokens to generate for an answer.")]
+TopK = Annotated[int | None, typer.Option(help="Keep only so many of the likeliest tokens. 0 keeps all.")]
+TopP = Annotated[float | None, typer.Option(help="Keep the likeliest tokens whose probabilities add up to this.")]
+MinP = Annotated[float | None, typer.Option(help="Drop tokens below this share of the likeliest one's probability.")]
+RepetitionPenalty = Annotated[
+    float | None, typer.Option(help="Above 1, discourages tokens of the prompt and the answer.")
+]
+PresencePenalty = Annotated[
+    float | None, typer.Option(help="Subtracted from the logit of each token that was generated.")
+]
+FrequencyPenalty = Annotated[
+    float | None, typer.Option(help="Subtracted once for each time that a token was generated.")
+]
+Seed = Annotated[int | None, typer.Option(help="Makes the sampling repeatable.")]
+MinTokens = Annotated[int, typer.Option(help="Do not stop before so many tokens.")]
+SkipSpecialTokens = Annotated[bool, typer.Option(help="Leave special tokens out of the text.")]
+IncludeStop = Annotated[bool, typer.Option(help="Keep the stop string, or the stop token, in the text.")]
+MaxModelLen = Annotated[
+    int | None, typer.Option(help="The most tokens in a prompt and its answer. Default: what fits.")
+]
+MaxNumSeqs = Annotated[int | None, typer.Option(help="The most sequences that run at once. Default: what fits.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Say which kernels run and why, and what was cached.")]
 
 

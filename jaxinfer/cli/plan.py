@@ -21,7 +21,7 @@ def plan(
     quantization: opt.Quantization = None,
     kv_cache_dtype: opt.CacheDType = "auto",
     device_gb: Annotated[float, typer.Option(min=0.001, help="One device's memory.")] = 80,
-    max_num_seqs: int = 64,
+    max_num_seqs: Annotated[int, typer.Option(help="The most sequences that run at once.")] = 64,
     num_speculative_tokens: opt.Drafts = 0,
     as_json: opt.AsJson = False,
 ) -> None:

@@ -37,23 +37,32 @@ def serve(
     quantization: opt.Quantization = None,
     kv_cache_dtype: opt.CacheDType = "auto",
     kernels: opt.Kernels = "auto",
-    seed: int | None = None,
+    seed: opt.Seed = None,
     num_speculative_tokens: opt.Drafts = 0,
     drafter: opt.DrafterName = "auto",
-    max_model_len: opt.Fitted = None,
-    max_num_seqs: opt.Fitted = None,
-    max_num_batched_tokens: int | None = None,
-    page_size: int = PAGE_SIZE,
-    num_pages: opt.Fitted = None,
+    max_model_len: opt.MaxModelLen = None,
+    max_num_seqs: opt.MaxNumSeqs = None,
+    max_num_batched_tokens: Annotated[
+        int | None, typer.Option(help="The most prompt tokens in one pass. Default: 256 on a CPU, and 4096 elsewhere.")
+    ] = None,
+    page_size: Annotated[int, typer.Option(help="Tokens in a page of the cache.")] = PAGE_SIZE,
+    num_pages: Annotated[int | None, typer.Option(help="Pages in the cache. Default: what fits.")] = None,
     cache_memory_fraction: Annotated[
         float | None,
         typer.Option(help=f"Of what the weights leave free. Default: {SERVER_FRACTION} on an accelerator."),
     ] = None,
-    dcp_interleave: int = 1,
-    enable_prefix_caching: bool = True,
-    snapshot_interval: int = 1024,
-    num_snapshots: opt.Fitted = None,
-    max_dispatch_tokens_per_rank: int | None = None,
+    dcp_interleave: Annotated[int, typer.Option(help="With --dcp: consecutive tokens that go to one rank.")] = 1,
+    enable_prefix_caching: Annotated[bool, typer.Option(help="Reuse the cache of prompts that begin alike.")] = True,
+    snapshot_interval: Annotated[
+        int, typer.Option(help="Prompt tokens between two saved states of recurrent layers.")
+    ] = 1024,
+    num_snapshots: Annotated[
+        int | None, typer.Option(help="How many of those states are kept. Default: what fits.")
+    ] = None,
+    max_dispatch_tokens_per_rank: Annotated[
+        int | None,
+        typer.Option(help="The most tokens that a rank sends to the experts in a step. Default: from the step's size."),
+    ] = None,
     ep: opt.Ep = 1,
     tp: opt.Tp = 1,
     dcp: opt.Dcp = 1,
