@@ -1,5 +1,6 @@
 """The examples run, and the links lead somewhere."""
 
+import gc
 import re
 import shlex
 import shutil
@@ -36,13 +37,21 @@ def test_examples_run_on_a_tiny_model(page, checkpoint, tmp_path, monkeypatch):
     assert names["ji"] is ji
 
 
+@pytest.fixture
+def names():
+    """Freed after each page, with its programs. Kept, those of all the pages take over 18 GB."""
+    yield (names := {"__name__": "__main__"})
+    names.clear()
+    jax.clear_caches()
+    gc.collect()
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("page", WITH_CODE)
-def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
+def test_examples_print_what_the_page_shows(page, names, tmp_path, monkeypatch, capsys):
     """On the real weights."""
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
     for code, printed in examples(page):
         list(map(downloaded, filter(lambda name: name in code, TINY)))
         capsys.readouterr()
