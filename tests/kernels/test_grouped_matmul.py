@@ -38,8 +38,11 @@ def test_each_row_meets_its_own_matrix(routing, backend):
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 @pytest.mark.parametrize(("outputs", "inputs"), [(512, 384), (192, 64)])
 def test_large_groups_are_read_and_written_where_they_lie(outputs, inputs, backend):
-    """Groups start inside runs of eight rows, and fill several tiles or half of one. The unused rows fill two."""
-    sizes = [3, 0, 262, 1, 1, 125, 64] * (1 if backend == "interpret" else 40)
+    """Groups start inside runs of eight rows, and fill several tiles or half of one. The unused rows fill two.
+
+    The last group would fit one tile, but for where it starts.
+    """
+    sizes = [3, 0, 262, 1, 1, 125, 64, 3, 127] * (1 if backend == "interpret" else 40)
     x, w, sizes = problem(sum(sizes) + 203, sizes, jnp.bfloat16, inputs, outputs)
     result, ends = np.asarray(grouped_matmul(x, w, sizes, backend=backend), float), sizes.cumsum()
     for group in np.flatnonzero(sizes):
