@@ -55,9 +55,12 @@ def _one_token(
     in_place = len(states) <= MAX_SLOTS_PER_ROW * len(slots)
     from_zero = fresh | (slots < 0)
 
+    owners = jnp.full(len(states), len(slots)).at[places].set(jnp.arange(len(slots)), mode="drop")
+
     def for_states(x: jax.Array, idle: float = 0) -> jax.Array:
         """Where most slots are in use, the rows go to their states, and not the states to the rows."""
-        return jnp.full((len(states), *x.shape[1:]), idle, x.dtype).at[places].set(x, mode="drop") if in_place else x
+        # Without the barrier, the gather would be repeated for each entry of a state.
+        return lax.optimization_barrier(x.at[owners].get(mode="fill", fill_value=idle)) if in_place else x
 
     old = states if in_place else states[jnp.maximum(slots, 0)]
     by_query, by_key = (_look_up(old, for_states(each)) for each in (token.queries, token.keys))

@@ -24,10 +24,8 @@ def multiply(
     row, ends = jnp.arange(len(rows)), jnp.cumsum(group_sizes)
     group = jnp.minimum((row[:, None] >= ends).sum(axis=1), len(matrices) - 1)
     if len(rows) <= len(matrices) // 2:
-        result = _row_by_row(rows, matrices, group, transposed)
-    else:
-        result = _all_groups(rows, matrices, group, ends - group_sizes, group_sizes, largest_group, transposed)
-    return jnp.where((row < ends[-1])[:, None], result, 0)
+        return jnp.where((row < ends[-1])[:, None], _row_by_row(rows, matrices, group, transposed), 0)
+    return _all_groups(rows, matrices, group, ends - group_sizes, group_sizes, largest_group, transposed)
 
 
 def _row_by_row(rows: jax.Array, matrices: Weight, group: jax.Array, transposed: bool) -> jax.Array:
@@ -57,8 +55,9 @@ def _all_groups(
         return products.reshape(-1, products.shape[2])
 
     # Without the barrier, XLA would work out a row's place again for each of its entries.
-    places = lax.optimization_barrier(group * height + jnp.arange(len(rows)) - starts[group])
+    places = lax.optimization_barrier(group * height + (row := jnp.arange(len(rows))) - starts[group])
     result = multiply_tiles(starts, matrices).at[places].get(mode="clip")
+    result = jnp.where((row < group_sizes.sum())[:, None], result, 0)  # here it joins the gather
     if largest_group <= height:
         return result
 
@@ -69,7 +68,8 @@ def _all_groups(
         chosen = jax.tree.map(lambda array: array.at[owner].get(mode="clip"), matrices)
         first_rows, offsets = starts[owner] + height + start, jnp.arange(height)
         is_real = start[:, None] + offsets < further[owner, None]
-        targets = jnp.where(is_real, first_rows[:, None] + offsets, len(rows)).ravel()
-        return result.at[lax.optimization_barrier(targets)].set(multiply_tiles(first_rows, chosen), mode="drop")
+        spare = len(rows) + jnp.arange(is_real.size)  # if no two targets are alike, a GPU needs no atomics
+        targets = lax.optimization_barrier(jnp.where(is_real.ravel(), (first_rows[:, None] + offsets).ravel(), spare))
+        return result.at[targets].set(multiply_tiles(first_rows, chosen), mode="drop", unique_indices=True)
 
     return lax.fori_loop(0, -(-count_pieces(further, height).sum() // at_once), run_tiles, result)

@@ -4,9 +4,12 @@ The cached tokens of all tiles are cut into spans, and a loop takes a fixed numb
 softmax. Its trip count follows the tokens really cached, however ragged the batch and however wide the table.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from kernels_pallas import cpu_sums
@@ -43,7 +46,9 @@ def attend(
     if on_accelerator():
         tokens = PREFILL_TURN_TOKENS if is_prefill else max(tiles * TURN_TOKENS_PER_TILE, MIN_TURN_TOKENS)
         batch = max(tiles, min(tokens, TURN_BYTES // (2 * kv_heads * dim * queries.dtype.itemsize)) // span_tokens)
-        batch = most if most <= batch * (1 if is_prefill else MAX_TURNS_AT_ONCE) else batch
+        if not is_prefill and most <= batch * MAX_TURNS_AT_ONCE:
+            return _attend_at_once(queries, pages, table, visible, scale, window, span_pages)
+        batch = min(batch, most)
 
     tile_tokens = visible.max(axis=1)
     num_spans = count_pieces(tile_tokens, span_tokens).sum()
@@ -56,19 +61,13 @@ def attend(
         page = jnp.maximum(table[tile[:, None], columns], 0)
         token = offset[:, None] + jnp.arange(span_tokens)  # [batch, span_tokens]
 
-        def gather(half: int) -> jax.Array:  # [batch, kv_heads, span_tokens, dim]
-            entries = pages[page[:, None, :], half, jnp.arange(kv_heads)[:, None]]
-            return as_values(entries, queries.dtype).reshape(batch, kv_heads, span_tokens, dim)
-
+        gather = functools.partial(_gather, pages, page, queries.dtype)
         if on_accelerator() or rows > MAX_SUMMED_ROWS:
             scores = product("bhrd,bhtd->bhrt", queries[tile], gather(0)) * scale
         else:
             scores = _scores_in_place(queries[tile], pages, page) * scale
-        scores = jnp.where(token[:, None, None, :] < visible[tile][:, None, :, None], scores, -jnp.inf)
-        if window:
-            scores = jnp.where(token[:, None, None, :] >= visible[tile][:, None, :, None] - window, scores, -jnp.inf)
-        # Unused slots may hold NaN, which a weight of 0 would not hide.
-        values = jnp.where((token < tile_tokens[tile, None])[:, None, :, None], gather(pages.shape[1] - 1), 0)
+        scores = _mask_scores(scores, token, visible[tile], window)
+        values = _mask_values(gather(pages.shape[1] - 1), token, tile_tokens[tile])
 
         def by_tile(x: jax.Array, neutral: float) -> jax.Array:  # [tiles, batch, kv_heads, rows]
             return jnp.where((tile == jnp.arange(tiles)[:, None])[..., None, None], x, neutral)
@@ -89,10 +88,54 @@ def attend(
         jnp.zeros((tiles, kv_heads, rows), jnp.float32),
     )
     if on_accelerator() and batch == most:
-        weighted, top, total = fold_spans(0, empty)
-    else:
-        weighted, top, total = lax.fori_loop(0, -(-num_spans // batch), fold_spans, empty)
-    return (weighted / jnp.maximum(total, 1)[..., None]).astype(queries.dtype), top + jnp.log(total)
+        return _finish(fold_spans(0, empty), queries.dtype)
+    return _finish(lax.fori_loop(0, -(-num_spans // batch), fold_spans, empty), queries.dtype)
+
+
+def _attend_at_once(
+    queries: jax.Array,
+    pages: jax.Array,
+    table: jax.Array,
+    visible: jax.Array,
+    scale: float,
+    window: int | None,
+    span_pages: int,
+) -> tuple[jax.Array, jax.Array]:
+    """Over whole rows of the table, so nothing has to be scattered back to its tile."""
+    page = jnp.maximum(jnp.pad(table, ((0, 0), (0, -table.shape[1] % span_pages))), 0)
+    keys, values = (_gather(pages, page, queries.dtype, half) for half in (0, pages.shape[1] - 1))
+    token, spans = jnp.arange(keys.shape[2])[None], page.shape[1] // span_pages
+    scores = _mask_scores(product("bhrd,bhtd->bhrt", queries, keys) * scale, token, visible, window)
+    top = scores.max(axis=-1, initial=jnp.finfo(jnp.float32).min)
+    weights, values = jnp.exp(scores - top[..., None]), _mask_values(values, token, visible.max(axis=1))
+    # A product for each span, so that even one long sequence is shared out over the card.
+    by_span = weights.astype(values.dtype).reshape(*top.shape, spans, -1)
+    weighted = product("bhrst,bhstd->bhsrd", by_span, values.reshape(*keys.shape[:2], spans, -1, keys.shape[3]))
+    return _finish((weighted.sum(axis=2), top, weights.sum(axis=-1)), queries.dtype)
+
+
+def _gather(
+    pages: jax.Array, page: Int[Array, "runs run_pages"], dtype: DTypeLike, half: int
+) -> Float[Array, "runs kv_heads tokens dim"]:
+    entries = pages[page[:, None, :], half, jnp.arange(pages.shape[2])[:, None]]
+    return as_values(entries, dtype).reshape(*entries.shape[:2], -1, pages.shape[4])
+
+
+def _mask_scores(
+    scores: jax.Array, token: Int[Array, "#runs tokens"], visible: Int[Array, "runs rows"], window: int | None
+) -> Float[Array, "runs kv_heads rows tokens"]:
+    token, end = token[:, None, None, :], visible[:, None, :, None]
+    return jnp.where((token < end) & (token >= end - window) if window else token < end, scores, -jnp.inf)
+
+
+def _mask_values(values: jax.Array, token: Int[Array, "#runs tokens"], cached: Int[Array, " runs"]) -> jax.Array:
+    """Unused slots may hold NaN, which a weight of 0 would not hide."""
+    return jnp.where((token < cached[:, None])[:, None, :, None], values, 0)
+
+
+def _finish(softmax: _Softmax, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    weighted, top, total = softmax
+    return (weighted / jnp.maximum(total, 1)[..., None]).astype(dtype), top + jnp.log(total)
 
 
 def _scores_in_place(
