@@ -20,6 +20,7 @@ from jaxinfer.models.decoder import Model
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.linear import embed
 from jaxinfer.sampling.packing import NO_TOKEN
+from jaxinfer.speculation import draft_head
 from jaxinfer.speculation.draft_logits import MAX_ROWS, draft_logits, narrow_copy
 from jaxinfer.speculation.drafter import DraftContext, Drafter
 from kernels_pallas.quantized.weight import Quantized
@@ -29,11 +30,14 @@ class MTPDrafter(Drafter):
     """Between steps, the head has a slot for every cached token, written from the model's own hidden states."""
 
     output_copy: Quantized | None = struct.field(default=None, repr=False, kw_only=True)
+    head_copies: draft_head.Copies | None = struct.field(default=None, repr=False, kw_only=True)
 
     _uses_head = True
 
     def _for_weights(self, model: Model, kernels: KernelReport, min_rows: int) -> Drafter:
-        return dataclasses.replace(self, output_copy=narrow_copy(model, kernels) if min_rows <= MAX_ROWS else None)
+        copy = narrow_copy(model, kernels) if min_rows <= MAX_ROWS else None
+        head_copies = None if copy is None else draft_head.narrow_copies(model, kernels, min_rows)
+        return dataclasses.replace(self, output_copy=copy, head_copies=head_copies)
 
     def _cache_specs(self, config: ModelConfig, options: StepOptions) -> list[GroupSpec]:
         return [config.mtp.cache_spec(options)] if config.mtp else []
@@ -47,6 +51,8 @@ class MTPDrafter(Drafter):
     def _draft(self, context: DraftContext, state: Any, cache: Cache) -> tuple[Int[Array, "rows K"], Any, Cache]:
         model, ctx, rows = context._model, context._step, context._rows
         row, count, cached = jnp.arange(len(context.lengths)), context.num_speculative_tokens, cache.lengths
+        if self.head_copies and len(row) * (count + 1) <= draft_head.MAX_TOKENS:
+            model, ctx = draft_head.with_copies(model, ctx, self.head_copies)
 
         # The slots of the accepted drafts were written from guessed hidden states, so they are written again.
         tiles = one_tile_each(cached - context.num_new, context.num_new, count + 1)
