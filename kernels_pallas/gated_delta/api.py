@@ -40,7 +40,7 @@ def select_mixer(request: str, device: Any, *, key_dim: int, value_dim: int, gro
     return choose_if_suited("gated_delta_mixer", request, device, obstacle)
 
 
-@functools.partial(jax.jit, static_argnames=("eps", "store", "backend"))
+@functools.partial(jax.jit, static_argnames=("eps", "store", "emit", "backend"))
 def mix_tokens(
     projected: Float[Array, "rows width outputs"],
     weights: MixerWeights,
@@ -51,17 +51,27 @@ def mix_tokens(
     *,
     eps: float,
     store: bool,
+    emit: bool = True,
     backend: Backend,
 ) -> tuple[Float[Array, "rows width heads*value_dim"], jax.Array, jax.Array, Journal | None]:
     """The convolution, `delta_rule_step` and the gated norm as one kernel. Returns the output, and what it updates.
 
     `projected` is q, k and v, then the gate, the step size and the strength. The layer itself is the plain version.
-    A `journal` is for one token a row, which is stored.
+    A `journal` is for one token a row, which is stored. Without `emit` the output is junk, which suits a commit.
     """
     from kernels_pallas.gated_delta import mosaic_gpu_decode
 
     return mosaic_gpu_decode.decode(
-        projected, weights, states, windows, rows, journal, eps=eps, store=store, interpret=backend == "interpret"
+        projected,
+        weights,
+        states,
+        windows,
+        rows,
+        journal,
+        eps=eps,
+        store=store,
+        emit=emit,
+        interpret=backend == "interpret",
     )
 
 

@@ -36,13 +36,14 @@ def decode(
     *,
     eps: float,
     store: bool,
+    emit: bool,
     interpret: bool = False,
 ) -> tuple[jax.Array, jax.Array, jax.Array, Journal | None]:
     """See `api.mix_tokens`."""
     batch, width, _ = projected.shape
     heads, (_, kept, channels) = states.shape[1], windows.shape
     key_heads = (channels // DIM - heads) // 2
-    group = heads // key_heads
+    group, emitted = heads // key_heads, width * emit
     state_pool, window_pool = jax.new_ref(states), jax.new_ref(windows)
     entries: Any = journal and [jax.new_ref(array) for array in journal[:2]]
 
@@ -62,7 +63,7 @@ def decode(
         stores_state = replay.stores_state(resumes) if replay else store
 
         def idle() -> None:
-            for token in range(width):
+            for token in range(emitted):
                 outputs[row, token, _head_channels(head)] = _zeros().astype(outputs.dtype)
 
         def mix() -> None:
@@ -77,7 +78,8 @@ def decode(
                 for section in sections
             ]
             gates = [
-                load_vector(projected.at[row, token, _head_channels(channels // DIM + head)]) for token in range(width)
+                load_vector(projected.at[row, token, _head_channels(channels // DIM + head)])
+                for token in range(emitted)
             ]
             first_scalar = channels + heads * DIM + head
             scalars = [
@@ -85,16 +87,20 @@ def decode(
             ]
             for each in recent:  # only now, so that all the loads above are in flight together
                 each[:kept] = _select(resumes, each[:kept], [_zeros()] * kept)
-            for token, (step_size, strength) in enumerate(scalars):
-                gate_smem[token, 0] = jnp.exp(-jnp.exp(log_rate) * softplus(step_size.astype(jnp.float32) + step_bias))
-                gate_smem[token, 1] = sigmoid(strength.astype(jnp.float32))
-                for kind in (_QUERY, _KEY, _VALUE):
+
+            def prepare(token: int) -> None:
+                step_size, strength = (each.astype(jnp.float32) for each in scalars[token])
+                gate_smem[token, 0] = jnp.exp(-jnp.exp(log_rate) * softplus(step_size + step_bias))
+                gate_smem[token, 1] = sigmoid(strength)
+                for kind in [_QUERY] * emit + [_KEY, _VALUE]:
                     terms = [tap * x for tap, x in zip(taps[kind], recent[kind][token:], strict=False)]
                     vector = silu(sum(terms[1:], terms[0]))
                     if kind != _VALUE:
                         vector *= lax.rsqrt((vector * vector).sum() + UNIT_EPS) * (DIM**-0.5 if kind == _QUERY else 1)
                     vector_smem[kind, token] = vector
-                vector_smem[_OUTPUT, token] = _zeros()
+
+            for token in range(width):
+                pl.when(emit or token == 0 or token < count)(functools.partial(prepare, token))
             if store and group > 1:
                 plgpu.barrier_arrive(windows_read)
 
@@ -104,7 +110,7 @@ def decode(
             @pl.loop(0, PARTS)
             def _(part: jax.Array) -> None:
                 plgpu.barrier_wait(state_ready.at[part])
-                state = _fold(state_smem, vector_smem, gate_smem, part, count, resumes, replay)
+                state = _fold(state_smem, vector_smem, gate_smem, part, count, resumes, replay, emit)
 
                 @pl.when(stores_state)
                 def _() -> None:
@@ -116,7 +122,7 @@ def decode(
                 update, key = (load_vector(vector_smem.at[kind, 0]) for kind in (_VALUE, _KEY))
                 replay.append(resumes, gate_smem[0, 0], update, key)
 
-            for token in range(width):
+            for token in range(emitted):
                 mixed = load_vector(vector_smem.at[_OUTPUT, token])
                 mixed *= lax.rsqrt((mixed * mixed).sum() / DIM + eps) * scale
                 gated = _select(token < count, mixed * silu(gates[token]), _zeros())
@@ -167,6 +173,7 @@ def _fold(
     count: jax.Array,
     resumes: jax.Array,
     replay: Replay | None,
+    emit: bool,
 ) -> jax.Array:
     """Folds the tokens into some rows of the state. Rows do not interact, and a row's sums stay inside a warp."""
     rows = _part_rows(part)
@@ -178,14 +185,15 @@ def _fold(
         return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
     def fold_token(token: jax.Array, state: jax.Array) -> jax.Array:
-        key, query = (spread(load(vector_smem.at[kind, token], 1), 1) for kind in (_KEY, _QUERY))
+        key, *query = (spread(load(vector_smem.at[kind, token], 1), 1) for kind in [_KEY] + [_QUERY] * emit)
         state *= gate_smem[token, 0]
         error = load(vector_smem.at[_VALUE, token, rows], 0) - (state * key).sum(axis=1)
         update = gate_smem[token, 1] * error
         state += spread(update, 0) * key
         if replay:
             vector_smem[_VALUE, token, rows] = update
-        vector_smem[_OUTPUT, token, rows] = (state * query).sum(axis=1)
+        if emit:
+            vector_smem[_OUTPUT, token, rows] = (state * query[0]).sum(axis=1)
         return state
 
     def fold_entry(entry: jax.Array, state: jax.Array) -> jax.Array:

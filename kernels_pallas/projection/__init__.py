@@ -2,7 +2,6 @@
 
 from kernels_pallas.projection.api import (
     HOPPER,
-    MAX_NARROW_ROWS,
     MAX_ROWS,
     add_norm_linear,
     fits,
@@ -19,7 +18,6 @@ from kernels_pallas.projection.inputs import AddNorm, SharedExpert
 
 __all__ = [
     "HOPPER",
-    "MAX_NARROW_ROWS",
     "MAX_ROWS",
     "AddNorm",
     "SharedExpert",

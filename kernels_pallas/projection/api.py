@@ -19,6 +19,7 @@ from kernels_pallas.quantized.weight import BITS, INPUTS, OUTPUTS, Weight, is_qu
 # Where XLA's products are as fast or faster: with more rows, and with fewer if the outputs do not fill the card.
 MAX_ROWS = 64
 NARROW_OUTPUTS, MAX_NARROW_ROWS = 8192, 16
+MIN_PAIRED_OUTPUTS, MIN_PAIRED_INPUTS = 2560, 4096  # from which pairs of thread blocks fill it after all
 MAX_QUANTIZED_ROWS = 256  # in runs of MAX_ROWS. With more, it is quicker to widen the matrix once
 MIN_GATED_SUMS = 2**24  # tokens times outputs, from which the kernel for many tokens fills the card a few times
 MAX_NORM_ROWS = 8  # every thread block repeats the norm
@@ -55,7 +56,7 @@ def linear(
     `upcoming` is the weight of the next product. The kernel starts to fetch it as it ends, so the memory never rests.
     """
     rows, matrices = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), jax.tree.leaves(weight, is_leaf=is_quantized)
-    if 0 < len(rows) <= _most_rows(matrices, fp8_products) and suits(backend, matrices, len(rows), gated):
+    if 0 < len(rows) <= _most_rows(matrices, gated, fp8_products) and suits(backend, matrices, len(rows), gated):
         runs = -(-len(rows) // MAX_ROWS)
         shares = jnp.pad(rows, ((0, -len(rows) % runs), (0, 0))).reshape(runs, -1, x.shape[-1])
         (result,) = _kernel(
@@ -155,13 +156,14 @@ def mix_experts(
     shares: Float[Array, "tokens routed"],
     shared: SharedExpert | None = None,
     *,
+    upcoming: jax.Array | None = None,
     backend: Backend,
 ) -> Float[Array, "tokens outputs"]:
     """`linear_by_expert` and the weighted sum of a token's choices, as one kernel. A `shared` expert comes last."""
     from kernels_pallas.projection import mosaic_gpu_gemv  # slow to import, and needs a recent JAX
 
-    x = x.astype(weights.dtype)
-    return mosaic_gpu_gemv.mix_experts(x, weights, experts, shares, shared, backend.endswith("interpret"))
+    x, upcoming = x.astype(weights.dtype), _for_gemv(upcoming, backend)
+    return mosaic_gpu_gemv.mix_experts(x, weights, experts, shares, shared, upcoming, backend.endswith("interpret"))
 
 
 def linear_by_tile(
@@ -215,14 +217,22 @@ def _fits_odd_steps(weight: Weight) -> bool:
     return BITS[scheme.kind] == 4 and is_simple and has_wide_scales and inputs % 64 == 0 and inputs > 128
 
 
-def _most_rows(matrices: Sequence[Weight], fp8_products: Backend) -> int:
+def _most_rows(matrices: Sequence[Weight], gated: bool, fp8_products: Backend) -> int:
     if not (quantized := list(filter(is_quantized, matrices))):
-        return MAX_NARROW_ROWS if len(matrices[0]) < NARROW_OUTPUTS else MAX_ROWS
+        outputs, inputs = matrices[0].shape
+        in_pairs = not gated and outputs >= MIN_PAIRED_OUTPUTS and inputs >= MIN_PAIRED_INPUTS and inputs % 256 == 0
+        return MAX_ROWS if outputs >= NARROW_OUTPUTS or in_pairs else MAX_NARROW_ROWS
     return MAX_ROWS if fp8_products != "plain" and all(map(takes_fp8_products, quantized)) else MAX_QUANTIZED_ROWS
 
 
 def _as_experts(matrices: Matrices) -> list[Weight]:
     return jax.tree.leaves(jax.tree.map(lambda array: array[None], matrices), is_leaf=is_quantized)
+
+
+def _for_gemv(upcoming: jax.Array | None, backend: Backend) -> jax.Array | None:
+    """A GEMV gains by its prefetch on an H100. It does not on an H200, whose memory is nearly as quick as its cache."""
+    kinds = (device.device_kind for device in jax.local_devices() if device.platform == "gpu")
+    return upcoming if backend in HOPPER and all("H100" in kind for kind in kinds) else None
 
 
 def _kernel(
@@ -232,6 +242,6 @@ def _kernel(
 
     x, interpret = x.astype(weights[0].dtype), backend.endswith("interpret")
     if _is_gemv(weights, x.shape[1]):
-        others.pop("upcoming", None)  # it ends too soon after its last load to gain by a prefetch
+        others["upcoming"] = _for_gemv(others.get("upcoming"), backend)
         return mosaic_gpu_gemv.multiply(x, weights[0], dtype, gate or None, interpret=interpret, **others)
     return mosaic_gpu.multiply(x, weights, dtype, gate or None, interpret=interpret, **others)

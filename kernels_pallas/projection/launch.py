@@ -22,6 +22,7 @@ LARGE = 2**23  # entries of a weight
 IN_FLIGHT_BYTES = 12 * 2**20  # over the card
 BLOCK_BYTES = (48 * 2**10, 104 * 2**10)  # the least and the most in flight for a block
 EVEN_BLOCK_BYTES = 80 * 2**10
+PAIRED_BLOCK_BYTES = (160 * 2**10, 144 * 2**10)  # beside the sums of one of wgmma's strips, and of two
 STAGE_BYTES = 36 * 2**10
 
 
@@ -118,6 +119,8 @@ def plan_launch(groups: int, outputs: int, inputs: int, halves: int, width: int,
     large = groups * halves * outputs * inputs > LARGE
     if large and groups == 1 and (inputs % 256 == 0 or _takes_192(inputs)) and _suits_one_wave(outputs, width, tallest):
         return _even_launch(outputs, inputs, halves, tallest, clusters)
+    if groups == halves == 1 and width > 16 and inputs % 256 == 0 and outputs < STRIP * hopper.multiprocessors():
+        return _paired_launch(outputs, inputs, width, clusters)
     strips, splits = groups * pl.cdiv(outputs, STRIP), 1
     enough_blocks = hopper.multiprocessors() * 10 // (11 if large else 22)  # a small weight would not repay the sum
     max_splits = min(MAX_SPLITS, 256 // (halves * width)) if clusters else 1  # the parts must fit in shared memory
@@ -145,6 +148,14 @@ def _even_launch(outputs: int, inputs: int, halves: int, tallest: int, clusters:
     room = EVEN_BLOCK_BYTES // blocks_each  # with 8 tokens; more come on top, so as much of the weight is in flight
     depth, stages = _pipeline(inputs // splits, halves * height + 8, room, least_depth=math.gcd(inputs, 128))
     return Launch(height, splits, depth, stages, staggered=True)
+
+
+def _paired_launch(outputs: int, inputs: int, width: int, clusters: bool) -> Launch:
+    """For many tokens and few outputs. Two blocks share a strip twice as high, so each reads half of the inputs."""
+    splits = 1 + clusters
+    height = 8 * pl.cdiv(outputs * splits, 8 * hopper.multiprocessors())
+    room = PAIRED_BLOCK_BYTES[height > STRIP]
+    return Launch(height, splits, 128, min(6, inputs // splits // 128, room // (2 * 128 * (height + width))))
 
 
 def stagger(step: jax.Array, steps: int, strip: jax.Array, strips: int) -> jax.Array:

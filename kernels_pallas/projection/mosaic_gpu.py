@@ -20,14 +20,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kernels_pallas import hopper
 from kernels_pallas.projection.inputs import AddNorm
 from kernels_pallas.projection.launch import STRIP, Launch, is_vector, plan_launches, stagger
+from kernels_pallas.projection.mosaic_gpu_prefetch import in_pieces, prefetch
 from kernels_pallas.projection.mosaic_gpu_quantized import QuantizedReader
 from kernels_pallas.projection.mosaic_gpu_tokens import Source
 from kernels_pallas.projection.mosaic_gpu_vector import VectorReader
 from kernels_pallas.projection.mosaic_gpu_wide import WideReader
 from kernels_pallas.quantized.weight import Weight, is_quantized
-
-AHEAD_BYTES = 5 * 2**20  # what the memory delivers between one kernel's last load and the next one's first
-PIECE = (16, 256)  # of the upcoming weight, in one prefetch
 
 
 class Refs(NamedTuple):
@@ -84,7 +82,7 @@ def multiply(
     `gate` names the activation of a gated matrix. A `shared` wide matrix, `[1, outputs, inputs]`, is one more group.
     A wide matrix with fewer inputs than `x` has takes the first ones.
     """
-    upcoming = _in_pieces(upcoming)
+    upcoming = in_pieces(upcoming)
     groups, halves, rows = len(x if chosen is None else chosen) + (shared is not None), 1 + bool(gate), x.shape[1]
     width, sizes = pl.cdiv(rows, 8) * 8, [weight.shape[1] // halves for weight in weights]
     # The interpreter cannot store to a peer.
@@ -119,7 +117,7 @@ def multiply(
             first += matrix.strips
         if upcoming is not None:
             block = strip if groups == 1 else lax.axis_index("group") * strips + strip
-            _prefetch(refs.upcoming, block * splits + _split(splits), groups * strips * splits)
+            prefetch(refs.upcoming, block * splits + _split(splits), groups * strips * splits)
         plgpu.wait_smem_to_gmem(0, wait_read_only=not interpret)
 
     x = hopper.pad_rows(x, interpret)
@@ -261,20 +259,6 @@ def _run_strip(
         )
     else:
         finish(parts)
-
-
-def _in_pieces(weight: jax.Array | None) -> jax.Array | None:
-    """None for one too small or too odd to prefetch."""
-    return None if weight is None or weight.size % math.prod(PIECE) else weight.reshape(-1, *PIECE)
-
-
-def _prefetch(upcoming: Any, block: jax.Array, blocks: int) -> None:
-    """Starts a block's share of the weight's first rows on their way to the L2 cache."""
-    pieces = min(AHEAD_BYTES // (math.prod(PIECE) * upcoming.dtype.itemsize), upcoming.shape[0])
-
-    @pl.loop(block, pieces, step=blocks)
-    def _(piece: jax.Array) -> None:
-        plgpu.async_prefetch(upcoming.at[piece])
 
 
 def _send(parts: list[jax.Array], part_smem: Any, ready: Any, split: Any) -> None:

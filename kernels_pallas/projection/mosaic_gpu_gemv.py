@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kernels_pallas import hopper
 from kernels_pallas.projection.inputs import AddNorm, SharedExpert
+from kernels_pallas.projection.mosaic_gpu_prefetch import in_pieces, prefetch_if_late
 
 RUN = 8  # inputs in one of a thread's loads. The kernels see a vector as [runs, RUN]
 LOADS = 8  # of weights, that a thread has in flight. With more, fewer blocks fit on a multiprocessor
@@ -85,15 +86,17 @@ def multiply(
     chosen: jax.Array | None = None,
     shared: jax.Array | None = None,
     norm: AddNorm | None = None,
+    upcoming: jax.Array | None = None,
     interpret: bool = False,
 ) -> list[jax.Array]:
     """See `mosaic_gpu.multiply`. Each share of `x` is one row."""
     groups, halves = len(x if chosen is None else chosen) + (shared is not None), 1 + bool(gate)
     outputs, inputs = weight.shape[1] // halves, weight.shape[2]
     launch = Launch.plan(inputs, halves, NORM_ROWS if norm else ROWS)
+    strips = outputs // launch.height
 
     def kernel(
-        x: Any, weight: Any, shared: Any, of_norm: Any, bias: Any, chosen: Any, result: Any, *total: Any
+        x: Any, weight: Any, shared: Any, of_norm: Any, bias: Any, chosen: Any, upcoming: Any, result: Any, *total: Any
     ) -> None:
         group, first_row = lax.axis_index("group"), lax.axis_index("strip") * launch.height
         token, own = x.at[lax.div(group, groups // len(x)), 0], pl.ds(first_row, launch.height)
@@ -112,6 +115,8 @@ def multiply(
             no_squares = plgpu.layout_cast(jnp.zeros(launch.span, jnp.float32), launch.layout.reduce((0, 2)))
             start = [launch.no_sums()] * halves, norm and no_squares
             sums, squares = launch.over_steps(functools.partial(add, matrix), start)
+            if upcoming is not None:
+                prefetch_if_late(upcoming, group * strips + lax.axis_index("strip"), groups * strips, interpret)
             sums = [each.sum(axis=1) for each in sums]
             if norm:  # the division is the same for all inputs, so it could wait
                 scale = lax.rsqrt(squares.sum() / inputs + norm.eps)
@@ -133,11 +138,11 @@ def multiply(
             jax.ShapeDtypeStruct((groups, 1, outputs), dtype),
             *[jax.eval_shape(_in_runs, x.ravel())] * bool(norm),
         ],
-        grid=(groups, outputs // launch.height),
+        grid=(groups, strips),
         grid_names=("group", "strip"),
         kernel_name="gemv",
         **hopper.options(interpret, approx_math=True),
-    )(*_in_runs((x, weight, shared, of_norm)), bias, chosen)
+    )(*_in_runs((x, weight, shared, of_norm)), bias, chosen, in_pieces(upcoming))
     return [result, *(each.reshape(x.shape) for each in total)]
 
 
@@ -158,13 +163,22 @@ def _add_and_scale(
 
 
 def mix_experts(
-    x: jax.Array, weight: jax.Array, chosen: jax.Array, shares: jax.Array, shared: SharedExpert | None, interpret: bool
+    x: jax.Array,
+    weight: jax.Array,
+    chosen: jax.Array,
+    shares: jax.Array,
+    shared: SharedExpert | None,
+    upcoming: jax.Array | None,
+    interpret: bool,
 ) -> jax.Array:
     """See `api.mix_experts`. A thread block reads its rows of all of a token's experts."""
     (tokens, choices, inputs), outputs = x.shape, weight.shape[1]
     launch = Launch.plan(inputs, choices, ROWS)
+    strips = outputs // launch.height
 
-    def kernel(x: Any, weight: Any, of_shared: Any, chosen: Any, shares: Any, gate: Any, result: Any) -> None:
+    def kernel(
+        x: Any, weight: Any, of_shared: Any, chosen: Any, shares: Any, gate: Any, upcoming: Any, result: Any
+    ) -> None:
         token, first_row = lax.axis_index("token"), lax.axis_index("strip") * launch.height
         experts = [(_expert(weight, chosen[token, nth]), shares[token, nth]) for nth in range(chosen.shape[1])]
         if gate is not None:
@@ -180,17 +194,25 @@ def mix_experts(
                 sums += share * launch.add_products(launch.no_sums(), own_tiles, own_vectors)
             return sums
 
-        sums = launch.over_steps(add, launch.no_sums()).sum(axis=1)
-        result[token, pl.ds(first_row, launch.height)] = sums.astype(result.dtype)
+        sums = launch.over_steps(add, launch.no_sums())
+        if upcoming is not None:
+            prefetch_if_late(upcoming, token * strips + lax.axis_index("strip"), tokens * strips, interpret)
+        result[token, pl.ds(first_row, launch.height)] = sums.sum(axis=1).astype(result.dtype)
 
     return plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((tokens, outputs), x.dtype),
-        grid=(tokens, outputs // launch.height),
+        grid=(tokens, strips),
         grid_names=("token", "strip"),
         kernel_name="mix_experts",
         **hopper.options(interpret, approx_math=True),
-    )(*_in_runs((x, weight, shared and shared.weight)), chosen, shares.astype(jnp.float32), shared and shared.gate)
+    )(
+        *_in_runs((x, weight, shared and shared.weight)),
+        chosen,
+        shares.astype(jnp.float32),
+        shared and shared.gate,
+        in_pieces(upcoming),
+    )
 
 
 def _expert(weight: Any, index: jax.Array) -> Any:

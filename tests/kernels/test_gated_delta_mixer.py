@@ -79,6 +79,18 @@ def test_it_mixes_the_real_tokens_and_updates_only_their_slots(width, key_heads,
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_a_commit_stores_the_same_with_no_output(backend):
+    projected, weights, states, windows, rows = problem(4, 1, 2)
+    pools = jnp.array(states), jnp.array(windows)
+    _, *pools, _ = mix_tokens(projected, weights, *pools, rows, eps=1e-3, store=True, emit=False, backend=backend)
+    for row in np.flatnonzero(rows.counts):
+        slot, start, count = (each[row] for each in rows)
+        before = [pool[slot] if start else np.zeros_like(pool[slot]) for pool in (states, windows)]
+        for pool, expected in zip(pools, reference(projected[row, :count], weights, *before)[1:], strict=True):
+            assert relative_error(pool[slot], expected) < 1e-5
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
 def test_a_journal_stands_in_for_the_stores_between_flushes(backend):
     """The first row resumes, the second starts in a slot of NaNs, and the third stops after two steps."""
     _, weights, states, windows, _ = problem(1, 1, 2)

@@ -16,7 +16,8 @@ INPUTS = [768, 2560, 5120]  # one, two and four warps side by side; with the nor
 @pytest.mark.parametrize(("inputs", "dtype"), list(zip(INPUTS, [jnp.float16, jnp.bfloat16, jnp.bfloat16], strict=True)))
 def test_with_a_bias(inputs, dtype, backend):
     x, weight, bias = normal(1, inputs, dtype=dtype), normal(64, inputs, scale=inputs**-0.5, dtype=dtype), normal(64)
-    assert relative_error(linear(x, weight, bias, backend=backend), exact(x, weight, False) + bias.astype(float)) < 1e-5
+    result = linear(x, weight, bias, upcoming=weight, backend=backend)
+    assert relative_error(result, exact(x, weight, False) + bias.astype(float)) < 1e-5
 
 
 @pytest.mark.parametrize(("inputs", "gated"), list(zip(INPUTS, [True, False, True], strict=True)))
@@ -46,4 +47,5 @@ def test_a_tokens_experts_are_mixed(inputs, has_gate, backend):
     expected = np.einsum("tc,tci,tcoi->to", shares, x[:, :2].astype(float), weights[experts].astype(float))
     expected += np.einsum("t,ti,oi->to", last, x[:, 2].astype(float), shared.astype(float))
     shared = SharedExpert(shared, (hidden, gate) if has_gate else None)
-    assert relative_error(mix_experts(x, weights, experts, shares, shared, backend=backend), expected) < 3e-3
+    result = mix_experts(x, weights, experts, shares, shared, upcoming=weights, backend=backend)
+    assert relative_error(result, expected) < 3e-3

@@ -5,6 +5,7 @@ A model that missed a fused kernel would give the same logits, only later, so no
 
 import collections
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import placed_specs
 from jaxinfer.models.weights import array_specs
+from kernels_pallas.projection import linear
 from tests.kernels.backends import needs_mosaic
 from tests.tiny import CONFIGS
 
@@ -52,14 +54,31 @@ def launches(step, *shapes, config=CONFIG):
     calls = [each.params for each in found if each.primitive.name == "mpmd_map"]
     assert all(size < 2**16 for call in calls for size in call["meshes"][0].grid[:-1])  # CUDA's limit for y and z
     kernels = collections.Counter(call["name"] for call in calls)
-    return kernels, sum(each.primitive.name == "async_prefetch" for each in found)
+    products = [call for call in calls if call["name"] in ("gemv", "mix_experts", "projection")]
+    return kernels, sum("prefetch" in (text := str(call["jaxprs"][0])) or "inline_mgpu" in text for call in products)
 
 
-@pytest.mark.parametrize(("rows", "product", "expected_prefetches"), [(1, "gemv", 0), (2, "projection", 4 * 4)])
-def test_a_few_rows_have_their_norms_inside_their_projections(rows, product, expected_prefetches):
+@pytest.mark.parametrize(("rows", "product"), [(1, "gemv"), (2, "projection")])
+def test_a_few_rows_have_their_norms_inside_their_projections(rows, product):
     kernels, prefetches = launches(ji.decode_step, (rows,))
     assert kernels == {product: 4 * 4 + 1, "add_norm": 1, "gated_delta_decode": 3, **ATTENTION}  # with the logits
-    assert prefetches == expected_prefetches
+    assert prefetches == 4 * 4
+
+
+def test_a_batch_of_64_leaves_no_product_to_xla():
+    assert launches(ji.decode_step, (64,))[0]["projection"] == 4 * 4 + 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend", "prefetches"),
+    [("H100 80GB HBM3", "mosaic_gpu", True), ("H200", "mosaic_gpu", False), ("H100 PCIe", "portable", False)],
+)
+def test_a_gemv_prefetches_only_where_that_gains(kind, backend, prefetches, monkeypatch):
+    card = types.SimpleNamespace(platform="gpu", device_kind=f"NVIDIA {kind}", core_count=132)
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    weight = jnp.zeros((64, 256), jnp.bfloat16)
+    traced = jax.jit(lambda w: linear.__wrapped__(w[:1], w, upcoming=w, backend=backend)).trace(weight)
+    assert ("inline_mgpu" in str(traced.jaxpr)) == prefetches
 
 
 @pytest.mark.parametrize(

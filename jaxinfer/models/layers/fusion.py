@@ -22,7 +22,8 @@ from jaxinfer.models.layers.norm import Norm, Residual, RMSNorm
 from jaxinfer.models.layers.prefetch import upcoming
 from kernels_pallas import add_norm, gated_delta, mamba2, paged_attention, projection, routing
 from kernels_pallas.backend import Backend
-from kernels_pallas.numerics import GATES
+from kernels_pallas.grouped_matmul.batched import MIN_HEIGHT
+from kernels_pallas.numerics import GATES, on_accelerator
 from kernels_pallas.quantized import api as quantized
 
 if TYPE_CHECKING:
@@ -144,14 +145,20 @@ def latent_values(attention: LatentAttention, mixed: jax.Array, ctx: StepContext
     return values.reshape(1, 1, heads, -1)
 
 
-def delta_mixer(mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> Any:
+def delta_mixer(
+    mixer: GatedDeltaNet, projected: jax.Array, cache: LayerCache | None, ctx: StepContext, emit: bool = True
+) -> Any:
     if cache is None or ctx.tiles.chained or (backend := ctx.backend(mixer.op)) == "plain":
         return None
     vectors = (each.astype(jnp.float32) for each in (mixer.log_rate, mixer.step_bias, mixer.norm.weight))
     weights = gated_delta.MixerWeights(mixer.conv.joined()[:, 0], *vectors)
-    return _mix_tokens(
-        gated_delta.mix_tokens, projected, weights, cache, ctx, eps=mixer.norm.config.eps, backend=backend
-    )
+    options = {"eps": mixer.norm.config.eps, "emit": emit, "backend": backend}
+    return _mix_tokens(gated_delta.mix_tokens, projected, weights, cache, ctx, **options)
+
+
+def delta_commit(mixer: GatedDeltaNet, cache: LayerCache, ctx: StepContext) -> LayerCache | None:
+    result = delta_mixer(mixer, cache.pending, cache, ctx, emit=False)
+    return result and result[1]
 
 
 def _mix_tokens(
@@ -239,6 +246,20 @@ def few_experts(
     return jnp.where(real, (weights[..., None] * outputs).sum(axis=1), 0), _load(moe, ids, real)
 
 
+def all_experts(
+    moe: MoE, tokens: jax.Array, weights: jax.Array, ids: jax.Array, real: jax.Array, ctx: StepContext
+) -> Any:
+    """Without a kernel, a batch reads every expert anyway. Giving them all every token then spares the sorting."""
+    linears = moe.gate_up, moe.down
+    is_batch = not moe.experts.axes and moe.config.num_experts // 2 < ids.size and len(tokens) <= MIN_HEIGHT
+    is_plain = ctx.backend("grouped_matmul") == "plain" and all(each.op == "projection" for each in linears)
+    if not (on_accelerator() and is_batch and is_plain):
+        return None
+    outputs = moe.down.by_every_expert(moe.config.activate(moe.gate_up.by_every_expert(tokens)))
+    chosen = outputs.at[ids, jnp.arange(len(ids))[:, None]].get(mode="clip")
+    return jnp.where(real, (weights[..., None] * chosen).sum(axis=1), 0), _load(moe, ids, real)
+
+
 def _takes_choices(linear: Linear, ctx: StepContext) -> bool:
     """Beside Hopper's kernel, even a matrix that it does not fit is quicker unsorted."""
     backend = ctx.backend(linear.op)
@@ -260,13 +281,12 @@ def experts_with_shared(moe: MoE, x: jax.Array, weights: jax.Array, ids: jax.Arr
         return None
     gate, load = {"gated": True, "activation": config.activation}, _load(moe, ids, ctx.positions >= 0)
     units = moe.gate_up.by_choice(x, ids, ctx.backend, shared=shared.gate_up.matrices[0], **gate)
+    after = upcoming(ctx, moe.down)
     if projection.takes_mix(down := moe.down.matrices[0], units.shape[1], backend):
         own_gate = (x[:, 0], moe.shared_gate.matrices[0][0]) if moe.shared_gate else None
         last = projection.SharedExpert(shared.down.matrices[0], own_gate)
-        return projection.mix_experts(units, down, ids, weights, last, backend=backend)[None], load
-    outputs = moe.down.by_choice(
-        units, ids, ctx.backend, shared=shared.down.matrices[0], upcoming=upcoming(ctx, moe.down)
-    )
+        return projection.mix_experts(units, down, ids, weights, last, upcoming=after, backend=backend)[None], load
+    outputs = moe.down.by_choice(units, ids, ctx.backend, shared=shared.down.matrices[0], upcoming=after)
     routed = (weights[..., None] * outputs[:, :-1]).sum(axis=1, keepdims=True)
     return (routed + moe.shared_weight(x, ctx) * outputs[:, -1:]).astype(x.dtype), load
 

@@ -89,6 +89,8 @@ class GatedDeltaNet(RecurrentMixer):
     norm: RMSNorm
     config: GatedDeltaConfig = struct.field(pytree_node=False)
 
+    commit = or_fused(fusion.delta_commit)(RecurrentMixer.commit)
+
     @or_fused(fusion.delta_mixer)
     def mix(self, projected: jax.Array, cache: LayerCache | None, ctx: StepContext) -> tuple[jax.Array, Any]:
         heads = self.split.heads.local

@@ -17,7 +17,7 @@ from jaxinfer.models.weights import FusedWeights, weights_of
 from jaxinfer.parallel.rules import Split
 from kernels_pallas.backend import Backend
 from kernels_pallas.grouped_matmul import grouped_matmul
-from kernels_pallas.numerics import gather_rows
+from kernels_pallas.numerics import gather_rows, product
 from kernels_pallas.projection import linear, linear_by_expert
 from kernels_pallas.quantized.plain import tied_together
 from kernels_pallas.quantized.weight import OUTPUTS, Weight, along, is_quantized, widen
@@ -123,6 +123,13 @@ class Linear:
         """As `by_expert`, but with the rows unsorted, and for one matrix. `x` is `[tokens, 1 or choices, inputs]`."""
         result = linear_by_expert(x, *self.matrices, experts, backend=backends(self.op), **options)
         return result if self.bias is None else result + self._own_bias.at[experts].get(mode="promise_in_bounds")
+
+    def by_every_expert(self, x: Float[Array, "*experts tokens inputs"]) -> Float[Array, "experts tokens outputs"]:
+        """As `by_expert`, but every row goes through them all. The matrices are wide."""
+        spec = "eti,eoi->eto" if x.ndim == 3 else "ti,eoi->eto"
+        parts = [product(spec, x.astype(each.dtype), each, each.dtype) for each in self.matrices]
+        result = jnp.concatenate(parts, axis=-1)
+        return result if self.bias is None else result + self._own_bias[:, None]
 
     @property
     def _own_bias(self) -> jax.Array:

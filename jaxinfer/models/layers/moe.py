@@ -208,6 +208,7 @@ class MoE:
         return self.experts.own(jnp.pad(rows, ((0, capacity_for(len(rows), ways) * ways - len(rows)), (0, 0))), axis=0)
 
     @or_fused(fusion.few_experts)
+    @or_fused(fusion.all_experts)
     def _run_experts(
         self, tokens: jax.Array, weights: jax.Array, ids: jax.Array, real: jax.Array, ctx: StepContext
     ) -> tuple[jax.Array, jax.Array]:

@@ -30,7 +30,7 @@ def run_layers(
     `embeddings` has each layer's own, `[layers, tiles, width, size]`, in a model that has those.
     """
     run, ctx = _run_layer_again if ctx.remat else _run_layer, dataclasses.replace(ctx, hooks=None)
-    prefetches = ctx.backend("projection") != "plain" and ctx.positions.size <= projection.MAX_NARROW_ROWS
+    prefetches = ctx.backend("projection") != "plain" and ctx.positions.size <= projection.MAX_ROWS
     prefetches &= len(layers) > 1
     updated, loads = list[Any](), []
     # The last layer prefetches for the first, only so that it reuses a trace.
