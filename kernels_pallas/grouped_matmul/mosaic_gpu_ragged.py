@@ -19,13 +19,11 @@ from jaxlib.mlir.dialects import arith, vector
 
 from kernels_pallas import hopper
 from kernels_pallas.numerics import largest_divisor
+from kernels_pallas.pipeline import CONSUMERS, DEPTH, HEIGHT, STAGES, Pipeline
 from kernels_pallas.ragged import count_pieces, locate_pieces
 
-ROWS, DEPTH = hopper.WGMMA_ROWS, 64  # of a consumer's share of a tile, and of one stage
-CONSUMERS, STAGES = 2, 4
-HEIGHT = CONSUMERS * ROWS  # of a tile
+ROWS = hopper.WGMMA_ROWS  # of a consumer's share of a tile
 MAX_STRIP, STORED = 256, 64  # outputs: of a tile, and on their way out at a time
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
 
 class Tile(NamedTuple):
@@ -75,6 +73,7 @@ def _kernel(
     rows: Any, matrices: Any, tiles: Tile, num_tiles: Any, result: Any, *scratch: Any, blocks: int, interpret: bool
 ) -> None:
     row_smem, matrix_smem, result_smem, ready, free = scratch
+    pipeline = Pipeline(row_smem, matrix_smem, ready, free)
     block, warpgroup, strip = lax.axis_index("block"), lax.axis_index("warpgroup"), matrix_smem.shape[1]
     strips = result.shape[1] // strip
 
@@ -97,57 +96,25 @@ def _kernel(
     def produce(done: jax.Array, steps: jax.Array, tile: Tile, output: jax.Array) -> None:
         own = pl.ds(pl.multiple_of(tile.first, 8), HEIGHT)
 
-        @pl.loop(0, steps)
-        def _(step: jax.Array) -> None:
-            stage, inputs = lax.rem(done + step, STAGES), pl.ds(step * DEPTH, DEPTH)
-            pl.when(done + step >= STAGES)(lambda: plgpu.barrier_wait(free.at[stage]))
+        def fetch(stage: jax.Array, inputs: Any) -> None:
             weights = matrices.at[tile.group, pl.ds(output, strip), inputs]
             plgpu.copy_gmem_to_smem(weights, matrix_smem.at[stage], ready.at[stage])
             plgpu.copy_gmem_to_smem(rows.at[own, inputs], row_smem.at[stage], ready.at[stage])
 
+        pipeline.fill(done, steps, fetch)
+
     def consume(done: jax.Array, steps: jax.Array, tile: Tile, output: jax.Array) -> None:
         first = tile.first + warpgroup * ROWS
 
-        def release(step: Any) -> None:
-            plgpu.barrier_arrive(free.at[lax.rem(done + step, STAGES)])
-
-        def add_up(total: Any) -> jax.Array:
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                stage = lax.rem(done + step, STAGES)
-                plgpu.barrier_wait(ready.at[stage])
-                own = row_smem.at[stage, pl.ds(warpgroup * ROWS, ROWS)]
-                plgpu.wgmma(total, own, matrix_smem.at[stage].transpose((1, 0)))
-                plgpu.wgmma_wait(1)  # so that one product is always under way
-                pl.when(step > 0)(lambda: release(step - 1))
-
-            return total[...]
-
         def work() -> None:
-            sums = pl.run_scoped(add_up, plgpu.ACC((ROWS, strip), jnp.float32))
-            pl.when(steps > 0)(lambda: release(steps - 1))
+            sums = pipeline.multiply(done, steps, warpgroup)
             for column in range(0, strip, STORED):
                 result_smem[warpgroup] = sums[:, column : column + STORED].astype(result.dtype)
                 _store_rows(result_smem.at[warpgroup], result, first, output + column, tile, interpret)
 
-        def idle() -> None:
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                plgpu.barrier_wait(ready.at[lax.rem(done + step, STAGES)])
-                release(step)
+        lax.cond(first < tile.end, work, lambda: pipeline.skip(done, steps))
 
-        lax.cond(first < tile.end, work, idle)
-
-    def producer() -> None:
-        plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
-        steps = over_jobs(produce)
-        pl.loop(0, jnp.minimum(steps, STAGES))(lambda stage: plgpu.barrier_wait(free.at[stage]))
-
-    def consumer() -> None:
-        plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
-        over_jobs(consume)
-
-    lax.cond(warpgroup == CONSUMERS, producer, consumer)
+    pipeline.run(warpgroup, lambda: over_jobs(produce), lambda: over_jobs(consume))
 
 
 def _store_rows(smem: Any, result: Any, first: jax.Array, column: jax.Array, tile: Tile, interpret: bool) -> None:

@@ -17,12 +17,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from kernels_pallas import hopper
+from kernels_pallas.pipeline import CONSUMERS, DEPTH, HEIGHT, STAGES, Pipeline
 
-CONSUMERS, PAIR = 2, 2
-TOKENS, UNITS, DEPTH = CONSUMERS * hopper.WGMMA_ROWS, 128, 64  # of a block's tile, and of one stage of it
-STAGES = 4
+PAIR = 2
+TOKENS, UNITS = HEIGHT, 128  # of a block's tile
 BAND_BYTES = 16 * 2**20  # of tokens, which stay in the L2 cache while all the weights pass
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
 
 def multiply(
@@ -61,23 +60,23 @@ def _kernel(
     x: Any, weight: Any, result: Any, *scratch: Any, tiles: tuple[int, int], band: int, clusters: int, pair: int
 ) -> None:
     x_smem, weight_smem, result_smem, ready, free = scratch
+    pipeline = Pipeline(x_smem, weight_smem, ready, free)
     cluster, warpgroup = lax.axis_index("cluster"), lax.axis_index("warpgroup")
     member, steps = lax.axis_index("member") if pair > 1 else 0, x.shape[1] // DEPTH
     num_jobs = lax.div(tiles[0] * tiles[1] - cluster + clusters - 1, clusters)
 
-    def over_jobs(body: Callable[[jax.Array, jax.Array, jax.Array], None]) -> None:
-        """`body` takes the steps so far, and its tile's first token and first unit."""
+    def over_jobs(body: Callable[[jax.Array, jax.Array, jax.Array], None]) -> jax.Array:
+        """`body` takes the steps so far, and its tile's first token and first unit. Returns all the steps."""
 
         @pl.loop(0, num_jobs)
         def _(job: jax.Array) -> None:
             row, column = _place(job * clusters + cluster, tiles, band)
             body(job * steps, (row * pair + member) * TOKENS, column * UNITS)
 
+        return num_jobs * steps
+
     def produce(done: jax.Array, token: jax.Array, unit: jax.Array) -> None:
-        @pl.loop(0, steps)
-        def _(step: jax.Array) -> None:
-            stage, inputs = lax.rem(done + step, STAGES), pl.ds(step * DEPTH, DEPTH)
-            pl.when(done + step >= STAGES)(lambda: plgpu.barrier_wait(free.at[stage]))
+        def fetch(stage: jax.Array, inputs: Any) -> None:
             plgpu.copy_gmem_to_smem(x.at[pl.ds(token, TOKENS), inputs], x_smem.at[stage], ready.at[stage])
             for half in range(2):
                 plgpu.copy_gmem_to_smem(
@@ -87,26 +86,10 @@ def _kernel(
                     collective_axes="member" if pair > 1 else None,
                 )
 
+        pipeline.fill(done, steps, fetch)
+
     def consume(done: jax.Array, token: jax.Array, unit: jax.Array) -> None:
-        first = warpgroup * hopper.WGMMA_ROWS
-
-        def release(step: Any) -> None:
-            plgpu.barrier_arrive(free.at[lax.rem(done + step, STAGES)])
-
-        def add_up(total: Any) -> jax.Array:
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                stage = lax.rem(done + step, STAGES)
-                plgpu.barrier_wait(ready.at[stage])
-                own = x_smem.at[stage, pl.ds(first, hopper.WGMMA_ROWS)]
-                plgpu.wgmma(total, own, weight_smem.at[stage].transpose((1, 0)))
-                plgpu.wgmma_wait(1)  # so that one product is always under way
-                pl.when(step > 0)(lambda: release(step - 1))
-
-            return total[...]
-
-        sums = pl.run_scoped(add_up, plgpu.ACC((hopper.WGMMA_ROWS, 2 * UNITS), jnp.float32))
-        release(steps - 1)
+        first, sums = warpgroup * hopper.WGMMA_ROWS, pipeline.multiply(done, steps, warpgroup)
         gate, up = sums[:, :UNITS], sums[:, UNITS:]
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         result_smem[warpgroup] = (gate * up / (1 + jnp.exp(-gate))).astype(result.dtype)
@@ -114,18 +97,11 @@ def _kernel(
         target = result.at[pl.ds(token + first, hopper.WGMMA_ROWS), pl.ds(unit, UNITS)]
         plgpu.copy_smem_to_gmem(result_smem.at[warpgroup], target)
 
-    def producer() -> None:
-        plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
-        over_jobs(produce)
-        # A block must outlast the other's arrivals at its barriers.
-        pl.loop(0, jnp.minimum(num_jobs * steps, STAGES))(lambda stage: plgpu.barrier_wait(free.at[stage]))
-
-    def consumer() -> None:
-        plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
+    def consume_all() -> None:
         over_jobs(consume)
         plgpu.wait_smem_to_gmem(0)
 
-    lax.cond(warpgroup == CONSUMERS, producer, consumer)
+    pipeline.run(warpgroup, lambda: over_jobs(produce), consume_all)
 
 
 def _place(job: jax.Array, tiles: tuple[int, int], band: int) -> tuple[jax.Array, jax.Array]:
