@@ -323,7 +323,7 @@ def _prepare(
         size = batch * sampling.n * new * (_OUTPUT_BYTES + _TOP_BYTES * sampling.logprobs)
         check_fits("The output", size, model_devices(model), "Lower the batch, n, max_new_tokens or logprobs.")
     sizes = program.Sizes(layout, report, budget, int(num_speculative_tokens), new)
-    drafter = None if drafter is None else drafter._for_weights(model, report, num_seqs)
+    drafter = None if drafter is None else drafter._for_weights(model, report, num_seqs, sizes.num_drafts)
     plugins = Plugins(drafter, checked_processors(logits_processors, config.vocab_size), checked_hooks(hooks), automata)
     key, plugins = beside_model(model, (_as_key(key), plugins))
     _warn_if_seeded(sampling)

@@ -142,7 +142,7 @@ class Executor:
     def _drafter(self) -> Any:
         if (drafter := self._config.plugins.drafter) is None:
             return None
-        return self._placed(drafter._for_weights(self.weights.placed, self._config.kernels, min_rows=1))
+        return self._placed(drafter._for_weights(self.weights.placed, self._config.kernels, 1, self._config.num_drafts))
 
     def _restructure(self) -> None:
         leaves, structure = jax.tree.flatten((self.plugins.hooks, self.weights.placed))

@@ -19,9 +19,9 @@ MAX_TOKENS = 16  # in a step, over all rows
 Copies = tuple[Quantized | None, ...]  # for each of the head's leaves, where a Linear is one
 
 
-def narrow_copies(model: Model, kernels: KernelReport, rows: int) -> Copies | None:
-    """None where no kernel would read them. Each row has a token and at least one draft."""
-    if 2 * rows > MAX_TOKENS or _with_narrow_op(kernels)["quantized_matmul"].backend == "plain":
+def narrow_copies(model: Model, kernels: KernelReport, tokens: int) -> Copies | None:
+    """None where no kernel would read them, in steps of at least so many tokens."""
+    if tokens > MAX_TOKENS or _with_narrow_op(kernels)["quantized_matmul"].backend == "plain":
         return None
     return tuple(_round(*leaf.matrices) if _gains(leaf) else None for leaf in _flatten(model)[0])
 

@@ -160,7 +160,7 @@ class Drafter(struct.PyTreeNode):
 
     _uses_head = False
 
-    def _for_weights(self, model: Model, kernels: KernelReport, min_rows: int) -> "Drafter":
+    def _for_weights(self, model: Model, kernels: KernelReport, min_rows: int, num_drafts: int) -> "Drafter":
         """With whatever it derives from the model's weights, for steps of at least so many rows."""
         return self
 

@@ -34,9 +34,9 @@ class MTPDrafter(Drafter):
 
     _uses_head = True
 
-    def _for_weights(self, model: Model, kernels: KernelReport, min_rows: int) -> Drafter:
+    def _for_weights(self, model: Model, kernels: KernelReport, min_rows: int, num_drafts: int) -> Drafter:
         copy = narrow_copy(model, kernels) if min_rows <= MAX_ROWS else None
-        head_copies = None if copy is None else draft_head.narrow_copies(model, kernels, min_rows)
+        head_copies = None if copy is None else draft_head.narrow_copies(model, kernels, min_rows * (num_drafts + 1))
         return dataclasses.replace(self, output_copy=copy, head_copies=head_copies)
 
     def _cache_specs(self, config: ModelConfig, options: StepOptions) -> list[GroupSpec]:

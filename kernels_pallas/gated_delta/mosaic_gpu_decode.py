@@ -43,7 +43,7 @@ def decode(
     batch, width, _ = projected.shape
     heads, (_, kept, channels) = states.shape[1], windows.shape
     key_heads = (channels // DIM - heads) // 2
-    group, emitted = heads // key_heads, width * emit
+    group, emitted = heads // key_heads, width if emit else 0
     state_pool, window_pool = jax.new_ref(states), jax.new_ref(windows)
     entries: Any = journal and [jax.new_ref(array) for array in journal[:2]]
 
@@ -92,7 +92,7 @@ def decode(
                 step_size, strength = (each.astype(jnp.float32) for each in scalars[token])
                 gate_smem[token, 0] = jnp.exp(-jnp.exp(log_rate) * softplus(step_size + step_bias))
                 gate_smem[token, 1] = sigmoid(strength)
-                for kind in [_QUERY] * emit + [_KEY, _VALUE]:
+                for kind in (_QUERY, _KEY, _VALUE) if emit else (_KEY, _VALUE):
                     terms = [tap * x for tap, x in zip(taps[kind], recent[kind][token:], strict=False)]
                     vector = silu(sum(terms[1:], terms[0]))
                     if kind != _VALUE:
@@ -100,7 +100,8 @@ def decode(
                     vector_smem[kind, token] = vector
 
             for token in range(width):
-                pl.when(emit or token == 0 or token < count)(functools.partial(prepare, token))
+                is_kept = True if emit or token == 0 else token < count  # a commit skips the rejected drafts
+                pl.when(is_kept)(functools.partial(prepare, token))
             if store and group > 1:
                 plgpu.barrier_arrive(windows_read)
 
@@ -185,7 +186,8 @@ def _fold(
         return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(1 - axis), optimized=False)
 
     def fold_token(token: jax.Array, state: jax.Array) -> jax.Array:
-        key, *query = (spread(load(vector_smem.at[kind, token], 1), 1) for kind in [_KEY] + [_QUERY] * emit)
+        key = spread(load(vector_smem.at[_KEY, token], 1), 1)
+        query = spread(load(vector_smem.at[_QUERY, token], 1), 1) if emit else None
         state *= gate_smem[token, 0]
         error = load(vector_smem.at[_VALUE, token, rows], 0) - (state * key).sum(axis=1)
         update = gate_smem[token, 1] * error
@@ -193,7 +195,7 @@ def _fold(
         if replay:
             vector_smem[_VALUE, token, rows] = update
         if emit:
-            vector_smem[_OUTPUT, token, rows] = (state * query[0]).sum(axis=1)
+            vector_smem[_OUTPUT, token, rows] = (state * query).sum(axis=1)
         return state
 
     def fold_entry(entry: jax.Array, state: jax.Array) -> jax.Array:

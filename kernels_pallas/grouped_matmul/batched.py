@@ -55,9 +55,9 @@ def _all_groups(
         return products.reshape(-1, products.shape[2])
 
     # Without the barrier, XLA would work out a row's place again for each of its entries.
-    places = lax.optimization_barrier(group * height + (row := jnp.arange(len(rows))) - starts[group])
+    places = lax.optimization_barrier(group * height + jnp.arange(len(rows)) - starts[group])
     result = multiply_tiles(starts, matrices).at[places].get(mode="clip")
-    result = jnp.where((row < group_sizes.sum())[:, None], result, 0)  # here it joins the gather
+    result = jnp.where(jnp.arange(len(rows))[:, None] < group_sizes.sum(), result, 0)  # here it joins the gather
     if largest_group <= height:
         return result
 

@@ -36,7 +36,10 @@ def prefetch_if_late(upcoming: Any, block: jax.Array, blocks: int, interpret: bo
     def _() -> None:
         @pl.loop(block - (blocks - late), _count(upcoming, GEMV_AHEAD_BYTES), step=late)
         def _(piece: jax.Array) -> None:
-            plgpu.async_prefetch(upcoming.at[piece]) if interpret else _prefetch_by_address(upcoming, piece)
+            if interpret:
+                plgpu.async_prefetch(upcoming.at[piece])
+            else:
+                _prefetch_by_address(upcoming, piece)
 
 
 def _count(upcoming: Any, most_bytes: int) -> int:

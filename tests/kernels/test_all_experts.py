@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
+from jaxinfer.core.kernel_report import KernelReport
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.models.layers.linear import Linear
 from jaxinfer.models.layers.moe import MoE
@@ -25,38 +26,40 @@ def accelerate(monkeypatch):
     return switch
 
 
+def context(positions):
+    """With a report, as in a step."""
+    return StepContext(np.dtype("float32"), KernelReport(()), positions)
+
+
 def experts_of(family):
     layers = ji.random_model(CONFIGS[family], dtype="float32").layers
     return jax.tree.map(lambda x: x * 6, next(x.feed_forward for x in layers if isinstance(x.feed_forward, MoE)))
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "nemotron_h"], ids=["biases", "a latent and no gate"])
-def test_values_loads_and_gradients_match(family, accelerate):
+def test_values_and_loads_match(family, accelerate):
     moe, positions = experts_of(family), np.array([[0, 1, 2], [0, -1, -1]])
     x = np.random.default_rng(0).standard_normal((2, 3, moe.router.weight.shape[1]), np.float32)
 
     def run(is_on):
-        def loss(moe, x):
-            mixed, load = moe.mix(x, StepContext(x.dtype, positions=positions))
-            return (mixed**2).sum(), (mixed, load)
-
         calls = accelerate(is_on)
-        return jax.tree.leaves(jax.jit(jax.grad(loss, (0, 1), has_aux=True))(moe, x)), len(calls)
+        return *jax.jit(lambda x: moe.mix(x, context(positions)))(x), len(calls)
 
-    (expected, none), (got, two) = run(False), run(True)
-    assert (none, two) == (0, 2)
-    for pair in zip(got, expected, strict=True):
-        assert not np.any(pair) or relative_error(*pair) < 1e-5
+    (expected, expected_load, none), (got, load, two) = run(False), run(True)
+    assert (none, two) == (0, 2) and load.tolist() == expected_load.tolist()
+    assert relative_error(got, expected) < 1e-5
 
 
 def test_an_expert_that_nobody_chose_does_no_harm(accelerate):
     moe, calls = experts_of("gpt_oss"), accelerate(True)
     x = np.random.default_rng(0).standard_normal((1, 1, moe.router.weight.shape[1]), np.float32).repeat(6, axis=0)
-    mix = jax.jit(lambda moe: moe.mix(x, StepContext(x.dtype, positions=np.zeros((6, 1), int))))
+    mix = jax.jit(lambda moe: moe.mix(x, context(np.zeros((6, 1), int))))
     expected, load = mix(moe)
     spoiled = jax.tree.map(lambda w: w.at[np.flatnonzero(load == 0)].set(np.nan) if w.ndim == 3 else w, moe)
     assert calls and (load == 0).any()
     np.testing.assert_array_equal(mix(spoiled)[0], expected)
+    scoring = StepContext(x.dtype, positions=np.zeros((6, 1), int))
+    assert np.isfinite(jax.jit(jax.grad(lambda x: spoiled.mix(x, scoring)[0].sum()))(x)).all()
 
 
 @pytest.mark.slow
@@ -69,6 +72,7 @@ def test_on_a_mesh(axis, accelerate):
     for is_on in (False, True):
         calls = accelerate(is_on)
         jax.clear_caches()
-        results.append(ji.forward(model, random_tokens(2, 5)))
+        cache = ji.init_cache(model, num_seqs=2, max_model_len=64)
+        results.append(ji.decode_step(model, cache, random_tokens(2, 1)[:, 0])[1].logits)
     jax.clear_caches()
     assert bool(calls) == (axis == "tp") and relative_error(*results) < 1e-5

@@ -72,9 +72,9 @@ def test_no_copies_of_experts_or_where_no_kernel_would_read_them(backend):
     sizes = {"hidden_size": 128, "moe_intermediate_size": 384, "mtp_num_hidden_layers": 1}
     model = ji.random_model(CONFIGS["qwen3_5_moe"] | sizes, dtype="bfloat16")
     report = ji.select_kernels(model, kernels=only_the_projection(model, backend))
-    (copy,) = (each for each in draft_head.narrow_copies(model, report, 8) if each is not None)
+    (copy,) = (each for each in draft_head.narrow_copies(model, report, 16) if each is not None)
     assert copy.shape == (640, 128)  # the attention's
-    assert draft_head.narrow_copies(model, report, 9) is None
+    assert draft_head.narrow_copies(model, report, 17) is None
     model = ji.random_model(CONFIG, dtype="bfloat16", quantization="fp8")
     report = ji.select_kernels(model, kernels=only_the_projection(model, backend))
     assert draft_head.narrow_copies(model, report, 1) is None

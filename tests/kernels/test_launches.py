@@ -18,6 +18,7 @@ from jaxinfer.models.families import read_config
 from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import placed_specs
 from jaxinfer.models.weights import array_specs
+from kernels_pallas import gated_delta
 from kernels_pallas.projection import linear
 from tests.kernels.backends import needs_mosaic
 from tests.tiny import CONFIGS
@@ -102,6 +103,12 @@ def test_one_row_through_a_layer_of_another_family(preset, changes, expected):
     assert {name: kernels[name] for name in expected} == expected  # less those for the logits
 
 
+def test_the_mixing_of_experts_prefetches_the_next_layers_weight():
+    config = find_config(PRESETS["Qwen3.5-35B-A3B"] | {"num_hidden_layers": 2, "mtp_num_hidden_layers": 0})
+    kernels, prefetches = launches(ji.decode_step, (1,), config=config)
+    assert (kernels["mix_experts"], prefetches) == (2, 2 * 3)  # with the mixer's two products
+
+
 def test_a_hidden_size_too_small_for_the_mixing_kernel_goes_without():
     sizes = {"hidden_size": 64, "moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
     sizes |= {"max_position_embeddings": 1024}
@@ -120,11 +127,15 @@ def test_a_pass_of_65536_tokens_fits_in_cudas_grid():
     assert kernels["paged_attention_prefill"] == 1
 
 
-def test_generate_draws_through_the_kernel_of_top_k_and_top_p():
+def test_generate_draws_through_the_kernel_of_top_k_and_top_p_and_commits_with_no_output(monkeypatch):
+    mix, calls = gated_delta.mix_tokens, set()
+    monkeypatch.setattr(gated_delta, "mix_tokens", lambda *a, **k: calls.add((k["store"], k["emit"])) or mix(*a, **k))
+
     def generate(model, cache, tokens, lengths):
         return ji.generate(model, tokens, lengths, jax.random.key(0), max_new_tokens=4, num_speculative_tokens=2)
 
     assert launches(generate, (1, 16), (1,))[0]["truncation"] == 1
+    assert calls == {(False, True), (True, False)}
 
 
 def test_64_bit_mode_gets_plain_jax_and_the_reason():

@@ -177,18 +177,27 @@ def test_a_large_weight_is_shared_out_evenly_for_more_rows(rows, outputs, gated,
     ("rows", "outputs", "dtype"), [(17, 2560, "bfloat16"), (64, 6144, "float32"), (40, 8160, "float32")]
 )
 def test_pairs_of_blocks_take_many_rows_and_few_outputs(rows, outputs, dtype, backend, monkeypatch):
-    """Strips of 40 rows, of 96, and of 128 with an overlap."""
+    """On a GPU, strips of 40 rows, of 96, and of 128 with an overlap."""
     inputs = 4352
     if backend == "interpret":
         monkeypatch.setattr("kernels_pallas.hopper.multiprocessors", lambda: 4)
         monkeypatch.setattr("kernels_pallas.projection.api.MIN_PAIRED_OUTPUTS", 0)
         monkeypatch.setattr("kernels_pallas.projection.api.MIN_PAIRED_INPUTS", 0)
-        outputs, inputs = {2560: 160, 6144: 96, 8160: 224}[outputs], 1024
+        outputs, inputs = {2560: 160, 6144: 96, 8160: 224}[outputs], 1024  # with no pairs, since it has no clusters
     x, weight, bias = normal(rows, inputs), normal(outputs, inputs, scale=inputs**-0.5), normal(outputs)
     traced = linear.trace(x, weight, bias, dtype=dtype, upcoming=weight, backend=backend)
     assert "async_prefetch" in str(traced.jaxpr)  # and so not left to XLA
     result = linear(x, weight, bias, dtype=dtype, upcoming=weight, backend=backend)
     assert relative_error(result, exact(x, weight, False) + bias.astype(float)) < (1e-5 if dtype == "float32" else 5e-3)
+
+
+@needs_mosaic
+def test_every_pair_has_a_multiprocessor_for_each_of_its_blocks():
+    from kernels_pallas.projection.launch import plan_launch
+
+    for outputs in range(2560, 8192, 32):
+        height, splits, *_ = plan_launch(1, outputs, 4096, 1, 24, clusters=True)
+        assert splits == 2 and 105 < splits * -(-outputs // height) <= 132
 
 
 @needs_mosaic

@@ -253,7 +253,8 @@ def all_experts(
     linears = moe.gate_up, moe.down
     is_batch = not moe.experts.axes and moe.config.num_experts // 2 < ids.size and len(tokens) <= MIN_HEIGHT
     is_plain = ctx.backend("grouped_matmul") == "plain" and all(each.op == "projection" for each in linears)
-    if not (on_accelerator() and is_batch and is_plain):
+    # In a gradient, which has no report, an overflow in an expert that nobody chose would still count.
+    if not (on_accelerator() and is_batch and is_plain) or ctx.kernels is None:
         return None
     outputs = moe.down.by_every_expert(moe.config.activate(moe.gate_up.by_every_expert(tokens)))
     chosen = outputs.at[ids, jnp.arange(len(ids))[:, None]].get(mode="clip")
