@@ -5,7 +5,6 @@ A model that missed a fused kernel would give the same logits, only later, so no
 
 import collections
 import functools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +18,6 @@ from jaxinfer.models.presets import PRESETS
 from jaxinfer.models.spmd import placed_specs
 from jaxinfer.models.weights import array_specs
 from kernels_pallas import gated_delta
-from kernels_pallas.projection import linear
 from tests.kernels.backends import needs_mosaic
 from tests.tiny import CONFIGS
 
@@ -35,6 +33,7 @@ LATENT_ATTENTION = {"latent_inputs": 1, "latent_attention": 1, "merge_splits": 1
 def as_on_hopper(monkeypatch):
     monkeypatch.setattr("kernels_pallas.backend._device_obstacle", lambda device: None)
     monkeypatch.setattr("jaxinfer.cache.specs.storage_dtype", lambda dtype, platform: dtype)
+    monkeypatch.setattr("kernels_pallas.projection.api._for_gemv", lambda upcoming, backend: upcoming)  # as on an H100
 
 
 def equations(jaxpr):
@@ -68,18 +67,6 @@ def test_a_few_rows_have_their_norms_inside_their_projections(rows, product):
 
 def test_a_batch_of_64_leaves_no_product_to_xla():
     assert launches(ji.decode_step, (64,))[0]["projection"] == 4 * 4 + 1
-
-
-@pytest.mark.parametrize(
-    ("kind", "backend", "prefetches"),
-    [("H100 80GB HBM3", "mosaic_gpu", True), ("H200", "mosaic_gpu", False), ("H100 PCIe", "portable", False)],
-)
-def test_a_gemv_prefetches_only_where_that_gains(kind, backend, prefetches, monkeypatch):
-    card = types.SimpleNamespace(platform="gpu", device_kind=f"NVIDIA {kind}", core_count=132)
-    monkeypatch.setattr(jax, "local_devices", lambda: [card])
-    weight = jnp.zeros((64, 256), jnp.bfloat16)
-    traced = jax.jit(lambda w: linear.__wrapped__(w[:1], w, upcoming=w, backend=backend)).trace(weight)
-    assert ("inline_mgpu" in str(traced.jaxpr)) == prefetches
 
 
 @pytest.mark.parametrize(

@@ -287,6 +287,19 @@ def test_launches_follow_the_cards_own_multiprocessors(count, monkeypatch):
         assert 2 * depth * (stages * (2 * height + 18) + 64) < 190 * 2**10
 
 
+@needs_mosaic
+@pytest.mark.parametrize(
+    ("kind", "backend", "prefetches"),
+    [("H100 80GB HBM3", "mosaic_gpu", True), ("H200", "mosaic_gpu", False), ("H100 PCIe", "portable", False)],
+)
+def test_a_gemv_prefetches_only_where_that_gains(kind, backend, prefetches, monkeypatch):
+    card = types.SimpleNamespace(platform="gpu", device_kind=f"NVIDIA {kind}", core_count=132)
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    weight = jnp.zeros((64, 256), jnp.bfloat16)
+    traced = jax.jit(lambda w: linear.__wrapped__(w[:1], w, upcoming=w, backend=backend)).trace(weight)
+    assert ("inline_mgpu" in str(traced.jaxpr)) == prefetches
+
+
 def test_an_accelerators_gradient_of_an_f32_product_stays_in_bfloat16(monkeypatch):
     monkeypatch.setattr(numerics, "on_accelerator", lambda: True)
     x, weight, above = normal(6, 64), normal(48, 64), normal(6, 48, dtype=np.float32)
