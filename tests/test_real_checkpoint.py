@@ -15,8 +15,17 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 STORY = [{"role": "user", "content": "Write a long story about a lighthouse keeper."}]
 
 
+@pytest.fixture
+def optimised():
+    """As users run it. Otherwise each token would take seconds."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.mark.slow
-def test_logits_and_64_greedy_tokens(smollm):
+def test_logits_and_64_greedy_tokens(smollm, optimised):
     model, reference = ji.load(smollm, dtype="float32"), Reference(smollm)
     prompt = ji.load_tokenizer(smollm).encode_chat(STORY)
     output = ji.generate(model, [prompt], [len(prompt)], jax.random.key(0), max_new_tokens=64)
