@@ -10,6 +10,7 @@ import jaxinfer as ji
 from jaxinfer.models.layers.context import StepContext
 from jaxinfer.speculation import draft_head
 from jaxinfer.speculation import draft_logits as drafting
+from jaxinfer.speculation.mtp import MTPDrafter
 from kernels_pallas.quantized.weight import widen
 from tests.kernels.backends import BACKENDS, relative_error, skip_if_slow
 from tests.tiny import CONFIGS, random_tokens
@@ -69,12 +70,14 @@ def test_the_heads_large_matrices_are_read_in_8_bits(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
 def test_no_copies_of_experts_or_where_no_kernel_would_read_them(backend):
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 384, "mtp_num_hidden_layers": 1}
+    sizes = {"hidden_size": 128, "vocab_size": 768, "moe_intermediate_size": 384, "mtp_num_hidden_layers": 1}
     model = ji.random_model(CONFIGS["qwen3_5_moe"] | sizes, dtype="bfloat16")
     report = ji.select_kernels(model, kernels=only_the_projection(model, backend))
     (copy,) = (each for each in draft_head.narrow_copies(model, report, 16) if each is not None)
     assert copy.shape == (640, 128)  # the attention's
     assert draft_head.narrow_copies(model, report, 17) is None
+    fits, too_many = (MTPDrafter()._for_weights(model, report, rows, 3).head_copies for rows in (4, 5))
+    assert fits and too_many is None
     model = ji.random_model(CONFIG, dtype="bfloat16", quantization="fp8")
     report = ji.select_kernels(model, kernels=only_the_projection(model, backend))
     assert draft_head.narrow_copies(model, report, 1) is None

@@ -54,8 +54,9 @@ def launches(step, *shapes, config=CONFIG):
     calls = [each.params for each in found if each.primitive.name == "mpmd_map"]
     assert all(size < 2**16 for call in calls for size in call["meshes"][0].grid[:-1])  # CUDA's limit for y and z
     kernels = collections.Counter(call["name"] for call in calls)
-    products = [call for call in calls if call["name"] in ("gemv", "mix_experts", "projection")]
-    return kernels, sum("prefetch" in (text := str(call["jaxprs"][0])) or "inline_mgpu" in text for call in products)
+    gemvs = (call["jaxprs"][0] for call in calls if call["name"] in ("gemv", "mix_experts"))
+    by_address = sum(each.primitive.name == "inline_mgpu_p" for gemv in gemvs for each in equations(gemv))
+    return kernels, by_address + sum(each.primitive.name == "async_prefetch" for each in found)
 
 
 @pytest.mark.parametrize(("rows", "product"), [(1, "gemv"), (2, "projection")])
@@ -66,7 +67,8 @@ def test_a_few_rows_have_their_norms_inside_their_projections(rows, product):
 
 
 def test_a_batch_of_64_leaves_no_product_to_xla():
-    assert launches(ji.decode_step, (64,))[0]["projection"] == 4 * 4 + 1
+    kernels, prefetches = launches(ji.decode_step, (64,))
+    assert (kernels["projection"], prefetches) == (4 * 4 + 1, 4 * 2)  # a layer's two output projections prefetch
 
 
 @pytest.mark.parametrize(
